@@ -1,0 +1,21 @@
+"""Shoal: an LLM serving cluster on Ray, with its own engine and kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shoal.errors import RequestError, ShoalError
+
+if TYPE_CHECKING:
+    from shoal.engine.params import SamplingParams
+    from shoal.llm import LLM, Result
+
+__all__ = ["LLM", "RequestError", "Result", "SamplingParams", "ShoalError"]
+
+# Imported on first use, so that `shoal --help` and `shoal bench --url` don't wait for torch.
+_HOMES = {"LLM": "shoal.llm", "Result": "shoal.llm", "SamplingParams": "shoal.engine.params"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shoal' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,144 @@
+"""Every option, defined once. Each is a flag, a key in a config file and an `LLM` keyword."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, ValidationInfo, field_validator
+
+from shoal.errors import ShoalError, first_line
+
+# vLLM's names for options that mean the same here.
+ALIASES = {"tensor_parallel_size": "tp", "block_size": "page_size"}
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "half": "float16",
+    "fp16": "float16",
+    "float": "float32",
+    "fp32": "float32",
+}
+# Options whose other values belong to features that Shoal doesn't have yet.
+_ONLY_VALUES = {
+    "tp": (1,),
+    "ep": (0, 1),
+    "device": ("auto", "cpu"),
+    "kernels": ("auto", "reference", "cpu"),
+    "quantization": (None,),
+    "kv_cache": ("paged",),
+}
+
+
+class EngineConfig(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    model: str = Field(min_length=1, description="A Hugging Face name or a folder.")
+    tp: PositiveInt = Field(1, description="Tensor-parallel ranks. Only 1 so far.")
+    ep: int = Field(0, description="Expert actors. None so far.")
+    device: str = Field("auto", description="Where the model runs. Only the CPU so far.")
+    kernels: Literal["auto", "reference", "cpu", "triton"] = Field(
+        "auto", description="The kernel set. Only 'auto' falls back to 'reference'."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="How weights are held. 'auto' keeps the checkpoint's type."
+    )
+    quantization: Literal["int8", "int4", "fp8"] | None = Field(
+        None, description="Quantise weights at load. Not available yet."
+    )
+    kv_cache: Literal["paged", "static"] = Field(
+        "paged", description="The cache strategy. Only 'paged' so far."
+    )
+    kv_cache_tokens: PositiveInt | None = Field(
+        None, description="The KV pool's size. By default, set from the free memory."
+    )
+    page_size: Annotated[int, Field(ge=1, le=1024)] = Field(16, description="Tokens in a KV page.")
+    max_model_len: Annotated[int, Field(ge=2)] | None = Field(
+        None, description="The longest prompt plus answer. By default, the model's."
+    )
+    max_num_seqs: Annotated[int, Field(ge=1, le=4096)] = Field(
+        64, description="The most sequences that run at once."
+    )
+    max_num_batched_tokens: Annotated[int, Field(ge=1, le=1 << 20)] = Field(
+        256, description="The most tokens in one step. Longer prompts run in chunks."
+    )
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = Field(
+        0.9, description="The share of a GPU's memory to use. No effect on a CPU."
+    )
+    exact: bool = Field(False, description="Refuse kernels whose results depend on the batch.")
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = Field(
+        None, description="Threads for the C++ kernels. By default, one for each usable core."
+    )
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> Self:
+        """Validate options from any source. Keys may use dashes, or vLLM's names."""
+        named = {_canonical(key): value for key, value in options.items()}
+        for key in named.keys() - cls.model_fields.keys():
+            close = difflib.get_close_matches(key, cls.model_fields, n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise ShoalError(f"unknown option {key!r}{hint}")
+        try:
+            return cls.model_validate(named)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            reason = problem["msg"].removeprefix("Value error, ")
+            raise ShoalError(f"option {problem['loc'][0]}: {reason}") from None
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _accept_short_names(cls, dtype: object) -> object:
+        return _DTYPE_ALIASES.get(dtype, dtype) if isinstance(dtype, str) else dtype
+
+    @field_validator(*_ONLY_VALUES)
+    @classmethod
+    def _refuse_unbuilt(cls, value: object, info: ValidationInfo) -> object:
+        if value not in _ONLY_VALUES[str(info.field_name)]:
+            raise ValueError(f"{value!r} is not supported in this version")
+        return value
+
+
+class ServeConfig(EngineConfig):
+    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
+    port: Annotated[int, Field(ge=1, le=65535)] = Field(8000, description="The port to listen on.")
+    replicas: Annotated[int, Field(ge=1, le=1024)] = Field(
+        1, description="Copies of the model behind the endpoint."
+    )
+    address: str | None = Field(
+        None, description="A Ray cluster to join. By default, Shoal starts its own."
+    )
+    api_key: str | None = Field(
+        None, min_length=1, repr=False, description="Require this bearer token (SHOAL_API_KEY)."
+    )
+    served_model_name: str | None = Field(
+        None, description="The model's name in the API. By default, MODEL as given."
+    )
+
+    @property
+    def public_name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"http://{host}:{self.port}"
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    try:
+        options = yaml.safe_load(path.read_bytes())  # as bytes, so that a BOM picks the encoding
+    except OSError as error:
+        raise ShoalError(f"can't read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ShoalError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ShoalError(f"{path} is not UTF-8 or UTF-16 text: {first_line(error)}") from None
+    if not isinstance(options, dict | None):
+        raise ShoalError(f"{path} must hold 'option: value' lines")
+    return {_canonical(key): value for key, value in (options or {}).items()}
+
+
+def _canonical(key: object) -> str:
+    name = str(key).replace("-", "_")
+    return ALIASES.get(name, name)

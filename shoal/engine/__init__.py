@@ -1,0 +1,1 @@
+"""The engine: scheduling, running and sampling steps, and turning text to tokens and back."""

@@ -1,0 +1,79 @@
+"""What goes into the engine and what comes out: plain data, with every default resolved."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    seed: int = 0  # below 2**64
+    choice: int = 0  # which of a prompt's n answers this is
+    temperature: float = 0  # 0 for greedy
+    top_k: int = 0  # 0 for all
+    top_p: float = 1
+    min_p: float = 0
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float = 1
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    vocabulary: int | None = None  # ids from here up only pad the embedding, and are never chosen
+
+
+@dataclass(frozen=True)
+class Request:
+    """One answer to one prompt. It has been validated, and the engine trusts it."""
+
+    id: str
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_token_ids: frozenset[int] = frozenset()
+    # For each of these, None, or how many of the likeliest tokens to list at each position.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """The model's own log-probabilities, before any bias, penalty or temperature."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]  # (token id, logprob), likeliest first
+
+
+@dataclass
+class Update:
+    """What is new for a request since its last update."""
+
+    request_id: str
+    cached_tokens: int = 0
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # from the second token on
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a request must fit, for an engine to run it."""
+
+    vocab_size: int
+    max_model_len: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int = 0
+    waiting: int = 0
+    served: int = 0
+    preemptions: int = 0
+    kv_pages_used: int = 0
+    kv_pages_total: int = 0

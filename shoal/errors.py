@@ -1,0 +1,22 @@
+"""Errors that a user can act on. Each message is one line that names the cause."""
+
+
+class ShoalError(Exception):
+    """The command line prints these without a traceback."""
+
+
+class RequestError(ShoalError, ValueError):
+    """A request that can't be answered as written. Over HTTP, a 400."""
+
+    def __init__(self, field: str | None, problem: str) -> None:
+        super().__init__(field, problem)
+        self.field = field
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.problem}" if self.field else self.problem
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

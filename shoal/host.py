@@ -1,0 +1,55 @@
+"""What this process may use of the machine, within its affinity mask and cgroup limits."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    affinity = getattr(os, "sched_getaffinity", None)  # absent on macOS
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    for group in _cgroups("cpu", root):
+        match _words(group / "cpu.max") or _words(
+            group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
+        ):
+            case [quota, period] if quota.isdigit():
+                # Rounded down: a thread beyond the quota gets all of them throttled.
+                cores = min(cores, max(1, math.floor(int(quota) / int(period))))
+    return cores
+
+
+def available_memory_bytes(root: Path = Path("/")) -> int:
+    available = psutil.virtual_memory().available
+    for group in _cgroups("memory", root):
+        match _words(group / "memory.max") or _words(group / "memory.limit_in_bytes"):
+            case [limit] if limit.isdigit():
+                words = _words(group / "memory.stat")
+                stat = dict(zip(words[::2], words[1::2], strict=True))
+                # File cache is left out, since the kernel gives it back on demand.
+                used = int(stat.get("anon") or stat.get("total_rss") or 0)
+                available = min(available, max(0, int(limit) - used))
+    return available
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """The folders of our cgroup and its ancestors, any of which may hold a limit (v1 or v2)."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _words(*files: Path) -> list[str]:
+    try:
+        return [word for file in files for word in file.read_text().split()]
+    except OSError:
+        return []

@@ -1,0 +1,156 @@
+// Causal attention over pages. Prefill and decode are the same code: a row is one query head of
+// one token, and its result depends on no other row.
+#pragma once
+
+#include "cache.h"
+#include "tile.h"
+
+namespace shoal::SHOAL_ISA {
+
+// Rows of one sequence that read the same KV head, numbered token by token over the `group_size`
+// query heads from `first_head`.
+struct RowGroup {
+  int32_t sequence, first_head, group_size, first_row, rows;
+};
+
+// The first `length` positions of one KV head of one sequence.
+struct Context {
+  const Pages& pages;
+  const int32_t* page_ids;
+  int64_t head, length;
+
+  // scores[Rows, length] = queries[Rows, head_dim] @ keys. A vector that overhangs its page leaves
+  // rubbish, which the next vector's store covers, or which lies past `length`.
+  template <int Rows>
+  void score(const float* queries, float* scores, int64_t scores_stride) const {
+    constexpr int kVectors = Tile<Rows>::kVectors;
+    const int64_t page_size = pages.page_size, last_page = (length - 1) / page_size;
+    for (int64_t page = 0, place = 0; page * page_size + place < length;) {
+      const uint16_t *keys[kVectors], *ahead[kVectors];
+      int64_t starts[kVectors];
+      SHOAL_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        keys[v] = pages.keys(page_ids[std::min(page, last_page)], head) + place;
+        ahead[v] = pages.keys(page_ids[std::min(page + kPagesAhead, last_page)], head) + place;
+        starts[v] = page * page_size + place;
+        if ((place += kLanes) >= page_size) place = 0, ++page;
+      }
+      Tile<Rows> tile;
+      tile.clear();
+      tile.accumulate(queries, pages.head_dim, pages.head_dim, [&](int64_t d, Vec* b) SHOAL_INLINE {
+        SHOAL_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          if (v * kLanes % 16 == 0) __builtin_prefetch(ahead[v] + d * page_size);
+          b[v] = load_half(keys[v] + d * page_size);
+        }
+      });
+      tile.each([&](int r, int v, Vec sum) SHOAL_INLINE {
+        store(scores + r * scores_stride + starts[v], sum);
+      });
+    }
+  }
+
+  // mixed[Rows, head_dim] += weights[Rows, length] @ values, a page at a time.
+  template <int Rows>
+  void mix(const float* weights, int64_t weights_stride, float* mixed, int64_t mixed_stride) const {
+    constexpr int kVectors = Tile<Rows>::kVectors;
+    const int64_t page_size = pages.page_size, head_dim = pages.head_dim;
+    const int64_t last_page = (length - 1) / page_size;
+    for (int64_t page = 0; page <= last_page; ++page) {
+      const uint16_t* values = pages.values(page_ids[page], head);
+      const uint16_t* ahead = pages.values(page_ids[std::min(page + kPagesAhead, last_page)], head);
+      const int64_t start = page * page_size, depth = std::min(page_size, length - start);
+      for (int64_t d = 0; d < head_dim; d += kVectors * kLanes) {
+        const auto at = [&](int r, int v) { return mixed + r * mixed_stride + d + v * kLanes; };
+        Tile<Rows> tile;
+        tile.each([&](int r, int v, Vec& sum) SHOAL_INLINE { sum = load(at(r, v)); });
+        tile.accumulate(weights + start, weights_stride, depth, [&](int64_t p, Vec* b) SHOAL_INLINE {
+          SHOAL_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            const int64_t offset = p * head_dim + d + v * kLanes;
+            if (v * kLanes % 32 == 0) __builtin_prefetch(ahead + offset);
+            b[v] = load_half(values + offset);
+          }
+        });
+        tile.each([&](int r, int v, Vec sum) SHOAL_INLINE { store(at(r, v), sum); });
+      }
+    }
+  }
+
+  // Pages are scattered, which defeats the hardware's own prefetching.
+  static constexpr int64_t kPagesAhead = 2;
+};
+
+// Row r reads its query at queries[offsets[r]], sees lengths[r] positions, and writes the same
+// offset of `out`.
+template <int Rows>
+void attend(const Context& context, const float* queries, const int64_t* offsets,
+            const int64_t* lengths, float scale, float* out) {
+  constexpr int64_t kOverhang = kMaxTileVectors * kLanes;
+  const int64_t head_dim = context.pages.head_dim, mixed_stride = round_up(head_dim, kOverhang);
+  const int64_t scores_stride = round_up(context.length, kLanes) + kOverhang;
+  float* mixed = scratch(Rows * (mixed_stride + scores_stride + head_dim));
+  float *scores = mixed + Rows * mixed_stride, *gathered = scores + Rows * scores_stride;
+
+  for (int r = 0; r < Rows; ++r) std::copy_n(queries + offsets[r], head_dim, gathered + r * head_dim);
+  context.score<Rows>(gathered, scores, scores_stride);
+
+  float totals[Rows];
+  const int64_t padded = round_up(context.length, kLanes);
+  for (int r = 0; r < Rows; ++r) {
+    float* row = scores + r * scores_stride;
+    std::fill(row + lengths[r], row + padded, -kInfinity);
+    totals[r] = exponentiate(row, padded, largest(row, padded), scale, row);
+  }
+
+  std::fill_n(mixed, Rows * mixed_stride, 0.f);
+  context.mix<Rows>(scores, scores_stride, mixed, mixed_stride);
+  for (int r = 0; r < Rows; ++r) {
+    for (int64_t d = 0; d < head_dim; d += kLanes) {
+      const Vec mean = load(mixed + r * mixed_stride + d) / splat(totals[r]);
+      store_some(out + offsets[r] + d, head_dim - d, mean);
+    }
+  }
+}
+
+inline std::vector<RowGroup> group_rows(const int32_t* query_starts, int32_t sequences,
+                                        const int32_t* kv_head_of, int32_t heads) {
+  std::vector<RowGroup> groups;
+  for (int32_t s = 0; s < sequences; ++s) {
+    for (int32_t head = 0, size; head < heads; head += size) {
+      for (size = 1; head + size < heads && kv_head_of[head + size] == kv_head_of[head];) ++size;
+      const int32_t rows = (query_starts[s + 1] - query_starts[s]) * size;
+      for (int32_t row = 0; row < rows; row += kMaxTileRows) {
+        groups.push_back({s, head, size, row, std::min(rows - row, int32_t{kMaxTileRows})});
+      }
+    }
+  }
+  return groups;
+}
+
+// `queries` and `out` are [tokens, heads, head_dim], and `page_table` [sequences, table_stride].
+inline void attention(Pool& pool, const float* queries, uint16_t* keys, uint16_t* values,
+                      const int32_t* kv_head_of, const int32_t* positions,
+                      const int32_t* query_starts, const int32_t* page_table, float* out,
+                      int64_t sequences, int64_t table_stride, int64_t heads, int64_t kv_heads,
+                      int64_t head_dim, int64_t page_size, float scale) {
+  const Pages pages{keys, values, kv_heads, head_dim, page_size};
+  const std::vector<RowGroup> groups = group_rows(query_starts, sequences, kv_head_of, heads);
+  pool.run(groups.size(), [&](int64_t task) {
+    const RowGroup& group = groups[task];
+    int64_t offsets[kMaxTileRows], lengths[kMaxTileRows];
+    for (int r = 0; r < group.rows; ++r) {
+      const int64_t row = group.first_row + r;
+      const int64_t token = query_starts[group.sequence] + row / group.group_size;
+      offsets[r] = (token * heads + group.first_head + row % group.group_size) * head_dim;
+      lengths[r] = positions[token] + 1;
+    }
+    const Context context{pages, page_table + group.sequence * table_stride,
+                          kv_head_of[group.first_head], lengths[group.rows - 1]};
+    with_constant_rows(group.rows, [&](auto rows) {
+      attend<rows()>(context, queries, offsets, lengths, scale, out);
+    });
+  });
+}
+
+}  // namespace shoal::SHOAL_ISA

@@ -1,0 +1,90 @@
+// The Python module: picks an instruction set, and runs lists of kernel calls on a thread pool.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "op.h"
+
+namespace nb = nanobind;
+
+namespace shoal {
+
+namespace avx512 { extern const OpTable table; }
+namespace avx2 { extern const OpTable table; }
+namespace neon { extern const OpTable table; }
+
+namespace {
+
+// Best first.
+std::vector<const OpTable*> runnable_tables() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return {};
+  if (!__builtin_cpu_supports("avx512f")) return {&avx2::table};
+  return {&avx512::table, &avx2::table};
+#else
+  return {&neon::table};
+#endif
+}
+
+const OpTable& table_named(const std::string& isa) {
+  for (const OpTable* table : runnable_tables()) {
+    if (isa == table->isa) return *table;
+  }
+  throw std::invalid_argument("this processor can't run the " + isa + " kernels");
+}
+
+struct Machine {
+  Machine(const std::string& isa, int threads) : table(table_named(isa)), pool(threads) {}
+
+  const OpTable& table;
+  Pool pool;
+  std::mutex busy;
+};
+
+class Program {
+ public:
+  explicit Program(Machine& machine) : machine_(machine) {}
+
+  void add(const std::string& name, const nb::list& values) {
+    std::string signature;
+    std::vector<Argument> arguments(values.size());
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      const nb::object value = values[i];
+      const bool is_real = nb::isinstance<nb::float_>(value);
+      if (is_real) arguments[i].real = nb::cast<double>(value);
+      else arguments[i].integer = nb::cast<int64_t>(value);
+      signature += is_real ? 'r' : 'i';
+    }
+    calls_.emplace_back(&machine_.table.find(name, signature), std::move(arguments));
+  }
+
+  void run() {
+    const std::lock_guard lock(machine_.busy);
+    for (const auto& [op, arguments] : calls_) op->call(machine_.pool, arguments.data());
+  }
+
+ private:
+  Machine& machine_;
+  std::vector<std::pair<const Op*, std::vector<Argument>>> calls_;
+};
+
+}  // namespace
+}  // namespace shoal
+
+NB_MODULE(_native, module) {
+  using namespace shoal;
+  nb::set_leak_warnings(false);  // an engine that is still open at exit is no leak
+
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const OpTable* table : runnable_tables()) names.push_back(table->isa);
+    return names;
+  });
+  nb::class_<Machine>(module, "Machine")
+      .def(nb::init<const std::string&, int>())
+      .def_prop_ro("block_columns", [](const Machine& m) { return m.table.block_columns; });
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<Machine&>(), nb::keep_alive<1, 2>())
+      .def("add", &Program::add)
+      .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>());
+}

@@ -1,0 +1,72 @@
+// The one calling convention for kernels: a name and a list of 64-bit arguments. A call is then
+// plain data, which a recording can keep and replay.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+#include "pool.h"
+
+namespace shoal {
+
+// Pointers travel as integers.
+union Argument {
+  int64_t integer;
+  double real;
+
+  template <class T>
+  T as() const {
+    if constexpr (std::is_pointer_v<T>) return reinterpret_cast<T>(integer);
+    else if constexpr (std::is_floating_point_v<T>) return static_cast<T>(real);
+    else return static_cast<T>(integer);
+  }
+};
+
+struct Op {
+  const char* name;
+  const char* signature;  // a letter for each argument: 'r' for a real, 'i' for the rest
+  void (*call)(Pool&, const Argument*);
+};
+
+// Adapts `void kernel(Pool&, ...)` to the convention.
+template <auto kernel>
+struct Adapter;
+
+template <class... Parameters, void (*kernel)(Pool&, Parameters...)>
+struct Adapter<kernel> {
+  static constexpr char signature[] = {(std::is_floating_point_v<Parameters> ? 'r' : 'i')..., 0};
+
+  template <size_t... I>
+  static void unpack(Pool& pool, const Argument* arguments, std::index_sequence<I...>) {
+    kernel(pool, arguments[I].template as<Parameters>()...);
+  }
+
+  static void call(Pool& pool, const Argument* arguments) {
+    unpack(pool, arguments, std::index_sequence_for<Parameters...>{});
+  }
+};
+
+template <auto kernel>
+constexpr Op op(const char* name) {
+  return {name, Adapter<kernel>::signature, Adapter<kernel>::call};
+}
+
+// The kernels as compiled for one instruction set.
+struct OpTable {
+  const char* isa;
+  int64_t block_columns;  // a packed weight's outputs are padded to a multiple of this
+  const Op* ops;
+  size_t size;
+
+  const Op& find(const std::string& name, const std::string& signature) const {
+    for (size_t i = 0; i < size; ++i) {
+      if (name == ops[i].name && signature == ops[i].signature) return ops[i];
+    }
+    throw std::invalid_argument("no kernel " + name + "(" + signature + ")");
+  }
+};
+
+}  // namespace shoal

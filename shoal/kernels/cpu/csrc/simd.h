@@ -1,0 +1,96 @@
+// Vector helpers, written once on the four primitives that each header in isa/ provides.
+#pragma once
+
+namespace shoal::SHOAL_ISA {
+
+#define SHOAL_INLINE __attribute__((always_inline))
+#define SHOAL_UNROLL _Pragma("GCC unroll 8")
+
+typedef uint32_t Bits __attribute__((vector_size(sizeof(Vec))));
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class V = Vec>
+inline V load(const void* from) {
+  V x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
+
+inline void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+
+// The end of a row goes through the same vector arithmetic as the rest: these two move only the
+// `left` values that remain, if that is less than a vector.
+inline Vec load_some(const float* from, int64_t left, float padding = 0) {
+  if (left >= kLanes) return load(from);
+  Vec x = splat(padding);
+  for (int64_t i = 0; i < left; ++i) x[i] = from[i];
+  return x;
+}
+
+inline void store_some(float* to, int64_t left, Vec x) {
+  if (left >= kLanes) return store(to, x);
+  for (int64_t i = 0; i < left; ++i) to[i] = x[i];
+}
+
+// Both return b if either is NaN.
+inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
+inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+inline float sum_lanes(Vec x) {
+  float sum = 0;
+  for (int i = 0; i < kLanes; ++i) sum += x[i];
+  return sum;
+}
+
+// NaNs are passed over.
+inline float largest(const float* row, int64_t size) {
+  Vec best = splat(-kInfinity);
+  for (int64_t i = 0; i < size; i += kLanes) {
+    best = max(load_some(row + i, size - i, -kInfinity), best);
+  }
+  float result = best[0];
+  for (int i = 1; i < kLanes; ++i) result = best[i] > result ? best[i] : result;
+  return result;
+}
+
+// e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. Exactly 1 at 0, and exactly 0 below -87.
+inline Vec exp_nonpositive(Vec x) {
+  const Vec shifter = splat(0x1.8p23f);  // adding it rounds to an integer, left in the low bits
+  const Vec shifted = fma(x, splat(1.44269504f), shifter);
+  const Vec n = shifted - shifter;
+  // ln(2) in two parts, the first so short that n times it is exact.
+  const Vec r = fma(n, splat(-0x1.7f7d1cp-20f), fma(n, splat(-0x1.62e4p-1f), x));
+  Vec series = splat(1.f / 720);
+  SHOAL_UNROLL
+  for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) {
+    series = fma(series, r, splat(term));
+  }
+  const Vec power_of_two = (Vec)(((Bits)shifted + 127) << 23);
+  return x < splat(-87) ? splat(0) : series * power_of_two;
+}
+
+// Writes e^((row - peak) * scale) to `out`, and returns its sum. Entries of minus infinity at the
+// end of a row add zeros, so they leave the sum's bits as they are.
+inline float exponentiate(const float* row, int64_t size, float peak, float scale, float* out) {
+  Vec sum = splat(0);
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const Vec x = load_some(row + i, size - i, -kInfinity);
+    const Vec weight = exp_nonpositive((x - splat(peak)) * splat(scale));
+    store_some(out + i, size - i, weight);
+    sum += weight;
+  }
+  return sum_lanes(sum);
+}
+
+// The calling thread's working memory, on a cache line. Valid until its next call.
+inline float* scratch(int64_t floats) {
+  static thread_local std::vector<float> memory;
+  if (static_cast<int64_t>(memory.size()) < floats + 16) memory.resize(2 * floats + 16);
+  return reinterpret_cast<float*>(round_up(reinterpret_cast<int64_t>(memory.data()), 64));
+}
+
+}  // namespace shoal::SHOAL_ISA

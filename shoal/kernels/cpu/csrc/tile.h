@@ -1,0 +1,55 @@
+// The register tile under every matrix product, attention's two included.
+//
+// Vectors run across outputs, never along the sum. Each output is one chain of fused multiply-adds
+// in order of k, so its bits don't depend on the tile's shape, the batch or the thread.
+#pragma once
+
+#include "simd.h"
+
+namespace shoal::SHOAL_ISA {
+
+constexpr int kMaxTileRows = 6, kMaxTileVectors = 4;
+
+template <int Rows>
+struct Tile {
+  // As wide as the registers allow, with room for a row of b and two to work in.
+  static constexpr int kVectors = (Rows + 1) * kMaxTileVectors + 2 <= kRegisters ? 4 : 2;
+
+  Vec sums[Rows][kVectors];
+
+  // Calls visit(row, vector, sum) in row-major order.
+  template <class Visit>
+  SHOAL_INLINE void each(Visit visit) {
+    SHOAL_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      SHOAL_UNROLL
+      for (int v = 0; v < kVectors; ++v) visit(r, v, sums[r][v]);
+    }
+  }
+
+  SHOAL_INLINE void clear() {
+    each([](int, int, Vec& sum) SHOAL_INLINE { sum = splat(0); });
+  }
+
+  // sums += a[Rows, depth] @ b[depth, kVectors * kLanes], where load_row(k, b) fetches b's row k.
+  template <class LoadRow>
+  SHOAL_INLINE void accumulate(const float* a, int64_t a_stride, int64_t depth, LoadRow load_row) {
+    _Pragma("GCC unroll 2")
+    for (int64_t k = 0; k < depth; ++k) {
+      Vec b[kVectors];
+      load_row(k, b);
+      each([&](int r, int v, Vec& sum) SHOAL_INLINE {
+        sum = fma(splat(a[r * a_stride + k]), b[v], sum);
+      });
+    }
+  }
+};
+
+// Turns a row count of 1 to kMaxTileRows into a constant: calls use(integral_constant<int, rows>).
+template <int Rows = kMaxTileRows, class Use>
+inline void with_constant_rows(int64_t rows, Use use) {
+  if (rows == Rows) use(std::integral_constant<int, Rows>{});
+  else if constexpr (Rows > 1) with_constant_rows<Rows - 1>(rows, use);
+}
+
+}  // namespace shoal::SHOAL_ISA

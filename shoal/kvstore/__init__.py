@@ -1,0 +1,1 @@
+"""Page accounting and prefix hashes. Integers and lists only: no tensors."""

@@ -1,0 +1,16 @@
+"""Names for full pages, by content."""
+
+import hashlib
+import struct
+
+
+def extend_hashes(hashes: list[bytes], tokens: list[int], page_size: int) -> None:
+    """Append a hash for each full page of `tokens` that has none yet.
+
+    Each covers the hash before it, and so stands for the whole prefix. It resists collisions,
+    since one would hand a request another's keys and values.
+    """
+    for start in range(len(hashes) * page_size, len(tokens) - page_size + 1, page_size):
+        parent = hashes[-1] if hashes else b""
+        page = struct.pack(f"<{page_size}I", *tokens[start : start + page_size])
+        hashes.append(hashlib.sha256(parent + page).digest())

@@ -1,0 +1,1 @@
+"""The decoder, and how a checkpoint is found, checked and loaded into it."""

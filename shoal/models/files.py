@@ -1,0 +1,32 @@
+"""Reading a model folder's JSON files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from shoal.errors import ShoalError
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # as bytes, so that a BOM or UTF-16 is understood
+    except OSError as error:
+        if optional and isinstance(error, FileNotFoundError):
+            return {}
+        raise ShoalError(f"can't read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ShoalError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ShoalError(f"{path} must hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that make up the checkpoint, whether or not they exist."""
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if whole.exists() or not index.exists():
+        return [whole]
+    match read_json(index):
+        case {"weight_map": dict(file_of)} if file_of:
+            return [folder / name for name in sorted(set(map(str, file_of.values())))]
+    raise ShoalError(f"{index} has no weight_map")

@@ -1,0 +1,61 @@
+"""From a model's name to a folder on this machine."""
+
+import contextlib
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from shoal.errors import ShoalError, first_line
+from shoal.models.config import ModelConfig
+from shoal.models.files import weight_files
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
+
+
+def find_model(model: str) -> Path:
+    """The model's folder. A name is downloaded once, and the network isn't touched again."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path.absolute()
+    if path.exists():
+        raise ShoalError(f"{model} is a file; give the folder that holds config.json")
+    try:
+        return _cached(model) or _download(model)
+    except errors.HFValidationError:
+        raise ShoalError(f"model {model!r} is neither a folder nor a Hugging Face name") from None
+    except errors.GatedRepoError:
+        raise ShoalError(
+            f"model {model!r} is gated: accept its terms on Hugging Face, and set HF_TOKEN"
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise ShoalError(
+            f"model {model!r} is not a folder, nor on Hugging Face (if private, set HF_TOKEN)"
+        ) from None
+    except ShoalError:
+        raise
+    except Exception as error:  # the client lets its HTTP library's own errors through
+        raise ShoalError(
+            f"model {model!r} is not a folder, and can't be downloaded: {first_line(error)}"
+        ) from None
+
+
+def _cached(name: str) -> Path | None:
+    config = hub.try_to_load_from_cache(name, "config.json")
+    if isinstance(config, str):
+        folder = Path(config).parent
+        with contextlib.suppress(ShoalError):
+            # Weights are fetched last, so with them here the download was whole.
+            if all(file.exists() for file in weight_files(folder)):
+                return folder
+    return None
+
+
+def _download(name: str) -> Path:
+    folder = Path(hub.hf_hub_download(name, "config.json")).parent
+    ModelConfig.read(folder)  # refuse an unsupported model before fetching gigabytes
+    commit = folder.name
+    hub.snapshot_download(name, revision=commit, allow_patterns=_SMALL_FILES, ignore_patterns="*/*")
+    weights = [file.name for file in weight_files(folder)]
+    hub.snapshot_download(name, revision=commit, allow_patterns=weights)
+    return folder
