@@ -17,6 +17,10 @@ class RequestError(ShoalError, ValueError):
         return f"{self.field}: {self.problem}" if self.field else self.problem
 
 
+class GenerationError(ShoalError):
+    """A valid request that the engine failed to finish. Over HTTP, a 500."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,11 +1,14 @@
-"""What this process may use of the machine, within its affinity mask and cgroup limits."""
+"""What this process may use of the machine: cores and memory within its limits, and ports."""
 
 import math
 import os
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+from shoal.errors import ShoalError
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -32,6 +35,17 @@ def available_memory_bytes(root: Path = Path("/")) -> int:
                 used = int(stat.get("anon") or stat.get("total_rss") or 0)
                 available = min(available, max(0, int(limit) - used))
     return available
+
+
+def listen_on(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+        raise ShoalError(f"can't listen on {host} port {port}: {reason}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

@@ -46,5 +46,5 @@ def _adjust(logits: Tensor, rule: Sampling, tokens: list[int], prompt_length: in
     if (rule.presence_penalty or rule.frequency_penalty) and len(tokens) > prompt_length:
         said, counts = torch.tensor(tokens[prompt_length:]).unique(return_counts=True)
         logits[said] -= counts * rule.frequency_penalty + rule.presence_penalty
-    if rule.vocabulary is not None:
+    if rule.vocabulary is not None and rule.vocabulary < logits.shape[0]:
         logits[rule.vocabulary :] = -torch.inf

@@ -13,7 +13,7 @@ from shoal.models.files import weight_files
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
 
 
-def find_model(model: str) -> Path:
+def find_model(model: str, *, weights: bool = True) -> Path:
     """The model's folder. A name is downloaded once, and the network isn't touched again."""
     path = Path(model).expanduser()
     if path.is_dir():
@@ -21,7 +21,7 @@ def find_model(model: str) -> Path:
     if path.exists():
         raise ShoalError(f"{model} is a file; give the folder that holds config.json")
     try:
-        return _cached(model) or _download(model)
+        return _cached(model) or _download(model, weights)
     except errors.HFValidationError:
         raise ShoalError(f"model {model!r} is neither a folder nor a Hugging Face name") from None
     except errors.GatedRepoError:
@@ -51,11 +51,12 @@ def _cached(name: str) -> Path | None:
     return None
 
 
-def _download(name: str) -> Path:
+def _download(name: str, weights: bool) -> Path:
     folder = Path(hub.hf_hub_download(name, "config.json")).parent
     ModelConfig.read(folder)  # refuse an unsupported model before fetching gigabytes
     commit = folder.name
     hub.snapshot_download(name, revision=commit, allow_patterns=_SMALL_FILES, ignore_patterns="*/*")
-    weights = [file.name for file in weight_files(folder)]
-    hub.snapshot_download(name, revision=commit, allow_patterns=weights)
+    if weights:
+        files = [file.name for file in weight_files(folder)]
+        hub.snapshot_download(name, revision=commit, allow_patterns=files)
     return folder

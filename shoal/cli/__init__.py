@@ -1,0 +1,30 @@
+"""The `shoal` command. Each subcommand imports its heavy parts only when it runs."""
+
+import logging
+import sys
+
+import typer
+
+from shoal.cli.bench import bench
+from shoal.cli.serve import serve
+from shoal.cli.talk import chat, generate
+from shoal.errors import ShoalError
+
+app = typer.Typer(
+    help="Serve large language models on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (serve, generate, chat, bench):
+    app.command()(command)
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    logging.getLogger("shoal").addHandler(handler)
+    try:
+        app(prog_name="shoal")
+    except ShoalError as error:
+        sys.exit(f"error: {error}")

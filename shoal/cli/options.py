@@ -1,0 +1,72 @@
+"""Makes flags from a config model's fields, so that each option is defined once."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from shoal.config import ALIASES, EngineConfig, read_config_file
+
+Command = Callable[..., None]
+ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")]
+OptionalModelArgument = Annotated[str | None, *get_args(ModelArgument)[1:]]
+
+_CONFIG_HELP = "A YAML file of these options. Flags override it."
+
+
+def with_options(config: type[EngineConfig]) -> Callable[[Command], Command]:
+    """Replace a command's `options` parameter with `--config` and a flag for each field.
+
+    The command gets a dict of the options that were given, by flag or by file.
+    """
+    fields = {name: field for name, field in config.model_fields.items() if name != "model"}
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def run(config_file: Path | None, **arguments: Any) -> None:
+            flags = {name: arguments.pop(name) for name in fields}
+            given = {name: value for name, value in flags.items() if value is not None}
+            from_file = read_config_file(config_file) if config_file else {}
+            command(**arguments, options=from_file | given)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+        file = _parameter("config_file", Path, typer.Option("--config", help=_CONFIG_HELP))
+        flags = [_flag(name, field) for name, field in fields.items()]
+        run.__signature__ = inspect.Signature([*own, file, *flags])  # type: ignore[attr-defined]
+        return run
+
+    return decorate
+
+
+def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    names = [name, *(alias for alias, target in ALIASES.items() if target == name)]
+    flags = [f"--{each.replace('_', '-')}" for each in names]
+    is_switch = field.annotation is bool
+    option = typer.Option(
+        *([f"{flags[0]}/--no-{flags[0][2:]}"] if is_switch else flags),
+        help=field.description,
+        metavar=None if is_switch else _placeholder(field.annotation),
+        show_default=False if field.default is None or is_switch else str(field.default),
+        rich_help_panel="Engine" if name in EngineConfig.model_fields else "Server",
+    )
+    # Values stay text, for the config model to convert: errors then read the same everywhere.
+    return _parameter(name, bool if is_switch else str, option)
+
+
+def _placeholder(annotation: Any) -> str:
+    if get_origin(annotation) is Literal:
+        return "NAME"
+    if inner := get_args(annotation):
+        return _placeholder(inner[0])
+    return {int: "N", float: "X"}.get(annotation, "TEXT")
+
+
+def _parameter(name: str, kind: type, option: Any) -> inspect.Parameter:
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )

@@ -1,0 +1,112 @@
+"""`shoal generate` and `shoal chat`: a model in this process, at the terminal."""
+
+import contextlib
+import sys
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shoal.cli.options import ModelArgument, with_options
+from shoal.config import EngineConfig, ServeConfig
+from shoal.engine.params import SamplingParams
+from shoal.errors import RequestError
+
+if TYPE_CHECKING:
+    from shoal.llm import LLM
+
+MaxTokens = Annotated[int | None, typer.Option(help="The most tokens in an answer.")]
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy. By default, the model's.")]
+TopP = Annotated[float | None, typer.Option(help="Sample within this much of the probability.")]
+TopK = Annotated[int | None, typer.Option(help="Sample among this many tokens.")]
+Seed = Annotated[int | None, typer.Option(help="The same seed gives the same answer.")]
+
+
+@with_options(EngineConfig)
+def generate(
+    model: ModelArgument,
+    prompt: Annotated[str, typer.Argument(help="The text to continue, or - for standard input.")],
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    top_k: TopK = None,
+    seed: Seed = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End at this text. Repeatable.")] = None,
+    *,
+    options: dict[str, Any],
+) -> None:
+    """Continue a prompt, and print the new text."""
+    params = SamplingParams(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        seed=seed,
+        stop=stop,
+    )
+    with _load(model, options) as llm:
+        _show(llm.stream(sys.stdin.read() if prompt == "-" else prompt, params))
+
+
+@with_options(EngineConfig)
+def chat(
+    model: ModelArgument,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    top_k: TopK = None,
+    seed: Seed = None,
+    *,
+    options: dict[str, Any],
+) -> None:
+    """Chat with a model. Ctrl-C cuts an answer short, /reset starts over, and Ctrl-D quits."""
+    params = SamplingParams(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed
+    )
+    opening = [{"role": "system", "content": system}] if system else []
+    history = opening
+    with _load(model, options) as llm:
+        for line in _lines():
+            if line == "/reset":
+                history = opening
+                continue
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                reply = _show(llm.stream(asked, params))
+            except RequestError as error:
+                if not sys.stdin.isatty():
+                    raise
+                print(f"error: {error}. Type /reset to start over.", file=sys.stderr)
+            else:
+                history = [*asked, {"role": "assistant", "content": reply}]
+
+
+def _load(model: str, options: dict[str, Any]) -> "LLM":
+    from shoal.llm import LLM
+
+    # A server's config file works here too.
+    unused = ServeConfig.model_fields.keys() - EngineConfig.model_fields.keys() | {"model"}
+    return LLM(model, **{key: value for key, value in options.items() if key not in unused})
+
+
+def _lines() -> Iterator[str]:
+    if is_interactive := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives input() editing and history)
+        print("Type /reset to start over, or Ctrl-D to quit.", file=sys.stderr)
+    with contextlib.suppress(EOFError):
+        while True:
+            if line := input("> " if is_interactive else "").strip():
+                yield line
+
+
+def _show(pieces: Generator[str, None, None]) -> str:
+    """Print an answer as it comes, until it ends or Ctrl-C does; return what was printed."""
+    text = ""
+    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(pieces):
+        for piece in pieces:
+            print(piece, end="", flush=True)
+            text += piece
+    print()
+    return text

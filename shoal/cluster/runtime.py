@@ -1,0 +1,97 @@
+"""A Ray cluster to run in, with Serve started: our own, or one that we join."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from shoal.cluster.settings import local_cluster_environment
+from shoal.config import ServeConfig
+from shoal.errors import ShoalError, first_line
+from shoal.host import listen_on
+
+APP_NAME = "shoal"
+_OBJECT_STORE_BYTES = 256 << 20  # tokens don't pass through it
+
+
+@contextlib.contextmanager
+def embedded_cluster() -> Iterator[None]:
+    """A private cluster without Serve's proxy. Afterwards none of its processes is left."""
+    assert "ray" not in sys.modules, "Ray reads its environment as it is imported"
+    with tempfile.TemporaryDirectory(prefix="shoal-", ignore_cleanup_errors=True) as home:
+        os.environ.update(local_cluster_environment(Path(home)))
+        import ray
+        from ray import serve
+
+        try:
+            _init(address="local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
+            serve.start(proxy_location="Disabled")
+            yield
+        finally:
+            # Listed first: Ray's shutdown doesn't wait for workers, and leaves them as orphans.
+            descendants = psutil.Process().children(recursive=True)
+            ray.shutdown()
+            _kill(descendants)
+
+
+@contextlib.contextmanager
+def joined_cluster(config: ServeConfig) -> Iterator[None]:
+    """The cluster at `config.address`. Afterwards our application is gone, and all else stays."""
+    import ray
+    from ray import serve
+
+    try:
+        _init(address=config.address)
+    except Exception as error:  # ConnectionError, ValueError, or one of Ray's own
+        raise ShoalError(f"can't join Ray at {config.address}: {first_line(error)}") from None
+    try:
+        _start_or_check_serve(config)
+        try:
+            yield
+        finally:
+            serve.delete(APP_NAME)
+    finally:
+        ray.shutdown()
+
+
+def _init(**options: Any) -> None:
+    import ray
+
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    handler = signal.getsignal(signal.SIGTERM)
+    ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+    signal.signal(signal.SIGTERM, handler)  # Ray's own would skip our clean-up
+
+
+def _start_or_check_serve(config: ServeConfig) -> None:
+    from ray import serve
+
+    client = serve.context._get_global_client(raise_if_no_controller_running=False)
+    if client is None:
+        listen_on(config.host, config.port).close()
+        serve.start(http_options={"host": config.host, "port": config.port})
+        return
+    # A running Serve keeps its first host and port, and would only log that it ignored ours.
+    running = client.http_config
+    if (running.host, running.port) != (config.host, config.port):
+        raise ShoalError(
+            f"Serve already runs on this cluster at {running.host}:{running.port}, and can't "
+            f"move to {config.host}:{config.port}; pass its --host and --port"
+        )
+    for name, details in client.get_serve_details()["applications"].items():
+        if name == APP_NAME or details["route_prefix"] == "/":
+            raise ShoalError(f"the Serve application {name!r} already holds {config.url}")
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(processes, timeout=2)

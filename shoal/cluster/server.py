@@ -1,0 +1,104 @@
+"""`shoal serve`, from the first check to the last process."""
+
+import ipaddress
+import logging
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from shoal.cluster.runtime import APP_NAME, embedded_cluster, joined_cluster
+from shoal.config import ServeConfig
+from shoal.engine.blueprint import Blueprint
+from shoal.errors import ShoalError
+from shoal.host import available_memory_bytes, listen_on, usable_cores
+from shoal.terminal import progress_bar
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def run_server(config: ServeConfig, on_ready: Callable[[], None]) -> None:
+    """Serve until a signal says to stop."""
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
+            signal.signal(number, _stop)
+    if not config.api_key and not _is_loopback(config.host):
+        logger.warning(
+            "Listening on %s without --api-key: anyone who can connect may use it", config.host
+        )
+    try:
+        if config.address:
+            config, cluster = _with_absolute_path(config), joined_cluster(config)
+        else:
+            listen_on(config.host, config.port).close()
+            config, cluster = _share_this_machine(_with_absolute_path(config)), embedded_cluster()
+        with cluster:
+            _deploy(config)
+            on_ready()
+            while True:
+                signal.pause()
+    except KeyboardInterrupt:
+        pass
+
+
+def _stop(*_: object) -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C mustn't cut the clean-up short
+    raise KeyboardInterrupt
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _with_absolute_path(config: ServeConfig) -> ServeConfig:
+    """Actors have another working directory and HOME. The API keeps the name as it was given."""
+    folder = Path(config.model).expanduser()
+    model = str(folder.absolute()) if folder.exists() else config.model
+    return config.model_copy(update={"model": model, "served_model_name": config.public_name})
+
+
+def _share_this_machine(config: ServeConfig) -> ServeConfig:
+    """Refuse a bad model before Ray starts, and divide cores and memory among the replicas."""
+    blueprint = Blueprint.draw(config, available_memory_bytes() // config.replicas)
+    shares = {
+        "threads": config.threads or max(1, usable_cores() // config.replicas),
+        "kv_cache_tokens": blueprint.pages * config.page_size,
+    }
+    return config.model_copy(update=shares)
+
+
+def _deploy(config: ServeConfig) -> None:
+    from ray import serve
+
+    from shoal.actors.startup import StartupBoard
+    from shoal.cluster.app import assemble
+
+    board = StartupBoard(APP_NAME)
+    board.clear()
+    application = assemble(config, listen=not config.address)
+    serve.run_many(
+        [serve.RunTarget(application, APP_NAME)],
+        wait_for_ingress_deployment_creation=False,
+        wait_for_applications_running=False,
+    )
+    with progress_bar("Loading weights") as progress:
+        while True:
+            status = serve.status().applications[APP_NAME]
+            if error := board.read("error"):
+                raise ShoalError(error)
+            if status.status == "DEPLOY_FAILED":
+                messages = [each.message for each in status.deployments.values() if each.message]
+                cause = (messages or [status.message])[0].strip().splitlines()[-1]
+                raise ShoalError(f"the server failed to start: {cause}")
+            if status.status == "RUNNING":
+                return
+            if loaded := board.read("loaded"):
+                progress(float(loaded))
+            time.sleep(_POLL_SECONDS)

@@ -1,0 +1,44 @@
+"""The environment that keeps a Ray cluster on this machine, and quiet. It doesn't import Ray."""
+
+import os
+import secrets
+import site
+from pathlib import Path
+
+_PRIVATE = {
+    # Despite its name, this makes Ray choose loopback over the routable address on Linux too.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # `ray start` posts one report even when they are disabled.
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+# An idle cluster's polling takes CPU from the kernels. A user's own values win.
+_QUIET = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_task_events_report_interval_ms": "0",
+}
+
+
+def local_cluster_environment(home: Path) -> dict[str, str]:
+    """Variables for a one-machine cluster, to be set before Ray is imported.
+
+    `home`, an empty folder, becomes the cluster's HOME. It holds a fresh token, and the
+    file whose absence would make it query cloud metadata addresses.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (home / ".ray").mkdir(mode=0o700)
+    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    kept = {
+        "XDG_CACHE_HOME": str(cache),
+        "HF_HOME": str(cache / "huggingface"),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+    defaults = {name: os.environ.get(name, value) for name, value in (kept | _QUIET).items()}
+    return defaults | _PRIVATE | {"HOME": str(home)}

@@ -1,0 +1,61 @@
+"""Sampling settings as users write them."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
+
+from shoal.errors import RequestError
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+
+
+class SamplingParams(BaseModel):
+    """The first six, when None, come from the model's `generation_config.json`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    max_tokens: NonNegativeInt | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] | None = None  # 0 and -1 keep all tokens
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    stop: Annotated[list[StopString], Field(max_length=MAX_STOPS)] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    # For each of these, None, or how many of the likeliest tokens to list at each position.
+    logprobs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**{key: value for key, value in settings.items() if value is not None})
+        except ValidationError as error:
+            raise as_request_error(error) from None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _accept_one_string(cls, stop: object) -> object:
+        return [stop] * bool(stop) if isinstance(stop, str) else stop
+
+
+def as_request_error(error: ValidationError) -> RequestError:
+    problem = error.errors(include_input=False, include_url=False)[0]
+    field, *within = problem["loc"] or (None,)
+    where = f" (at {'.'.join(map(str, within))[:80]})" if within else ""
+    reason = problem["msg"].removeprefix("Value error, ")
+    return RequestError(field if isinstance(field, str) else None, reason + where)

@@ -1,0 +1,84 @@
+"""Text to token ids, and token ids to bytes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from shoal.errors import RequestError, ShoalError, first_line
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a visible Latin-1 byte as itself, and the rest from U+0100 up."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in visible]
+    return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+class Tokenizer:
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        vocabulary: dict[str, int] = inner.get_vocab()
+        added = inner.added_tokens_decoder
+        self._added: dict[int, str] = {token: entry.content for token, entry in added.items()}
+        self._byte_level = "ByteLevel" in repr(inner.backend_tokenizer.decoder)
+        self._bytes: dict[int, bytes] = {}
+        self.size = max(vocabulary.values()) + 1
+        self.longest_token = max(map(len, vocabulary))  # in characters
+        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self.eos_id: int | None = inner.eos_token_id
+
+    @classmethod
+    def load(cls, folder: Path) -> Self | None:
+        """None if the folder has no tokenizer."""
+        if not any((folder / name).exists() for name in _FILES):
+            return None
+        from transformers import AutoTokenizer  # takes seconds, which token-id users are spared
+
+        try:
+            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise ShoalError(f"can't load the tokenizer in {folder}: {first_line(error)}") from None
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        ids: list[int] = self._inner.encode(
+            text, add_special_tokens=add_special_tokens, verbose=False
+        )
+        return ids
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        if not self._inner.chat_template:
+            raise RequestError("messages", "this model has no chat template; send a plain prompt")
+        try:
+            text: str = self._inner.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            problem = f"the chat template refused them: {first_line(error)}"
+            raise RequestError("messages", problem) from None
+        return text
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def _spell(self, token: int) -> bytes:
+        if token in self._added and not _BYTE_TOKEN.fullmatch(self._added[token]):
+            return self._added[token].encode()
+        piece: str = self._inner.backend_tokenizer.id_to_token(token) or ""
+        if self._byte_level:
+            in_alphabet = all(character in _BYTE_OF for character in piece)
+            return bytes(map(_BYTE_OF.__getitem__, piece)) if in_alphabet else piece.encode()
+        if match := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(match[1])
+        # Decoders strip the space from a text's first token, so decode this one as the second.
+        decoder = self._inner.backend_tokenizer.decoder
+        return (decoder.decode(["a", piece])[1:] if decoder else f" {piece}").encode()

@@ -1,0 +1,176 @@
+"""The Python interface: a model in this process, with no Ray and no server."""
+
+import os
+import threading
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self, SupportsIndex, cast, overload
+
+from torch import Tensor
+
+from shoal.config import EngineConfig
+from shoal.engine.answer import Answer, Delta
+from shoal.engine.blueprint import Blueprint
+from shoal.engine.engine import Engine
+from shoal.engine.frontend import Frontend, Message, Prompt
+from shoal.engine.messages import FinishReason, Stats, TokenLogprob
+from shoal.engine.params import SamplingParams
+from shoal.engine.tokenizer import Tokenizer
+from shoal.errors import RequestError, ShoalError
+from shoal.terminal import progress_bar
+
+Conversation = Sequence[Message]
+
+
+@dataclass(frozen=True)
+class Result:
+    """One answer. `text`, `token_ids` and `logprobs` cover the new tokens only."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[TokenLogprob]
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[TokenLogprob]  # from the prompt's second token on
+    cached_tokens: int
+
+
+class LLM:
+    """A loaded model. `options` are those of `shoal.config.EngineConfig`.
+
+    Threads may share one, and their calls take turns. To batch prompts, pass them in one call.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self.config = EngineConfig.parse(options | {"model": os.fspath(model)})
+        blueprint = Blueprint.draw(self.config)
+        self.max_model_len = blueprint.limits.max_model_len
+        tokenizer = Tokenizer.load(blueprint.folder)
+        self._frontend = Frontend(blueprint.folder, tokenizer, blueprint.limits)
+        with progress_bar("Loading weights") as progress:
+            self._engine: Engine | None = Engine(blueprint, progress)
+        self._turn = threading.RLock()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[Result]:
+        """Continue each prompt. Results are in order, with a prompt's `n` answers side by side."""
+        return self._complete([self._frontend.encode(p) for p in _as_batch(prompts)], params)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[Result]:
+        """Reply to a conversation, or to each in a list of them."""
+        is_batch = messages and not isinstance(messages[0], Mapping | str)
+        conversations = cast(Sequence[Conversation], messages if is_batch else [messages])
+        return self._complete([self._frontend.encode_chat(c) for c in conversations], params)
+
+    def stream(
+        self, prompt: Prompt | Conversation, params: SamplingParams | None = None
+    ) -> Generator[str, None, None]:
+        """One answer to a prompt or a conversation, piece by piece as it is written."""
+        if params and params.n > 1:
+            raise RequestError("n", "a stream carries one answer")
+        if len(prompt) and isinstance(prompt[0], Mapping):
+            tokens = self._frontend.encode_chat(cast(Conversation, prompt))
+        else:
+            tokens = self._frontend.encode(cast(Prompt, prompt))
+        answers = self._frontend.open_answers(tokens, params or SamplingParams())
+        return (delta.text for delta in self._run(answers) if delta.text)
+
+    @overload
+    def logits(self, prompts: Prompt) -> Tensor: ...  # type: ignore[overload-overlap]
+    @overload
+    def logits(self, prompts: Sequence[Prompt]) -> list[Tensor]: ...
+    def logits(self, prompts: Prompt | Sequence[Prompt]) -> Tensor | list[Tensor]:
+        """Float32 logits, [tokens, vocabulary], for a prompt or for each in a list of them."""
+        encoded = [self._frontend.encode(prompt) for prompt in _as_batch(prompts)]
+        with self._idle_engine() as engine:
+            results = [engine.logits(tokens) for tokens in encoded]
+        return results[0] if _is_one_prompt(prompts) else results
+
+    def stats(self) -> Stats:
+        return self._open_engine().stats()
+
+    def close(self) -> None:
+        """Free the weights, the cache and the threads."""
+        self._engine = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _complete(
+        self, prompts: list[list[int]], params: SamplingParams | Sequence[SamplingParams] | None
+    ) -> list[Result]:
+        if not isinstance(params, Sequence):
+            params = [params or SamplingParams()] * len(prompts)
+        if len(params) != len(prompts):
+            raise RequestError("params", f"got {len(params)} for {len(prompts)} prompts")
+        pairs = zip(prompts, params, strict=True)
+        answers = [answer for pair in pairs for answer in self._frontend.open_answers(*pair)]
+        for _ in self._run(answers):
+            pass
+        return [_result(answer) for answer in answers]
+
+    def _run(self, answers: list[Answer]) -> Iterator[Delta]:
+        answer_to = {answer.request.id: answer for answer in answers}
+        with self._idle_engine() as engine:
+            try:
+                for answer in answers:
+                    engine.add(answer.request)
+                while engine.has_work:
+                    for update in engine.step():
+                        answer = answer_to[update.request_id]
+                        yield answer.advance(update)
+                        if answer.is_finished:
+                            engine.abort(update.request_id)
+            finally:
+                for request_id in answer_to:
+                    engine.abort(request_id)
+
+    @contextmanager
+    def _idle_engine(self) -> Iterator[Engine]:
+        with self._turn:
+            engine = self._open_engine()
+            if engine.has_work:
+                raise ShoalError("a stream from this LLM is still open; finish or close it first")
+            yield engine
+
+    def _open_engine(self) -> Engine:
+        if self._engine is None:
+            raise ShoalError("this LLM is closed")
+        return self._engine
+
+
+def _is_one_prompt(prompts: Any) -> bool:
+    if isinstance(prompts, str):
+        return True
+    # A tensor's rows have __index__ too, hence the check of their rank.
+    first = prompts[0] if len(prompts) else None
+    return isinstance(first, SupportsIndex) and not getattr(first, "ndim", 0)
+
+
+def _as_batch(prompts: Prompt | Sequence[Prompt]) -> Sequence[Prompt]:
+    return cast(Sequence[Prompt], [prompts] if _is_one_prompt(prompts) else prompts)
+
+
+def _result(answer: Answer) -> Result:
+    whole = answer.whole
+    assert whole.finish_reason
+    return Result(
+        text=whole.text,
+        token_ids=whole.token_ids,
+        finish_reason=whole.finish_reason,
+        logprobs=whole.logprobs,
+        prompt_token_ids=answer.request.prompt,
+        prompt_logprobs=answer.prompt_logprobs,
+        cached_tokens=answer.cached_tokens,
+    )

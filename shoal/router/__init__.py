@@ -1,0 +1,1 @@
+"""The HTTP gateway: the OpenAI dialect in, a replica chosen, tokens back out."""

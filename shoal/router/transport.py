@@ -1,0 +1,81 @@
+"""HTTP plumbing: bounded bodies, event streams, and noticing that a client has left."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from shoal.errors import ShoalError
+from shoal.router.errors import HttpError, error_body, status_of
+
+MAX_BODY_BYTES = 16 << 20
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = HttpError(413, f"the request body is over {MAX_BODY_BYTES >> 20} MiB")
+    declared = request.headers.get("content-length", "")
+    if declared.isdigit() and int(declared) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def error_response(error: ShoalError) -> Response:
+    response = json_response(error_body(error), status_of(error))
+    if response.status_code == 503:
+        response.headers["retry-after"] = "2"
+    return response
+
+
+async def send_events(send: Send, batches: AsyncIterator[list[Any]]) -> None:
+    """Stream server-sent events, with one write for each batch."""
+
+    async def write(events: list[Any], ending: bytes = b"") -> None:
+        body = b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in events) + ending
+        await send({"type": "http.response.body", "body": body, "more_body": not ending})
+
+    headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    last_events = []
+    try:
+        async for events in batches:
+            await write(events)
+    except ShoalError as error:  # clients take a stream that just ends for a success
+        last_events = [error_body(error)]
+    await write(last_events, b"data: [DONE]\n\n")
+
+
+class WhileConnected(Response):
+    """A response made by `respond`, which is cancelled if the client leaves first."""
+
+    def __init__(self, respond: Callable[[Scope, Receive, Send], Coroutine[Any, Any, None]]):
+        super().__init__()
+        self._respond = respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        responding = asyncio.create_task(self._respond(scope, receive, send))
+        leaving = asyncio.create_task(_disconnect(receive))
+        try:
+            await asyncio.wait([responding, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if responding.done():
+                responding.result()
+        finally:
+            responding.cancel()
+            leaving.cancel()
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
