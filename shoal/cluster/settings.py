@@ -32,8 +32,10 @@ def local_cluster_environment(home: Path) -> dict[str, str]:
     file whose absence would make it query cloud metadata addresses.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    (home / ".ray").mkdir(mode=0o700)
-    (home / ".ray" / "auth_token").write_text(secrets.token_hex(32))
+    token = home / ".ray" / "auth_token"
+    token.parent.mkdir(mode=0o700)
+    token.touch(mode=0o600)
+    token.write_text(secrets.token_hex(32))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     kept = {
         "XDG_CACHE_HOME": str(cache),

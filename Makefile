@@ -1,0 +1,36 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+NATIVE_SOURCES := CMakeLists.txt $(shell find shoal/kernels/cpu/csrc -type f)
+
+.PHONY: install serve test lint format lock
+
+install: $(INSTALLED)
+
+serve: $(INSTALLED)
+	$(BIN)/shoal serve "$(MODEL)" $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(INSTALLED)
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+# Keeps the pins that still fit. ARGS=--upgrade moves them all, except torch's.
+lock:
+	echo 'torch==2.13.0' | $(BIN)/uv pip compile pyproject.toml --extra dev --constraints - \
+		--universal --python-version 3.11 --no-annotate --custom-compile-command 'make lock' \
+		--quiet --output-file requirements.lock $(ARGS)
+
+$(INSTALLED): pyproject.toml requirements.lock $(NATIVE_SOURCES)
+	PYTHON="$(PYTHON)" scripts/install.sh
+	touch $@
