@@ -20,7 +20,7 @@ class CpuKernels(Kernels):
         self.name = f"cpu ({isa}, {threads} thread{'s' * (threads > 1)})"
         self.device = torch.device("cpu")
         self._machine = Machine(isa, threads)
-        self._block_columns = self._machine.block_columns
+        self._column_multiple = self._machine.column_multiple
         self._arena = Arena()
         self._workspace = Workspace()
         self._recording: Program | None = None
@@ -29,7 +29,7 @@ class CpuKernels(Kernels):
         return dtype
 
     def new_weight(self, outputs: int, inputs: int, dtype: torch.dtype) -> Weight:
-        padded = math.ceil(outputs / self._block_columns) * self._block_columns
+        padded = math.ceil(outputs / self._column_multiple) * self._column_multiple
         return Weight(self._arena.zeros((padded * inputs,), dtype), outputs, inputs)
 
     def write_weight(self, weight: Weight, first_row: int, rows: Tensor) -> None:

@@ -82,7 +82,7 @@ NB_MODULE(_native, module) {
   });
   nb::class_<Machine>(module, "Machine")
       .def(nb::init<const std::string&, int>())
-      .def_prop_ro("block_columns", [](const Machine& m) { return m.table.block_columns; });
+      .def_prop_ro("column_multiple", [](const Machine& m) { return m.table.column_multiple; });
   nb::class_<Program>(module, "Program")
       .def(nb::init<Machine&>(), nb::keep_alive<1, 2>())
       .def("add", &Program::add)

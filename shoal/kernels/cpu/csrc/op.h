@@ -57,7 +57,7 @@ constexpr Op op(const char* name) {
 // The kernels as compiled for one instruction set.
 struct OpTable {
   const char* isa;
-  int64_t block_columns;  // a packed weight's outputs are padded to a multiple of this
+  int64_t column_multiple;  // a packed weight's outputs are padded to a multiple of this
   const Op* ops;
   size_t size;
 

@@ -49,7 +49,7 @@ constexpr Op kOps[] = {
     op<sample>("sample"),
 };
 
-extern const OpTable table{SHOAL_STRING(SHOAL_ISA), kBlockColumns, kOps, std::size(kOps)};
+extern const OpTable table{SHOAL_STRING(SHOAL_ISA), kPairColumns, kOps, std::size(kOps)};
 
 }  // namespace shoal::SHOAL_ISA
 

@@ -1,12 +1,12 @@
 // How weights are stored. A weight [outputs, inputs] is packed as [panels, inputs, kPanelColumns],
-// so that a tile reads memory front to back. Two panels make a block, a thread's unit of work.
+// so that a tile reads memory front to back. Zeros pad it to an even number of panels.
 #pragma once
 
 #include "tile.h"
 
 namespace shoal::SHOAL_ISA {
 
-constexpr int64_t kPanelColumns = 2 * kLanes, kBlockColumns = kMaxTileVectors * kLanes;
+constexpr int64_t kPanelColumns = 2 * kLanes, kPairColumns = 2 * kPanelColumns;
 
 // A format says where a column sits in a panel's row, and decodes that row into two vectors.
 struct Float32 {
