@@ -1,0 +1,39 @@
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from shoal import LLM
+from shoal.models.hub import find_model
+from tests.tiny import SMOLLM, write_llama
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    return find_model(SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def smollm(smollm_folder):
+    with LLM(smollm_folder, kernels="cpu") as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A random model with no tokenizer. Don't change it: use `tiny_copy`."""
+    return write_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def tiny_copy(tiny_folder, tmp_path):
+    return shutil.copytree(tiny_folder, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    with LLM(tiny_folder, kernels="cpu") as llm:
+        yield llm

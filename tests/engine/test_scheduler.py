@@ -1,0 +1,197 @@
+"""The scheduler and the page pool, driven with invented tokens."""
+
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shoal.engine.messages import Request
+from shoal.engine.scheduler import Scheduler
+from shoal.kvstore.hashing import extend_hashes
+from shoal.kvstore.pool import PagePool
+
+MAX_PROMPT, MAX_NEW = 14, 10
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 2  # so few tokens that prefixes coincide all the time
+
+
+def expected_tokens(request):
+    tokens = list(request.prompt)
+    for _ in range(request.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in request.stop_token_ids:
+            break
+    return tokens
+
+
+class Simulation:
+    """A model whose 'KV' for a position is the whole prefix up to it, so a wrong page shows."""
+
+    def __init__(self, pages, page_size, max_sequences=8, step_tokens=64):
+        self.scheduler = Scheduler(pages, page_size, max_sequences, step_tokens)
+        self.page_size, self.max_sequences, self.step_tokens = page_size, max_sequences, step_tokens
+        self.memory, self.sequences, self.scored, self.finished = {}, {}, {}, set()
+
+    def add(self, prompt, max_tokens=1, **options):
+        request = Request(str(len(self.sequences)), prompt, max_tokens, **options)
+        self.scheduler.add(request)
+        self.sequences[request.id] = self.scheduler.sequences[request.id]
+        self.scored[request.id] = []
+        return self.sequences[request.id]
+
+    def slot(self, chunk, position):
+        return chunk.pages[position // self.page_size], position % self.page_size
+
+    def step(self):
+        plan, live = self.scheduler.plan(), list(self.scheduler.sequences)
+        # No starvation: the step serves the oldest sequences, and all that hold pages.
+        assert [chunk.request_id for chunk in plan] == live[: self.scheduler.stats().running]
+        assert bool(plan) == bool(live)
+        assert len(plan) <= self.max_sequences
+        assert sum(len(chunk.token_ids) for chunk in plan) <= self.step_tokens
+        assert self.scheduler.stats().kv_pages_used == len({p for c in plan for p in c.pages})
+
+        written = Counter()
+        for chunk in plan:
+            assert chunk.token_ids
+            prefix = self.sequences[chunk.request_id].tokens[: chunk.start]
+            for position, token in enumerate(chunk.token_ids, chunk.start):
+                prefix = self.memory[self.slot(chunk, position)] = [*prefix, token]
+                written[self.slot(chunk, position)] += 1
+        assert set(written.values()) <= {1}
+
+        for chunk in plan:
+            tokens = self.sequences[chunk.request_id].tokens
+            for position in range(chunk.start + len(chunk.token_ids)):
+                assert self.memory[self.slot(chunk, position)] == tokens[: position + 1]
+            assert set(chunk.scored) <= set(range(chunk.start, chunk.start + len(chunk.token_ids)))
+            self.scored[chunk.request_id] += chunk.scored
+            if self.scheduler.commit(chunk, next_token(tokens) if chunk.samples else None):
+                self.finished.add(chunk.request_id)
+        return plan
+
+    def drain(self):
+        # The oldest sequence gains a token in every step, which bounds the whole run.
+        live = self.scheduler.sequences.values()
+        for _ in range(sum(len(s.request.prompt) + s.request.max_tokens for s in live)):
+            self.step()
+        assert not self.scheduler.sequences
+
+
+arrivals = st.fixed_dictionaries(
+    {
+        "prompt": st.lists(st.integers(0, 1), min_size=1, max_size=MAX_PROMPT),
+        "max_tokens": st.integers(0, MAX_NEW),
+        "stop_token_ids": st.sampled_from([frozenset(), frozenset(), frozenset({1})]),
+        "prompt_logprobs": st.sampled_from([None, None, 0]),
+    }
+)
+events = st.one_of(arrivals, arrivals, st.just("step"), st.just("step"), st.integers(0, 12))
+
+
+@settings(max_examples=500)
+@given(
+    st.lists(events, min_size=8, max_size=60),
+    st.integers(1, 5),
+    st.integers(0, 6),
+    st.integers(1, 8),
+    st.integers(1, 30),
+)
+def test_every_request_is_answered_from_its_own_prefix(
+    script, page_size, spare_pages, max_sequences, step_tokens
+):
+    pages = -(-(MAX_PROMPT + MAX_NEW) // page_size) + spare_pages
+    simulation, aborted = Simulation(pages, page_size, max_sequences, step_tokens), set()
+    for event in script:
+        if event == "step":
+            simulation.step()
+        elif isinstance(event, dict):
+            simulation.add(**event)
+        elif str(event) in simulation.scheduler.sequences:
+            simulation.scheduler.remove(str(event), keep_cached=event % 2 == 0)
+            aborted.add(str(event))
+    simulation.drain()
+
+    assert simulation.finished == simulation.sequences.keys() - aborted
+    for request_id in simulation.finished:
+        sequence = simulation.sequences[request_id]
+        request = sequence.request
+        assert sequence.tokens == expected_tokens(request)
+        wanted = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
+        assert simulation.scored[request_id] == list(range(wanted))
+    assert simulation.scheduler.stats().kv_pages_used == 0
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_the_pool_neither_leaks_nor_hands_out_a_held_page(data):
+    pool, holdings, content = PagePool(8), [], {}
+    for _ in range(30):
+        if holdings and data.draw(st.booleans()):
+            pool.release(holdings.pop(data.draw(st.integers(0, len(holdings) - 1))))
+        else:
+            hashes = []
+            extend_hashes(hashes, data.draw(st.lists(st.integers(0, 1), max_size=5)), 1)
+            shared, held = pool.match(hashes), {page for pages in holdings for page in pages}
+            assert [content[page] for page in shared] == hashes[: len(shared)]
+            new = len(hashes) - len(shared)
+            pages = pool.acquire(shared, new)
+            assert (pages is None) == (len(held | set(shared)) + new > 8)
+            if pages:
+                assert len(set(pages)) == len(hashes)
+                assert not held & set(pages[len(shared) :])
+                for page, page_hash in zip(pages, hashes, strict=True):
+                    content[page] = page_hash
+                    pool.publish(page, page_hash)
+                holdings.append(pages)
+        assert pool.held == len({page for pages in holdings for page in pages})
+    for pages in holdings:
+        pool.release(pages)
+    assert sorted(pool.acquire([], 8)) == list(range(8))
+
+
+def test_requests_that_arrive_together_share_their_prefix():
+    simulation = Simulation(pages=20, page_size=4)
+    sequences = [simulation.add([7] * 12 + [own]) for own in range(3)]
+    assert [len(chunk.token_ids) for chunk in simulation.step()] == [13, 1, 1]
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 12, 12]
+
+
+def test_a_wholly_cached_prompt_still_computes_its_last_token():
+    simulation = Simulation(pages=20, page_size=4)
+    for start in (0, 4):
+        simulation.add([7] * 8)
+        [chunk] = simulation.step()
+        assert (chunk.start, chunk.samples) == (start, True)
+
+
+def test_a_long_prompt_runs_in_chunks_beside_a_decode():
+    simulation = Simulation(pages=20, page_size=4, step_tokens=8)
+    simulation.add([1], max_tokens=9)
+    simulation.step()
+    simulation.add([2] * 20)
+    sizes = [[len(chunk.token_ids) for chunk in simulation.step()] for _ in range(4)]
+    assert sizes == [[1, 7], [1, 7], [1, 6], [1]]
+
+
+def test_the_youngest_is_preempted():
+    simulation = Simulation(pages=4, page_size=2)
+    older, younger = simulation.add([5] * 4, 3), simulation.add([6] * 4, 3)
+    simulation.step()
+    assert [chunk.request_id for chunk in simulation.step()] == [older.request.id]
+    assert simulation.scheduler.stats().preemptions == 1
+    simulation.drain()
+    assert younger.tokens == expected_tokens(younger.request)
+
+
+def test_eviction_takes_the_tail_of_the_stalest_prefix():
+    pool = PagePool(4)
+    for names in ([b"a1", b"a2"], [b"b1", b"b2"]):
+        pages = pool.acquire([], 2)
+        for page, name in zip(pages, names, strict=True):
+            pool.publish(page, name)
+        pool.release(pages)
+    pool.acquire([], 1)
+    assert (len(pool.match([b"a1", b"a2"])), len(pool.match([b"b1", b"b2"]))) == (1, 2)

@@ -1,0 +1,34 @@
+// AVX-512's sixteen lanes and tile shapes, made of AVX2 halves, for hosts without the real thing.
+#pragma once
+
+#include <immintrin.h>
+
+namespace shoal::SHOAL_ISA {
+
+constexpr int kLanes = 16, kRegisters = 32;
+typedef float Vec __attribute__((vector_size(64)));
+
+union Halves {
+  Vec whole;
+  __m256 half[2];
+};
+
+inline Vec splat(float x) { return x - Vec{}; }
+
+inline Vec fma(Vec a, Vec b, Vec c) {
+  Halves x{a}, y{b}, z{c};
+  for (int i : {0, 1}) z.half[i] = _mm256_fmadd_ps(x.half[i], y.half[i], z.half[i]);
+  return z.whole;
+}
+
+inline Vec load_half(const uint16_t* from) {
+  Halves x;
+  for (int i : {0, 1}) x.half[i] = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from + i));
+  return x.whole;
+}
+
+inline void store_half(uint16_t* to, Vec x) {
+  for (int i : {0, 1}) _mm_storeu_si128((__m128i*)to + i, _mm256_cvtps_ph(Halves{x}.half[i], 0));
+}
+
+}  // namespace shoal::SHOAL_ISA

@@ -1,0 +1,67 @@
+"""Matmul, embedding and the row-wise kernels."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def load(kernels, matrix):
+    """Written in uneven pieces, as fused projections are."""
+    weight = kernels.new_weight(*matrix.shape, matrix.dtype)
+    cut = len(matrix) // 3
+    kernels.write_weight(weight, cut, matrix[cut:])
+    kernels.write_weight(weight, 0, matrix[:cut])
+    return weight
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [(1, 1, 1), (1, 577, 131), (2, 33, 64), (3, 7, 65), (4, 64, 17), (5, 19, 200), (53, 1401, 35)],
+)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_linear(kernels, reference, dtype, rows, inputs, outputs, has_bias):
+    x, matrix = torch.randn(rows, inputs), (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+    bias = torch.randn(outputs) if has_bias else None
+    expected = reference.linear(x, load(reference, matrix), bias)
+    assert_close(kernels.linear(x, load(kernels, matrix), bias), expected, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_row_has_the_same_bits_in_any_batch(kernels, dtype):
+    x, weight = torch.randn(61, 1203), load(kernels, torch.randn(70, 1203).to(dtype))
+    together = kernels.linear(x, weight)
+    for size in (1, 2, 3, 4, 5, 7, 16):
+        assert torch.equal(kernels.linear(x[-size:], weight), together[-size:])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_embed_returns_the_rows_exactly(kernels, dtype):
+    matrix, ids = torch.randn(101, 37).to(dtype), torch.randperm(101).int()
+    assert torch.equal(kernels.embed(ids, load(kernels, matrix)), matrix[ids].float())
+
+
+@pytest.mark.parametrize("width", [1, 7, 16, 577])
+@pytest.mark.parametrize("has_update", [False, True])
+def test_add_rms_norm(kernels, reference, width, has_update):
+    ours, weight = torch.randn(5, width) * 0.01, torch.randn(width)
+    theirs, update = ours.clone(), torch.randn(5, width) * 0.01 if has_update else None
+    expected = reference.add_rms_norm(theirs, update, weight, 1e-4)
+    assert_close(kernels.add_rms_norm(ours, update, weight, 1e-4), expected)
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("width", [1, 15, 333])
+def test_swiglu(kernels, reference, width):
+    gate_up = torch.randn(6, 2 * width) * 4
+    gate_up[:5, 0] = torch.tensor([-1e4, -90, 0, 90, 1e4])
+    assert_close(kernels.swiglu(gate_up), reference.swiglu(gate_up), atol=1e-30, rtol=2e-6)
+
+
+@pytest.mark.parametrize("width", [2, 17, 5003])
+def test_log_softmax(kernels, reference, width):
+    logits = torch.randn(3, width) * torch.tensor([[0.1], [5], [200]])
+    logits[1, 0] = -torch.inf
+    assert_close(kernels.log_softmax(logits), reference.log_softmax(logits))

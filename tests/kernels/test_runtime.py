@@ -1,0 +1,55 @@
+"""Threads, recordings, and the choice of a kernel set."""
+
+import sys
+
+import pytest
+import torch
+
+from shoal import ShoalError
+from shoal.config import EngineConfig
+from shoal.kernels import choose_kernels
+from shoal.kernels.cpu.kernels import CpuKernels, instruction_sets
+from tests.kernels.test_dense import load
+
+
+def cpu_kernels(threads):
+    return CpuKernels(instruction_sets()[0], threads)
+
+
+def test_any_number_of_threads_gives_the_same_bits():
+    x, matrix = torch.randn(19, 64), torch.randn(999, 64).bfloat16()
+    alone = cpu_kernels(1)
+    expected = alone.linear(x, load(alone, matrix))
+    for threads in (2, 5, 33):
+        kernels = cpu_kernels(threads)
+        weight = load(kernels, matrix)
+        # Many short jobs back to back, with more threads than cores, provoke late workers.
+        assert all(torch.equal(kernels.linear(x, weight), expected) for _ in range(1000))
+
+
+def test_a_recording_reads_its_inputs_anew_and_reuses_buffers():
+    kernels = cpu_kernels(2)
+    x, weight = torch.randn(3, 20), load(kernels, torch.randn(40, 20) / 4)
+    addresses = set()
+
+    def step():
+        y = kept = kernels.swiglu(kernels.linear(x, weight))
+        for _ in range(10):
+            y = kernels.swiglu(kernels.linear(y, weight))
+            addresses.add(y.data_ptr())
+        return kernels.add_rms_norm(y, kept, x[0], 1e-5)
+
+    replay = kernels.record(step)
+    assert len(addresses) == 2
+    for _ in range(3):
+        x.normal_()
+        assert torch.equal(replay(), step())
+
+
+def test_only_auto_falls_back_when_the_extension_is_missing(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "shoal.kernels.cpu.kernels", None)
+    assert choose_kernels(EngineConfig(model="m")).name == "reference"
+    assert "C++ kernels are missing" in caplog.text
+    for options in ({"kernels": "cpu"}, {"exact": True}):
+        with pytest.raises(ShoalError, match="compiler"):
+            choose_kernels(EngineConfig(model="m", **options))

@@ -1,0 +1,78 @@
+import pytest
+import torch
+import transformers
+
+from shoal.kernels import SamplingRow
+
+SETTINGS = [
+    (1.0, 0, 1.0, 0.0),
+    (0.6, 5, 1.0, 0.0),
+    (1.3, 0, 0.8, 0.0),
+    (1.0, 0, 1.0, 0.1),
+    (2.0, 40, 0.7, 0.0),
+    (0.9, 30, 0.95, 0.05),
+    (1.0, 10**6, 0.3, 0.0),
+]
+
+
+def draws(kernels, logits, settings, uniforms):
+    rows = torch.tensor([SamplingRow(*settings, u) for u in uniforms], dtype=torch.float64)
+    return kernels.sample(logits.repeat(len(rows), 1), rows)
+
+
+def probabilities_in_transformers(logits, temperature, top_k, top_p, min_p):
+    scores = logits[None] / temperature
+    for warper in (
+        transformers.TopKLogitsWarper(top_k or len(logits)),
+        transformers.TopPLogitsWarper(top_p),
+        transformers.MinPLogitsWarper(min_p),
+    ):
+        scores = warper(None, scores)
+    return scores[0].softmax(dim=0)
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_reference_samples_the_distribution_of_transformers(reference, settings):
+    logits, count = torch.randn(203) * 2, 2000
+    tokens = draws(reference, logits, settings, [(i + 0.5) / count for i in range(count)])
+    expected = probabilities_in_transformers(logits, *settings)
+    # Evenly spaced draws hit each token in proportion, give or take one.
+    assert (tokens.bincount(minlength=203) - expected * count).abs().max() <= 1
+    assert expected[tokens].min() > 0
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+@pytest.mark.parametrize("size", [3, 1001])
+def test_same_tokens_as_the_reference(kernels, reference, settings, size):
+    logits, uniforms = torch.randn(size) * 3, torch.rand(100).tolist()
+    expected = draws(reference, logits, settings, uniforms)
+    assert torch.equal(draws(kernels, logits, settings, uniforms), expected)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [(0, 0, 1, 0), (1e-5, 0, 1, 0), (1, 1, 1, 0), (1, 0, 1e-300, 0), (1, 0, 0, 0), (1, 0, 1, 1)],
+)
+def test_extreme_settings_leave_the_likeliest_token(kernels, reference, settings):
+    logits = torch.randn(77)
+    for each in (kernels, reference):
+        assert set(draws(each, logits, settings, [0, 0.5, 1 - 2**-53]).tolist()) == {
+            int(logits.argmax())
+        }
+
+
+def test_ties_and_masked_tokens(kernels, reference):
+    logits = torch.tensor([-torch.inf, 2, 0, 2, 2, -torch.inf])
+    for each in (kernels, reference):
+        assert draws(each, logits, (0, 0, 1, 0), [0.9]).tolist() == [1]
+        assert draws(each, logits, (1, 2, 1, 0), [0.1, 0.5, 0.9]).tolist() == [1, 3, 4]
+        assert draws(each, logits, (1, 0, 1, 0), [0, 1 - 2**-53]).tolist() == [1, 4]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_rows_that_are_not_finite_are_flagged(kernels, reference, temperature):
+    logits = torch.zeros(4, 37)
+    logits[0, 20], logits[1, 36], logits[2], logits[3, 9] = torch.nan, torch.inf, -torch.inf, 99
+    settings = torch.tensor([SamplingRow(temperature, 0, 1, 0, 0.5)] * 4, dtype=torch.float64)
+    for each in (kernels, reference):
+        assert each.sample(logits, settings).tolist() == [-1, -1, -1, 9]

@@ -1,0 +1,54 @@
+"""A real model against transformers in fp32."""
+
+import inspect
+import textwrap
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from shoal import SamplingParams
+from tests.tiny import logit_error
+
+
+@pytest.fixture(scope="module")
+def theirs(smollm_folder):
+    return AutoModelForCausalLM.from_pretrained(smollm_folder, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(smollm_folder):
+    return AutoTokenizer.from_pretrained(smollm_folder)
+
+
+@pytest.mark.parametrize(
+    "question",
+    ["What is gravity?", "Write a Python function that reverses a string.", "Say 你好 and 🙂."],
+)
+def test_same_greedy_text(smollm, theirs, tokenizer, question):
+    messages = [{"role": "user", "content": question}]
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    output = theirs.generate(**inputs, max_new_tokens=64, do_sample=False)
+    expected = output[0, inputs["input_ids"].shape[1] :].tolist()
+
+    [result] = smollm.chat(messages, SamplingParams(max_tokens=64, temperature=0))
+    assert result.prompt_token_ids == inputs["input_ids"][0].tolist()
+    assert result.token_ids == expected
+    assert result.text == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def test_logprobs_over_a_long_prompt(smollm, theirs, tokenizer):
+    prompt = tokenizer.encode(inspect.getsource(textwrap))[:1500]
+    assert len(prompt) == 1500
+    with torch.no_grad():
+        logits = theirs(torch.tensor([prompt])).logits[0]
+    expected = logits.log_softmax(dim=1)[range(1499), prompt[1:]]
+
+    [result] = smollm.generate(prompt, SamplingParams(max_tokens=0, prompt_logprobs=0))
+    error = (torch.tensor([entry.logprob for entry in result.prompt_logprobs]) - expected).abs()
+    relative = logit_error(smollm.logits(prompt), logits)
+    print(f"mean logprob error {error.mean():.5f}, logit error {relative:.3%}")
+    assert error.mean() < 0.005
+    assert relative < 0.005

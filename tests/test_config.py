@@ -1,0 +1,55 @@
+from pathlib import Path
+
+import pytest
+
+from shoal import ShoalError
+from shoal.config import ServeConfig, read_config_file
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_other_spellings():
+    options = {"model": "m", "tensor-parallel-size": "1", "block_size": "32", "dtype": "half"}
+    config = ServeConfig.parse(options)
+    assert (config.tp, config.page_size, config.dtype) == (1, 32, "float16")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_modle_len": 5}, "did you mean 'max_model_len'"),
+        ({"port": 70_000}, "option port: .*65535"),
+        ({"tp": 2}, "option tp: 2 is not supported"),
+        ({"device": "cuda"}, "option device: 'cuda' is not supported"),
+        ({"quantization": "int8"}, "option quantization: 'int8' is not supported"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ShoalError, match=message):
+        ServeConfig.parse({"model": "m"} | options)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_editors_save_them(tmp_path, encoding):
+    path = tmp_path / "shoal.yaml"
+    path.write_text("model: café\n\nmax-num-seqs: 3\n", encoding=encoding, newline="\r\n")
+    assert read_config_file(path) == {"model": "café", "max_num_seqs": 3}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"a: 1\n\tb: 2\n", "line 2"), (b"- tp\n", "option: value"), (b"a: caf\xe9 x\n", "not UTF-8")],
+)
+def test_bad_files(tmp_path, content, message):
+    (tmp_path / "shoal.yaml").write_bytes(content)
+    with pytest.raises(ShoalError, match=message):
+        read_config_file(tmp_path / "shoal.yaml")
+
+
+def test_the_shipped_config_is_valid():
+    assert ServeConfig.parse(read_config_file(ROOT / "configs/laptop.yaml")).kv_cache_tokens
+
+
+def test_every_option_is_documented():
+    page = (ROOT / "docs/options.md").read_text()
+    assert [name for name in ServeConfig.model_fields if f"`{name}`" not in page] == []
