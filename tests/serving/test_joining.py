@@ -1,0 +1,116 @@
+"""`shoal serve --address`, and the application builder, on a cluster that is already running."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from shoal.cluster.settings import local_cluster_environment
+from shoal.tools.local_server import free_port, local_server
+from tests.serving.helpers import error_line, events, eventually, family, replicas
+from tests.tiny import write_llama
+
+
+@dataclass
+class Cluster:
+    address: str
+    environment: dict
+    port: int
+
+    def run(self, script):
+        """Run a script as another user of the cluster, and return its last line as JSON."""
+        opening = f"import json, ray; from ray import serve; ray.init({self.address!r})\n"
+        output = subprocess.check_output(
+            [sys.executable, "-c", opening + script], env=self.environment
+        )
+        return json.loads(output.splitlines()[-1]) if "print(" in script else None
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with tempfile.TemporaryDirectory() as home:  # short, since Ray puts Unix sockets in it
+        environment = os.environ | local_cluster_environment(Path(home))
+        port = free_port()
+        command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block"]
+        command += [f"--port={port}", f"--temp-dir={home}", "--include-dashboard=false"]
+        command += ["--object-store-memory=100000000"]
+        with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as head:
+            try:
+                eventually((Path(home) / "ray_current_cluster").exists)
+                yield Cluster(f"127.0.0.1:{port}", environment, free_port())
+            finally:
+                for process in family(head.pid):
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+
+
+@pytest.fixture(scope="module")
+def neighbour(cluster):
+    """Someone else's application, which started Serve and so fixed its port."""
+    cluster.run(
+        f"serve.start(http_options={{'port': {cluster.port}}})\n"
+        "hello = serve.deployment(lambda: 'hello', name='hello', ray_actor_options={'num_cpus': 0})\n"
+        "serve.run(hello.bind(), name='neighbour', route_prefix='/neighbour')"
+    )
+    return f"http://127.0.0.1:{cluster.port}/neighbour"
+
+
+def test_a_conflicting_port_is_refused(cluster, neighbour, tiny_folder):
+    flags = ["--address", cluster.address, "--port", free_port()]
+    line = error_line("serve", tiny_folder, *flags, env=cluster.environment)
+    assert f"Serve already runs on this cluster at 127.0.0.1:{cluster.port}" in line
+
+
+def test_an_absent_cluster(cluster, tiny_folder):
+    address = f"127.0.0.1:{free_port()}"
+    line = error_line("serve", tiny_folder, "--address", address, env=cluster.environment)
+    assert f"can't join Ray at {address}" in line
+
+
+def test_an_error_in_the_replica_is_one_line(cluster, neighbour, tiny_folder):
+    flags = ["--address", cluster.address, "--port", cluster.port, "--kv-cache-tokens", 10**12]
+    assert "not enough memory" in error_line("serve", tiny_folder, *flags, env=cluster.environment)
+
+
+def test_serving_through_the_proxy_and_removing_only_our_application(cluster, neighbour, tmp_path):
+    folder = write_llama(tmp_path, max_position_embeddings=100_000)
+    options = {"model": str(folder), "address": cluster.address, "port": cluster.port}
+    with local_server(options, env=cluster.environment) as server:
+        url = f"{server.url}/v1/completions"
+        body = {"prompt": [5], "ignore_eos": True, "stream": True, "return_token_ids": True}
+        chunks = events(httpx.post(url, json=body).iter_lines())
+        assert sum(len(chunk["choices"][0]["token_ids"]) for chunk in chunks) == 16
+        assert httpx.post(url, json=body | {"n": 0}).json()["error"]["param"] == "n"
+
+        with pytest.raises(httpx.ReadTimeout):
+            httpx.post(url, json=body | {"max_tokens": 99_000, "n": 8, "stream": False}, timeout=2)
+        eventually(lambda: replicas(server.url)[0]["served"] == 9, seconds=30)
+
+        flags = ["--address", cluster.address, "--port", cluster.port]
+        assert "already holds" in error_line("serve", folder, *flags, env=cluster.environment)
+        assert httpx.get(f"{server.url}/health").status_code == 200
+
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait() == 0
+    assert cluster.run("print(json.dumps(list(serve.status().applications)))") == ["neighbour"]
+    assert httpx.get(neighbour).text == "hello"
+
+
+def test_the_builder_takes_the_keys_of_a_config_file(cluster, neighbour, tiny_folder):
+    arguments = {"model": str(tiny_folder), "max_model_len": "100"}  # `serve run` passes text
+    cluster.run(
+        "from shoal.cluster.app import build\n"
+        f"serve.run(build({arguments}), name='built', route_prefix='/built')"
+    )
+    models = httpx.get(f"http://127.0.0.1:{cluster.port}/built/v1/models").json()["data"]
+    assert models[0]["max_model_len"] == 100
+    cluster.run("serve.delete('built')")

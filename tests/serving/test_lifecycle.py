@@ -1,0 +1,101 @@
+"""Starting, failing and stopping `shoal serve` on its own cluster."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from shoal import SamplingParams
+from shoal.tools.local_server import free_port, local_server
+from tests.serving.helpers import error_line, eventually, family, replicas, survivors
+from tests.tiny import edit_json, write_llama
+
+
+def test_nothing_leaves_the_machine_and_the_api_is_on_loopback(server, http, outbound_log):
+    http.post("/v1/completions", json={"prompt": "Hi"}).raise_for_status()
+    assert outbound_log.read_text() == ""
+    sockets = [c for process in family(server.process.pid) for c in process.net_connections()]
+    assert {c.raddr.ip.removeprefix("::ffff:") for c in sockets if c.raddr} <= {"127.0.0.1", "::1"}
+    listeners = [c.laddr for c in sockets if c.status == psutil.CONN_LISTEN]
+    assert [each.ip for each in listeners if each.port == http.base_url.port] == ["127.0.0.1"]
+    # Serve opens one token-protected gRPC port in the gateway and one in the replica.
+    assert len([each for each in listeners if "127.0.0.1" not in each.ip]) <= 2
+
+
+def test_a_port_in_use(http, tiny_folder):
+    port = http.base_url.port
+    assert f"port {port}: Address already in use" in error_line(
+        "serve", tiny_folder, "--port", port
+    )
+
+
+def test_bad_models_are_refused_in_one_line(tiny_copy):
+    def refusal(model, *flags):
+        offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+        return error_line("serve", model, "--port", free_port(), *flags, env=offline)
+
+    assert "'nobody/nothing'" in refusal("nobody/nothing")
+    assert "not enough memory" in refusal(tiny_copy, "--kv-cache-tokens", 10**12)
+    (tiny_copy / "tokenizer.json").write_text("{")  # found by the gateway, once Ray is up
+    assert "can't load the tokenizer" in refusal(tiny_copy)
+    os.truncate(tiny_copy / "model.safetensors", 9000)
+    assert "truncated" in refusal(tiny_copy)
+    edit_json(tiny_copy / "config.json", model_type="mamba")
+    assert "'mamba' is not supported" in refusal(tiny_copy)
+
+
+def test_a_second_server_with_two_replicas_and_a_key(http, tiny, tiny_folder):
+    options = {"model": tiny_folder.name, "replicas": 2, "api_key": "sesame"}
+    settings = {"cwd": tiny_folder.parent, "process_group": 0, "stderr": subprocess.PIPE}
+    with local_server(options, **settings) as second:
+        request = {"model": tiny_folder.name, "prompt": [5, 6], "seed": 1}
+        stranger = openai.OpenAI(base_url=f"{second.url}/v1", api_key="guess")
+        with pytest.raises(openai.AuthenticationError):
+            stranger.completions.create(**request)
+        assert httpx.get(f"{second.url}/status").status_code == 401
+        assert len(replicas(second.url, headers={"authorization": "Bearer sesame"})) == 2
+
+        client = stranger.with_options(api_key="sesame")
+        reply = client.completions.create(**request, extra_body={"return_token_ids": True})
+        [expected] = tiny.generate([5, 6], SamplingParams(seed=1, max_tokens=16))
+        assert reply.choices[0].token_ids == expected.token_ids
+        assert http.post("/v1/completions", json={"prompt": "Hi"}).status_code == 200
+
+        processes = family(second.process.pid)
+        os.killpg(second.process.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
+        assert (second.process.wait(), second.process.stderr.read()) == (0, b"")
+        assert survivors(processes) == []
+    assert http.get("/health").status_code == 200
+
+
+def test_ctrl_c_while_ray_starts(tiny_folder):
+    command = [sys.executable, "-m", "shoal", "serve", tiny_folder, "--port", str(free_port())]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, process_group=0) as process:
+        eventually(lambda: len(family(process.pid)) >= 4)
+        processes = family(process.pid)
+        os.killpg(process.pid, signal.SIGINT)
+        assert (process.wait(), process.stderr.read()) == (0, b"")
+    assert survivors(processes) == []
+
+
+def test_a_lost_replica_fails_its_stream_loudly_and_is_replaced(tmp_path):
+    folder = write_llama(tmp_path, max_position_embeddings=100_000)
+    with local_server({"model": str(folder), "served_model_name": "tiny"}) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+        request = {"model": "tiny", "prompt": [5], "extra_body": {"ignore_eos": True}}
+        [lost] = replicas(server.url)
+        stream = client.completions.create(**request, max_tokens=99_000, stream=True)
+        next(stream)
+        os.kill(lost["ranks"][0]["pid"], signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="was lost"):
+            list(stream)
+        assert httpx.get(f"{server.url}/health").status_code == 503
+
+        eventually(lambda: httpx.get(f"{server.url}/health").status_code == 200)
+        assert replicas(server.url)[0]["id"] != lost["id"]
+        assert client.completions.create(**request).usage.completion_tokens == 16
