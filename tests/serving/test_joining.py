@@ -58,7 +58,8 @@ def neighbour(cluster):
     """Someone else's application, which started Serve and so fixed its port."""
     cluster.run(
         f"serve.start(http_options={{'port': {cluster.port}}})\n"
-        "hello = serve.deployment(lambda: 'hello', name='hello', ray_actor_options={'num_cpus': 0})\n"
+        "options = {'name': 'hello', 'ray_actor_options': {'num_cpus': 0}}\n"
+        "hello = serve.deployment(lambda: 'hello', **options)\n"
         "serve.run(hello.bind(), name='neighbour', route_prefix='/neighbour')"
     )
     return f"http://127.0.0.1:{cluster.port}/neighbour"
