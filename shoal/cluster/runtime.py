@@ -4,11 +4,13 @@ import contextlib
 import logging
 import os
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -18,6 +20,7 @@ from shoal.errors import ShoalError, first_line
 from shoal.host import listen_on
 
 APP_NAME = "shoal"
+_CONNECT_SECONDS = 10
 _OBJECT_STORE_BYTES = 256 << 20  # tokens don't pass through it
 
 
@@ -48,8 +51,9 @@ def joined_cluster(config: ServeConfig) -> Iterator[None]:
     from ray import serve
 
     try:
+        _knock(str(config.address))
         _init(address=config.address)
-    except Exception as error:  # ConnectionError, ValueError, or one of Ray's own
+    except Exception as error:  # OSError, ValueError, or one of Ray's own
         raise ShoalError(f"can't join Ray at {config.address}: {first_line(error)}") from None
     try:
         _start_or_check_serve(config)
@@ -59,6 +63,13 @@ def joined_cluster(config: ServeConfig) -> Iterator[None]:
             serve.delete(APP_NAME)
     finally:
         ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Raise if nothing listens there. Ray itself would go on trying for many minutes."""
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if parts.port:  # "auto" has none
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
 
 
 def _init(**options: Any) -> None:
