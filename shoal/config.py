@@ -31,8 +31,6 @@ _DTYPE_ALIASES = {
 _ONLY_VALUES = {
     "tp": (1,),
     "ep": (0, 1),
-    "device": ("auto", "cpu"),
-    "kernels": ("auto", "reference", "cpu"),
     "quantization": (None,),
     "kv_cache": ("paged",),
 }
@@ -44,7 +42,7 @@ class EngineConfig(BaseModel):
     model: str = Field(min_length=1, description="A Hugging Face name or a folder.")
     tp: PositiveInt = Field(1, description="Tensor-parallel ranks. Only 1 so far.")
     ep: int = Field(0, description="Expert actors. None so far.")
-    device: str = Field("auto", description="Where the model runs. Only the CPU so far.")
+    device: str = Field("auto", description="Where the model runs, such as cpu, nvidia or amd.")
     kernels: Literal["auto", "reference", "cpu", "triton"] = Field(
         "auto", description="The kernel set. Only 'auto' falls back to 'reference'."
     )
@@ -64,16 +62,22 @@ class EngineConfig(BaseModel):
     max_model_len: Annotated[int, Field(ge=2)] | None = Field(
         None, description="The longest prompt plus answer. By default, the model's."
     )
-    max_num_seqs: Annotated[int, Field(ge=1, le=4096)] = Field(
-        64, description="The most sequences that run at once."
+    max_num_seqs: Annotated[int, Field(ge=1, le=4096)] | None = Field(
+        None, description="The most sequences at once. By default 64 on a CPU, 256 on a GPU."
     )
-    max_num_batched_tokens: Annotated[int, Field(ge=1, le=1 << 20)] = Field(
-        256, description="The most tokens in one step. Longer prompts run in chunks."
+    max_num_batched_tokens: Annotated[int, Field(ge=1, le=1 << 20)] | None = Field(
+        None, description="The most tokens in a step. By default 256 on a CPU, 4096 on a GPU."
     )
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = Field(
         0.9, description="The share of a GPU's memory to use. No effect on a CPU."
     )
-    exact: bool = Field(False, description="Refuse kernels whose results depend on the batch.")
+    exact: bool = Field(False, description="Use only kernels that no batch can affect.")
+    enforce_eager: bool = Field(
+        False, description="On a GPU, use no CUDA graphs, and finish each step before the next."
+    )
+    load_format: Literal["auto", "safetensors", "dummy"] = Field(
+        "auto", description="'dummy' makes up random weights, for timing."
+    )
     threads: Annotated[int, Field(ge=1, le=1024)] | None = Field(
         None, description="Threads for the C++ kernels. By default, one for each usable core."
     )
@@ -92,6 +96,10 @@ class EngineConfig(BaseModel):
             problem = error.errors()[0]
             reason = problem["msg"].removeprefix("Value error, ")
             raise ShoalError(f"option {problem['loc'][0]}: {reason}") from None
+
+    @property
+    def has_weights(self) -> bool:
+        return self.load_format != "dummy"
 
     @field_validator("dtype", mode="before")
     @classmethod

@@ -45,11 +45,12 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self.config = EngineConfig.parse(options | {"model": os.fspath(model)})
         blueprint = Blueprint.draw(self.config)
-        self.max_model_len = blueprint.limits.max_model_len
         tokenizer = Tokenizer.load(blueprint.folder)
-        self._frontend = Frontend(blueprint.folder, tokenizer, blueprint.limits)
         with progress_bar("Loading weights") as progress:
-            self._engine: Engine | None = Engine(blueprint, progress)
+            engine = Engine(blueprint, progress)
+        self._engine: Engine | None = engine
+        self._frontend = Frontend(blueprint.folder, tokenizer, engine.limits)
+        self.max_model_len = engine.limits.max_model_len
         self._turn = threading.RLock()
 
     def generate(

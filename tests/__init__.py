@@ -1,0 +1,7 @@
+"""The suite is the same on every machine. Real GPUs are for benchmarks/gpu_check.py."""
+
+import os
+
+# Set here, since transformers imports Triton, which reads this once.
+os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""

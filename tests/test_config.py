@@ -20,7 +20,6 @@ def test_other_spellings():
         ({"max_modle_len": 5}, "did you mean 'max_model_len'"),
         ({"port": 70_000}, "option port: .*65535"),
         ({"tp": 2}, "option tp: 2 is not supported"),
-        ({"device": "cuda"}, "option device: 'cuda' is not supported"),
         ({"quantization": "int8"}, "option quantization: 'int8' is not supported"),
     ],
 )

@@ -15,12 +15,14 @@ from shoal.config import EngineConfig
 from shoal.engine.blueprint import Blueprint
 from shoal.engine.engine import Engine
 from shoal.errors import ShoalError
+from shoal.kernels.platforms import candidates
 
 
 class Replica:
     async def __init__(self, config: EngineConfig) -> None:  # type: ignore[misc]
         board = StartupBoard()
         with board.reporting_errors():
+            _hide_other_devices(config)
             blueprint = await asyncio.to_thread(Blueprint.draw, config)
             engine = await asyncio.to_thread(Engine, blueprint, partial(board.post, "loaded"))
         gc.freeze()  # a full collection of torch's and Ray's objects would stall every stream
@@ -33,10 +35,11 @@ class Replica:
             host=host,
             port=await self._server.start(host),
             secret=self._server.secret,
-            limits=blueprint.limits,
+            limits=engine.limits,
+            device=blueprint.platform.name,
             kernels=blueprint.kernels.name,
             weight_bytes=blueprint.weight_bytes,
-            kv_pool_bytes=blueprint.pool_bytes,
+            kv_pool_bytes=engine.pool.bytes,
         )
 
     async def card(self) -> Card:
@@ -45,3 +48,10 @@ class Replica:
     async def check_health(self) -> None:
         if self._server.has_failed:
             raise ShoalError("the engine failed; the cause is in this replica's log")
+
+
+def _hide_other_devices(config: EngineConfig) -> None:
+    """Ray does this itself only for the vendors that it knows."""
+    assigned = ray.get_runtime_context().get_accelerator_ids()
+    for platform in candidates(config.device, config.kernels):
+        platform.keep_only(assigned.get(str(platform.ray_resource), []))

@@ -26,6 +26,7 @@ class Card:
     port: int
     secret: bytes
     limits: Limits
+    device: str
     kernels: str
     weight_bytes: int
     kv_pool_bytes: int

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from shoal.cli.bench import bench
+from shoal.cli.doctor import doctor
 from shoal.cli.serve import serve
 from shoal.cli.talk import chat, generate
 from shoal.errors import ShoalError
@@ -16,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, chat, bench):
+for command in (serve, generate, chat, bench, doctor):
     app.command()(command)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from shoal.config import ALIASES, EngineConfig, read_config_file
+from shoal.config import ALIASES, EngineConfig, ServeConfig, read_config_file
 
 Command = Callable[..., None]
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")]
@@ -40,6 +40,12 @@ def with_options(config: type[EngineConfig]) -> Callable[[Command], Command]:
         return run
 
     return decorate
+
+
+def engine_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Without the model and the server's own keys, so that a server's config file works too."""
+    unused = ServeConfig.model_fields.keys() - EngineConfig.model_fields.keys() | {"model"}
+    return {key: value for key, value in options.items() if key not in unused}
 
 
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:

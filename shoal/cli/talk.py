@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shoal.cli.options import ModelArgument, with_options
-from shoal.config import EngineConfig, ServeConfig
+from shoal.cli.options import ModelArgument, engine_options, with_options
+from shoal.config import EngineConfig
 from shoal.engine.params import SamplingParams
 from shoal.errors import RequestError
 
@@ -85,9 +85,7 @@ def chat(
 def _load(model: str, options: dict[str, Any]) -> "LLM":
     from shoal.llm import LLM
 
-    # A server's config file works here too.
-    unused = ServeConfig.model_fields.keys() - EngineConfig.model_fields.keys() | {"model"}
-    return LLM(model, **{key: value for key, value in options.items() if key not in unused})
+    return LLM(model, **engine_options(options))
 
 
 def _lines() -> Iterator[str]:

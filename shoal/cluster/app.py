@@ -6,6 +6,7 @@ from ray import serve
 from ray.serve import Application
 
 from shoal.actors.replica import Replica
+from shoal.cluster.placement import ray_options, replica_resource
 from shoal.config import ServeConfig
 from shoal.router.gateway import Gateway
 
@@ -20,10 +21,11 @@ def build(args: dict[str, Any]) -> Application:
 def assemble(config: ServeConfig, *, listen: bool) -> Application:
     """With `listen`, the gateway opens the configured port itself, in place of Serve's proxy."""
     # A replica's kernels use every core that they may, so it reserves a token share of one.
+    needs = {"num_cpus": 1 / 1024} | ray_options(replica_resource(config), 1)
     replicas = serve.deployment(
         Replica,
         num_replicas=config.replicas,
-        ray_actor_options={"num_cpus": 1 / 1024},
+        ray_actor_options=needs,
         graceful_shutdown_wait_loop_s=0.1,
     )
     gateway = serve.deployment(

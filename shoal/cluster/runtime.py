@@ -25,7 +25,7 @@ _OBJECT_STORE_BYTES = 256 << 20  # tokens don't pass through it
 
 
 @contextlib.contextmanager
-def embedded_cluster() -> Iterator[None]:
+def embedded_cluster(accelerators: dict[str, Any]) -> Iterator[None]:
     """A private cluster without Serve's proxy. Afterwards none of its processes is left."""
     assert "ray" not in sys.modules, "Ray reads its environment as it is imported"
     with tempfile.TemporaryDirectory(prefix="shoal-", ignore_cleanup_errors=True) as home:
@@ -34,7 +34,12 @@ def embedded_cluster() -> Iterator[None]:
         from ray import serve
 
         try:
-            _init(address="local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
+            _init(
+                address="local",
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                **accelerators,
+            )
             serve.start(proxy_location="Disabled")
             yield
         finally:

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from shoal.cluster.placement import check_accelerators, share_this_machine
 from shoal.cluster.runtime import APP_NAME, embedded_cluster, joined_cluster
 from shoal.config import ServeConfig
-from shoal.engine.blueprint import Blueprint
 from shoal.errors import ShoalError
-from shoal.host import available_memory_bytes, listen_on, usable_cores
+from shoal.host import listen_on
 from shoal.terminal import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,8 @@ def run_server(config: ServeConfig, on_ready: Callable[[], None]) -> None:
             config, cluster = _with_absolute_path(config), joined_cluster(config)
         else:
             listen_on(config.host, config.port).close()
-            config, cluster = _share_this_machine(_with_absolute_path(config)), embedded_cluster()
+            config, accelerators = share_this_machine(_with_absolute_path(config))
+            cluster = embedded_cluster(accelerators)
         with cluster:
             _deploy(config)
             on_ready()
@@ -64,22 +65,13 @@ def _with_absolute_path(config: ServeConfig) -> ServeConfig:
     return config.model_copy(update={"model": model, "served_model_name": config.public_name})
 
 
-def _share_this_machine(config: ServeConfig) -> ServeConfig:
-    """Refuse a bad model before Ray starts, and divide cores and memory among the replicas."""
-    blueprint = Blueprint.draw(config, available_memory_bytes() // config.replicas)
-    shares = {
-        "threads": config.threads or max(1, usable_cores() // config.replicas),
-        "kv_cache_tokens": blueprint.pages * config.page_size,
-    }
-    return config.model_copy(update=shares)
-
-
 def _deploy(config: ServeConfig) -> None:
     from ray import serve
 
     from shoal.actors.startup import StartupBoard
     from shoal.cluster.app import assemble
 
+    check_accelerators(config)
     board = StartupBoard(APP_NAME)
     board.clear()
     application = assemble(config, listen=not config.address)

@@ -4,35 +4,40 @@ import math
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from shoal.engine import sampler
 from shoal.engine.blueprint import Blueprint
-from shoal.engine.messages import Request, Stats, TokenLogprob, Update
+from shoal.engine.memory import MemoryBudget, PoolSize
+from shoal.engine.messages import Limits, Request, Sampling, Stats, Update
 from shoal.engine.runner import Runner
+from shoal.engine.sampler import Outcome, Sampler
 from shoal.engine.scheduler import Chunk, Scheduler
+from shoal.errors import ShoalError, first_line
 from shoal.models.checkpoint import Progress
-from shoal.models.decoder import Decoder
-from shoal.models.layers import LayerBuilder
-
-_SCORED_ROWS = 64  # a prompt's logits are taken this many rows at a time, to bound memory
-_NOT_FINITE = "the model produced logits that are not finite"
 
 
 class Engine:
     def __init__(self, blueprint: Blueprint, progress: Progress = lambda _: None) -> None:
-        config, max_model_len = blueprint.config, blueprint.limits.max_model_len
-        build = LayerBuilder(blueprint.kernels, blueprint.dtype)
-        self._kernels = blueprint.kernels
-        self._model = Decoder(blueprint.model, build, max_model_len)
-        blueprint.checkpoint.load(build.slots, progress)
-        self._runner = Runner(self._model, config, blueprint.pages, max_model_len)
-        self._scheduler = Scheduler(
-            blueprint.pages, config.page_size, config.max_num_seqs, config.max_num_batched_tokens
-        )
+        self._blueprint = blueprint
+        self._overlaps = blueprint.platform.is_accelerator and not blueprint.config.enforce_eager
+        self._in_flight: Outcome | None = None
+        budget = MemoryBudget(blueprint)
+        self.pool = budget.estimate_pool()
+        try:
+            self._model = blueprint.load_model(self.pool.max_model_len, progress)
+            self._sampler = Sampler(self._model, blueprint.max_sequences)
+            if blueprint.platform.is_accelerator:
+                self.pool = self._rehearse(budget)
+            self._open(self.pool)
+        except torch.OutOfMemoryError as error:
+            raise ShoalError(
+                "the device ran out of memory; lower max_num_batched_tokens, max_num_seqs or "
+                f"gpu_memory_utilization ({first_line(error)})"
+            ) from None
+        self.limits = Limits(blueprint.model.vocab_size, self.pool.max_model_len)
 
     @property
     def has_work(self) -> bool:
@@ -48,30 +53,61 @@ class Engine:
         self._scheduler.remove(request_id)
 
     def step(self) -> list[Update]:
-        """Run one batch. If that raises, the requests in the batch have been dropped."""
+        """Start one batch, and return its updates. If that raises, its requests are dropped.
+
+        An accelerator is kept one batch ahead, so there the updates are those of the batch before.
+        """
         with self._planned() as plan:
-            hidden = self._runner.run(plan)
-            ends = list(zip(plan, accumulate(len(chunk.token_ids) for chunk in plan), strict=True))
-            last_rows = {chunk.request_id: end - 1 for chunk, end in ends if chunk.samples}
-            sampled = self._sample(hidden, last_rows)
-            updates = []
-            for chunk, end in ends:
-                update = sampled.get(chunk.request_id) or Update(chunk.request_id)
-                self._finish_chunk(chunk, hidden[end - len(chunk.token_ids) : end], update)
-                if update.token_ids or update.prompt_logprobs or update.is_last:
-                    updates.append(update)
+            launched = self._launch(plan) if plan else None
+            due = self._in_flight if self._overlaps else launched
+            updates = self._commit(due) if due else []
+            self._in_flight = launched if self._overlaps else None
             return updates
 
     def logits(self, prompt: list[int]) -> Tensor:
-        """[len(prompt), vocabulary]. The engine must have no other work."""
+        """[len(prompt), vocabulary], on the host. The engine must have no other work."""
         # Asking for prompt logprobs keeps the prefix cache from skipping positions.
         self.add(Request(uuid.uuid4().hex, prompt, max_tokens=0, prompt_logprobs=0))
         pieces = []
         while self.has_work:
             with self._planned() as plan:
-                pieces.append(self._model.head(self._runner.run(plan)))
+                hidden = self._runner.run(plan, None)
+                # No more rows at a time than the device has kept room for.
+                for rows in hidden.split(self._blueprint.max_sequences):
+                    pieces.append(self._model.logits(rows).cpu())
                 self._scheduler.commit(plan[0], None)
         return torch.cat(pieces)
+
+    def _open(self, pool: PoolSize) -> None:
+        blueprint = self._blueprint
+        self._runner = Runner(self._model, blueprint, pool)
+        self._scheduler = Scheduler(
+            pool.pages, blueprint.config.page_size, blueprint.max_sequences, blueprint.step_tokens
+        )
+
+    def _rehearse(self, budget: MemoryBudget) -> PoolSize:
+        """Run the largest step on a trial pool, to see what memory is left for the real one.
+
+        It also compiles every kernel, which no request then has to wait for.
+        """
+        blueprint, page_size = self._blueprint, self._blueprint.config.page_size
+        count = blueprint.max_sequences
+        length = min(max(blueprint.step_tokens // count, 2), self.pool.max_model_len)
+        trial = replace(
+            self.pool, pages=min(self.pool.pages, count * math.ceil(length / page_size))
+        )
+        self._open(trial)
+        sampling = Sampling(temperature=1, presence_penalty=1)
+        for index in range(count):
+            prompt = [index % blueprint.model.vocab_size] * length
+            scored = None if index else 1
+            self.add(Request(f"rehearsal {index}", prompt, 1, sampling, frozenset(), 1, scored))
+        while self.has_work:
+            self.step()
+        pool = budget.measure_pool(trial)
+        del self._runner
+        blueprint.platform.module.empty_cache()
+        return pool
 
     @contextmanager
     def _planned(self) -> Iterator[list[Chunk]]:
@@ -79,53 +115,30 @@ class Engine:
         try:
             yield plan
         except BaseException:  # Ctrl-C too: the plan's pages are published, and may be unwritten
-            for chunk in plan:
+            for chunk in plan + (self._in_flight.plan if self._in_flight else []):
                 self._scheduler.remove(chunk.request_id, keep_cached=False)
+            self._in_flight = None
             raise
 
-    def _sample(self, hidden: Tensor, row_of: dict[str, int]) -> dict[str, Update]:
-        if not row_of:
-            return {}
-        sequences = [self._scheduler.sequences[request_id] for request_id in row_of]
-        if len(row_of) < len(hidden):
-            hidden = hidden[list(row_of.values())]
-        logits = self._model.head(hidden)
-        logprobs = {
-            row: self._kernels.log_softmax(logits[row : row + 1])[0]
-            for row, sequence in enumerate(sequences)
-            if sequence.request.logprobs is not None
-        }
-        updates = {}
-        for row, token in enumerate(sampler.sample(self._kernels, logits, sequences)):
-            request = sequences[row].request
-            update = updates[request.id] = Update(request.id)
-            if token < 0:
-                update.error = _NOT_FINITE
-                continue
-            update.token_ids = [token]
-            if request.logprobs is not None:
-                top, vocabulary = request.logprobs, request.sampling.vocabulary
-                update.logprobs = [sampler.describe(logprobs[row], token, top, vocabulary)]
-        return updates
+    def _launch(self, plan: list[Chunk]) -> Outcome:
+        hidden = self._runner.run(plan, self._in_flight.tokens if self._in_flight else None)
+        sequences = [self._scheduler.sequences[chunk.request_id] for chunk in plan]
+        return self._sampler.launch(plan, sequences, hidden)
 
-    def _score_prompt(self, chunk: Chunk, hidden: Tensor, request: Request) -> list[TokenLogprob]:
-        top, vocabulary = request.prompt_logprobs or 0, request.sampling.vocabulary
-        entries = []
-        for first in chunk.scored[::_SCORED_ROWS]:
-            end = min(first + _SCORED_ROWS, chunk.scored.stop)
-            logits = self._model.head(hidden[first - chunk.start : end - chunk.start])
-            for position, row in enumerate(self._kernels.log_softmax(logits), first):
-                entries.append(sampler.describe(row, request.prompt[position + 1], top, vocabulary))
-        return entries
-
-    def _finish_chunk(self, chunk: Chunk, hidden: Tensor, update: Update) -> None:
-        sequence = self._scheduler.sequences[chunk.request_id]
-        update.cached_tokens = sequence.cached_tokens
-        update.prompt_logprobs = self._score_prompt(chunk, hidden, sequence.request)
-        if any(math.isnan(entry.logprob) for entry in update.prompt_logprobs):
-            update.error = _NOT_FINITE
-        if update.error:
-            self._scheduler.remove(chunk.request_id, keep_cached=False)
-        else:
-            token = update.token_ids[0] if chunk.samples else None
-            update.finish_reason = self._scheduler.commit(chunk, token)
+    def _commit(self, outcome: Outcome) -> list[Update]:
+        news = []
+        for chunk, request, update in zip(
+            outcome.plan, outcome.requests, outcome.updates(), strict=True
+        ):
+            sequence = self._scheduler.sequences.get(request.id)
+            if not sequence or sequence.request is not request:
+                continue  # it ended while this step ran
+            update.cached_tokens = sequence.cached_tokens
+            if update.error:
+                self._scheduler.remove(request.id, keep_cached=False)
+            else:
+                token = update.token_ids[0] if chunk.samples else None
+                update.finish_reason = self._scheduler.commit(chunk, token)
+            if update.token_ids or update.prompt_logprobs or update.is_last:
+                news.append(update)
+        return news

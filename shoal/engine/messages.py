@@ -20,6 +20,14 @@ class Sampling:
     logit_bias: dict[int, float] = field(default_factory=dict)
     vocabulary: int | None = None  # ids from here up only pad the embedding, and are never chosen
 
+    @property
+    def penalties(self) -> tuple[float, float, float]:
+        return self.repetition_penalty, self.frequency_penalty, self.presence_penalty
+
+    @property
+    def is_penalised(self) -> bool:
+        return self.penalties != (1, 0, 0)
+
 
 @dataclass(frozen=True)
 class Request:

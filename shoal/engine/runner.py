@@ -1,61 +1,105 @@
-"""Runs a plan through the model."""
+"""Runs a plan through the model. It queues work on the device, and never waits for it."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.config import EngineConfig
+from shoal.engine.blueprint import Blueprint
+from shoal.engine.memory import PoolSize
 from shoal.engine.scheduler import Chunk
 from shoal.kernels import Batch
+from shoal.kernels.transfers import upload
 from shoal.models.decoder import Decoder
+
+
+def graph_sizes(max_sequences: int) -> list[int]:
+    """The batch sizes that get a graph: 1, 2, 4, 8, 16, 24, 32, then steps of a quarter or less."""
+    sizes = [1]
+    while sizes[-1] < max_sequences:
+        last = sizes[-1]
+        step = min(last, max(8, 1 << last.bit_length() >> 3))
+        sizes.append(min(last + step, max_sequences))
+    return sizes
 
 
 class Runner:
     """Owns the KV cache, and the input buffers that recorded steps read."""
 
-    def __init__(
-        self, model: Decoder, config: EngineConfig, pages: int, max_model_len: int
-    ) -> None:
+    def __init__(self, model: Decoder, blueprint: Blueprint, pool: PoolSize) -> None:
         self._model = model
-        self._page_size = config.page_size
-        self._cache = model.new_cache(pages, config.page_size)
-        buffer = partial(torch.zeros, dtype=torch.int32, device=model.kernels.device)
-        self._per_token = buffer(3, config.max_num_batched_tokens)
-        self._query_starts = buffer(config.max_num_seqs + 1)
-        self._page_table = buffer(config.max_num_seqs, math.ceil(max_model_len / config.page_size))
+        self._platform = blueprint.platform
+        self._page_size = page_size = blueprint.config.page_size
+        # Rows that pad a batch write to a page of their own, which the scheduler doesn't know.
+        self._cache = model.new_cache(pool.pages + 1, page_size)
+        self._padding = Chunk("", 0, [0], [pool.pages], range(0), samples=False, is_last=False)
+
+        buffer = partial(torch.zeros, dtype=torch.int32, device=self._platform.device)
+        self._per_token = buffer(3, blueprint.step_tokens)
+        self._query_starts = buffer(blueprint.max_sequences + 1)
+        self._page_table = buffer(
+            blueprint.max_sequences, math.ceil(pool.max_model_len / page_size)
+        )
+
         self._decode_steps: dict[int, Callable[[], Tensor]] = {}  # by batch size
+        self._sizes = graph_sizes(blueprint.max_sequences) if model.kernels.captures_graphs else []
+        for size in reversed(self._sizes):  # the smaller then fit in the memory of the largest
+            self._decode_step(self._fill_buffers([self._padding] * size))
+        if self._sizes and min(blueprint.step_tokens, pool.max_model_len) > 1:
+            # AMD's kernels are compiled for the size of the pool, so prefill must meet it too.
+            pages = self._padding.pages * math.ceil(2 / page_size)
+            self.run([replace(self._padding, token_ids=[0, 0], pages=pages)], None)
 
-    def run(self, plan: list[Chunk]) -> Tensor:
-        """Hidden states for the plan's tokens, in order. They are good until the next run."""
-        tokens, sequences = self._fill_buffers(plan), len(plan)
-        if tokens > sequences:
-            return self._record(tokens, sequences)()
-        if sequences not in self._decode_steps:
-            self._decode_steps[sequences] = self._record(tokens, sequences)
-        return self._decode_steps[sequences]()
+    def run(self, plan: list[Chunk], sampled: Tensor | None) -> Tensor:
+        """Hidden states for the plan's tokens, in order. They are good until the next run.
 
-    def _fill_buffers(self, plan: list[Chunk]) -> int:
+        `sampled` holds the previous step's tokens, for the plan's stand-ins.
+        """
+        if any(len(chunk.token_ids) > 1 for chunk in plan):
+            batch = self._fill_buffers(plan, sampled)
+            return self._model.kernels.run(partial(self._model, batch, self._cache))
+        size = self._sizes[bisect_left(self._sizes, len(plan))] if self._sizes else len(plan)
+        batch = self._fill_buffers(plan + [self._padding] * (size - len(plan)), sampled)
+        return self._decode_step(batch)()[: len(plan)]
+
+    def _decode_step(self, batch: Batch) -> Callable[[], Tensor]:
+        if batch.decodes not in self._decode_steps:
+            step = partial(self._model, batch, self._cache)
+            self._decode_steps[batch.decodes] = self._model.kernels.record(step)
+        return self._decode_steps[batch.decodes]
+
+    def _fill_buffers(self, plan: list[Chunk], sampled: Tensor | None = None) -> Batch:
         token_ids: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
-        query_starts = [0]
-        page_table, size = self._page_table.numpy(), self._page_size
+        query_starts, size = [0], self._page_size
+        pages = np.zeros((len(plan), max(len(chunk.pages) for chunk in plan)), np.int32)
         for row, chunk in enumerate(plan):
-            span = range(chunk.start, chunk.start + len(chunk.token_ids))
+            span = range(chunk.start, chunk.end)
             token_ids += chunk.token_ids
             positions += span
             slots += [chunk.pages[position // size] * size + position % size for position in span]
             query_starts.append(len(token_ids))
-            page_table[row, : len(chunk.pages)] = chunk.pages
-        self._per_token.numpy()[:, : len(token_ids)] = token_ids, positions, slots
-        self._query_starts.numpy()[: len(query_starts)] = query_starts
-        return len(token_ids)
+            pages[row, : len(chunk.pages)] = chunk.pages
 
-    def _record(self, tokens: int, sequences: int) -> Callable[[], Tensor]:
-        token_ids, positions, slots = self._per_token[:, :tokens]
-        query_starts, page_table = self._query_starts[: sequences + 1], self._page_table[:sequences]
-        batch = Batch(token_ids, positions, slots, query_starts, page_table)
-        return self._model.kernels.record(partial(self._model, batch, self._cache))
+        per_token = self._per_token[:, : len(token_ids)]
+        starts, page_table = self._query_starts[: len(plan) + 1], self._page_table[: len(plan)]
+        per_token.copy_(upload(self._platform, [token_ids, positions, slots]))
+        starts.copy_(upload(self._platform, query_starts))
+        page_table[:, : pages.shape[1]].copy_(upload(self._platform, pages))
+        decodes = next((i for i, chunk in enumerate(plan) if len(chunk.token_ids) > 1), len(plan))
+        batch = Batch(per_token[0], per_token[1], per_token[2], starts, page_table, decodes)
+        if sampled is not None and min(token_ids) < 0:
+            _replace_stand_ins(batch.token_ids, sampled)
+        return batch
+
+
+def _replace_stand_ins(token_ids: Tensor, sampled: Tensor) -> None:
+    meant = sampled.index_select(0, (~token_ids).clamp(min=0))
+    # A sample that failed is -1. Its request is about to end, but needs a valid id until then.
+    torch.maximum(token_ids, meant * (token_ids < 0), out=token_ids).clamp_(min=0)

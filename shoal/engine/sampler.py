@@ -1,14 +1,26 @@
-"""From logits to tokens and logprobs. It keeps no state: all follows from a sequence's tokens."""
+"""From hidden states to tokens and logprobs. All is queued on the device, and fetched at once."""
 
 import hashlib
+import math
 import struct
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.engine.messages import Sampling, TokenLogprob
-from shoal.engine.scheduler import Sequence
-from shoal.kernels import Kernels, SamplingRow
+from shoal.engine.messages import Request, TokenLogprob, Update
+from shoal.engine.penalties import Penalties
+from shoal.engine.scheduler import Chunk, Sequence
+from shoal.kernels import SamplingRow
+from shoal.kernels.transfers import Download, upload
+from shoal.models.decoder import Decoder
+
+_SCORED_ROWS = 64  # a prompt's logits are taken this many rows at a time, to bound memory
+_NOT_FINITE = "the model produced logits that are not finite"
 
 
 def draw(seed: int, choice: int, position: int) -> float:
@@ -17,34 +29,127 @@ def draw(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
 
 
-def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> list[int]:
-    """Each sequence's next token, or -1 where its logits aren't finite. Alters `logits`."""
-    settings = []
-    for row, sequence in enumerate(sequences):
-        rule = sequence.request.sampling
-        _adjust(logits[row], rule, sequence.tokens, len(sequence.request.prompt))
-        uniform = draw(rule.seed, rule.choice, len(sequence.tokens))
-        settings.append(SamplingRow(rule.temperature, rule.top_k, rule.top_p, rule.min_p, uniform))
-    return kernels.sample(logits, logits.new_tensor(settings, dtype=torch.float64)).tolist()
+@dataclass(frozen=True)
+class Outcome:
+    """A step's results, which may still be on their way."""
+
+    plan: list[Chunk]
+    requests: list[Request]
+    tokens: Tensor | None  # on the device, for the next step
+    download: Download
+
+    def updates(self) -> list[Update]:
+        """One for each chunk. This is the engine's only wait for the device."""
+        tables = self.download.wait()
+        tokens, scores = iter(tables.get("tokens", [])), iter(tables.get("scores", []))
+        updates = []
+        for chunk, request in zip(self.plan, self.requests, strict=True):
+            update = Update(request.id)
+            for position, row in zip(chunk.scored, tables.get(f"prompt {request.id}", [])):  # noqa: B905
+                entry = _entry(request.prompt[position + 1], row, request.prompt_logprobs, request)
+                update.prompt_logprobs.append(entry)
+            if chunk.samples:
+                update.token_ids = [token := int(next(tokens))]
+                if request.logprobs is not None:
+                    update.logprobs = [_entry(token, next(scores), request.logprobs, request)]
+            if -1 in update.token_ids or any(math.isnan(e.logprob) for e in update.prompt_logprobs):
+                update = Update(request.id, error=_NOT_FINITE)
+            updates.append(update)
+        return updates
 
 
-def describe(logprobs: Tensor, token: int, top: int, vocabulary: int | None) -> TokenLogprob:
-    """One position's entry, from its row of log-probabilities."""
-    real = logprobs[:vocabulary]
-    values, ids = real.topk(min(top, len(real)))
-    likeliest = list(zip(ids.tolist(), values.tolist(), strict=True))
-    return TokenLogprob(token, float(logprobs[token]), likeliest)
+class Sampler:
+    def __init__(self, model: Decoder, max_sequences: int) -> None:
+        self._model = model
+        self._kernels = model.kernels
+        self._platform = model.kernels.platform
+        self._penalties = Penalties(model.kernels, max_sequences, model.config.vocab_size)
+
+    def launch(self, plan: list[Chunk], sequences: list[Sequence], hidden: Tensor) -> Outcome:
+        """`hidden` has a row for each of the plan's tokens."""
+        tables, sampling, last_rows = {}, [], []
+        ends = accumulate(len(chunk.token_ids) for chunk in plan)
+        for chunk, sequence, end in zip(plan, sequences, ends, strict=True):
+            if chunk.scored:
+                own = hidden[end - len(chunk.token_ids) : end]
+                tables[f"prompt {chunk.request_id}"] = self._score_prompt(chunk, sequence, own)
+            if chunk.samples:
+                sampling.append((sequence, chunk.end))
+                last_rows.append(end - 1)
+        if sampling:
+            tables |= self._sample(self._model.logits(self._take(hidden, last_rows)), sampling)
+        requests = [sequence.request for sequence in sequences]
+        return Outcome(plan, requests, tables.get("tokens"), Download(self._platform, tables))
+
+    def _sample(self, logits: Tensor, sampling: list[tuple[Sequence, int]]) -> dict[str, Tensor]:
+        """Each row comes with its sequence, and the position of the token to sample."""
+        requests = [sequence.request for sequence, _ in sampling]
+        asking = [row for row, request in enumerate(requests) if request.logprobs is not None]
+        logprobs = self._kernels.log_softmax(self._take(logits, asking)) if asking else None
+
+        self._add_bias(logits, requests)
+        self._penalties.apply(logits, [sequence for sequence, _ in sampling])
+        self._hide_padding(logits, requests)
+        tokens = self._kernels.sample(logits, [_settings(*pair) for pair in sampling])
+        self._penalties.count(tokens)
+        if logprobs is None:
+            return {"tokens": tokens}
+        askers = [requests[row] for row in asking]
+        top = max(request.logprobs or 0 for request in askers)
+        chosen = self._take(tokens, asking).clamp(min=0)
+        return {"tokens": tokens, "scores": self._score(logprobs, chosen, top, askers)}
+
+    def _score_prompt(self, chunk: Chunk, sequence: Sequence, hidden: Tensor) -> Tensor:
+        request, tables = sequence.request, []
+        for first in chunk.scored[::_SCORED_ROWS]:
+            end = min(first + _SCORED_ROWS, chunk.scored.stop)
+            logits = self._model.logits(hidden[first - chunk.start : end - chunk.start])
+            logprobs, top = self._kernels.log_softmax(logits), request.prompt_logprobs or 0
+            following = upload(self._platform, request.prompt[first + 1 : end + 1])
+            tables.append(self._score(logprobs, following, top, [request] * (end - first)))
+        return torch.cat(tables)
+
+    def _score(self, logprobs: Tensor, tokens: Tensor, top: int, requests: list[Request]) -> Tensor:
+        """For each row: its token's logprob, then the `top` likeliest ids, then their logprobs."""
+        columns = [logprobs.gather(1, tokens.long()[:, None])]
+        if top:
+            self._hide_padding(logprobs, requests)
+            values, ids = self._kernels.top_k(logprobs, min(top, logprobs.shape[1]))
+            columns += [ids.float(), values]
+        return torch.cat(columns, dim=1)
+
+    def _add_bias(self, logits: Tensor, requests: list[Request]) -> None:
+        bias_of = {
+            row * logits.shape[1] + token: bias
+            for row, request in enumerate(requests)
+            for token, bias in request.sampling.logit_bias.items()
+        }
+        if bias_of:
+            cells = upload(self._platform, list(bias_of), np.int64)
+            biases = upload(self._platform, list(bias_of.values()), np.float32)
+            logits.view(-1).index_add_(0, cells, biases)
+
+    def _hide_padding(self, logits: Tensor, requests: list[Request]) -> None:
+        rows_by_size = defaultdict(list)
+        for row, request in enumerate(requests):
+            if (size := request.sampling.vocabulary) and size < logits.shape[1]:
+                rows_by_size[size].append(row)
+        for size, rows in rows_by_size.items():
+            logits[:, size:].index_fill_(0, upload(self._platform, rows, np.int64), -torch.inf)
+
+    def _take(self, tensor: Tensor, rows: list[int]) -> Tensor:
+        is_all = len(rows) == len(tensor)
+        return tensor if is_all else tensor.index_select(0, upload(self._platform, rows))
 
 
-def _adjust(logits: Tensor, rule: Sampling, tokens: list[int], prompt_length: int) -> None:
-    if rule.logit_bias:
-        logits[list(rule.logit_bias)] += logits.new_tensor(list(rule.logit_bias.values()))
-    if rule.repetition_penalty != 1:  # counts the prompt too, as in transformers
-        seen = torch.tensor(list(set(tokens)))
-        old, penalty = logits[seen], rule.repetition_penalty
-        logits[seen] = torch.where(old > 0, old / penalty, old * penalty)
-    if (rule.presence_penalty or rule.frequency_penalty) and len(tokens) > prompt_length:
-        said, counts = torch.tensor(tokens[prompt_length:]).unique(return_counts=True)
-        logits[said] -= counts * rule.frequency_penalty + rule.presence_penalty
-    if rule.vocabulary is not None and rule.vocabulary < logits.shape[0]:
-        logits[rule.vocabulary :] = -torch.inf
+def _settings(sequence: Sequence, position: int) -> SamplingRow:
+    rule = sequence.request.sampling
+    uniform = draw(rule.seed, rule.choice, position)
+    return SamplingRow(rule.temperature, rule.top_k, rule.top_p, rule.min_p, uniform)
+
+
+def _entry(token: int, scores: list[Any], top: int | None, request: Request) -> TokenLogprob:
+    listed = len(scores) // 2
+    likeliest = zip(map(int, scores[1 : listed + 1]), scores[listed + 1 :], strict=True)
+    count = min(top or 0, request.sampling.vocabulary or listed)
+    return TokenLogprob(token, scores[0], list(likeliest)[:count])

@@ -3,6 +3,9 @@
 A sequence has tokens, and a count of those whose keys and values are in its pages. A step moves
 that count towards the end, and samples if it gets there. That one rule is prefill, chunked
 prefill, decode, and recovery from preemption.
+
+A plan counts as computed once it is made. So the next can be made while it runs, with a stand-in
+for each token that is still being sampled.
 """
 
 import math
@@ -18,16 +21,26 @@ from shoal.kvstore.pool import PagePool
 class Sequence:
     request: Request
     tokens: list[int]  # the prompt, then the answer so far
+    awaited: int = 0  # tokens that follow those, planned but not yet committed
+    stand_in: int = -1  # for the last of them
     computed: int = 0
     furthest: int = 0  # the most that `computed` has been; it survives preemption
     cached_tokens: int = 0  # of the prompt, at first admission
     pages: list[int] = field(default_factory=list)
+    published: int = 0  # of `pages`
     hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.awaited
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """One sequence's part in a step: `token_ids`, at the positions from `start`."""
+    """One sequence's part in a step: `token_ids`, at the positions from `start`.
+
+    A negative id is a stand-in: ~i means the i-th token that the previous step samples.
+    """
 
     request_id: str
     start: int
@@ -35,6 +48,11 @@ class Chunk:
     pages: list[int]
     scored: range  # the positions whose logits give the next prompt token's logprob
     samples: bool  # whether the last position's logits give a new token
+    is_last: bool  # whether the answer then has its full length
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
 
 
 class Scheduler:
@@ -64,18 +82,17 @@ class Scheduler:
         if sequence is None:
             return
         self._served += 1
-        if sequence in self._waiting:
-            del self._waiting[sequence]
-            return
-        self._running.remove(sequence)
+        self._waiting.pop(sequence, None)
+        if sequence.pages:
+            self._stop_running(sequence)
         if not keep_cached:
-            for page in sequence.pages:
-                self._pool.withdraw(page)
-        self._pool.release(sequence.pages)
+            for page_hash in sequence.hashes:
+                self._pool.withdraw(page_hash)
 
     def plan(self) -> list[Chunk]:
         """The next step. Each chunk must then be passed to `commit`, or its sequence removed.
 
+        One earlier plan may still be uncommitted, and this one may then be empty.
         A sequence is admitted only on tokens that the older ones left over. So at most one is
         part-way through its prompt, it is the youngest, and it never crowds out a decode.
         """
@@ -89,22 +106,19 @@ class Scheduler:
                 break
             chunks.append(self._next_chunk(self._running[len(chunks)], budget))
             budget -= len(chunks[-1].token_ids)
+        self._advance(chunks)
         return chunks
 
     def commit(self, chunk: Chunk, token: int | None) -> FinishReason | None:
         """Record that a chunk ran, and the token sampled after it. A finished sequence ends."""
         sequence = self.sequences[chunk.request_id]
-        request = sequence.request
-        sequence.computed = chunk.start + len(chunk.token_ids)
-        sequence.furthest = max(sequence.furthest, sequence.computed)
-        if sequence.computed < len(sequence.tokens):
-            return None
         if token is not None:
             sequence.tokens.append(token)
-        stopped = token in request.stop_token_ids
-        if not stopped and len(sequence.tokens) < len(request.prompt) + request.max_tokens:
+            sequence.awaited -= 1
+        stopped = token in sequence.request.stop_token_ids
+        if not stopped and not chunk.is_last:
             return None
-        self.remove(request.id)
+        self.remove(chunk.request_id)
         return "stop" if stopped else "length"
 
     def stats(self) -> Stats:
@@ -124,7 +138,7 @@ class Scheduler:
         sequence = next(iter(self._waiting))
         # A cached position yields no logits. The last one's are always needed, and for prompt
         # logprobs so are those of every position not yet scored.
-        reusable = len(sequence.tokens) - 1
+        reusable = sequence.length - 1
         if sequence.request.prompt_logprobs is not None:
             reusable = min(reusable, sequence.furthest)
         extend_hashes(sequence.hashes, sequence.tokens, self._page_size)
@@ -132,7 +146,8 @@ class Scheduler:
         pages = self._pool.acquire(shared, self._pages_needed(sequence) - len(shared))
         if pages is None:
             return False
-        sequence.pages, sequence.computed = pages, len(shared) * self._page_size
+        sequence.pages, sequence.published = pages, len(shared)
+        sequence.computed = len(shared) * self._page_size
         if not sequence.furthest:
             sequence.cached_tokens = sequence.computed
         del self._waiting[sequence]
@@ -149,29 +164,48 @@ class Scheduler:
         return True
 
     def _preempt_youngest(self) -> Sequence:
-        sequence = self._running.pop()
-        self._pool.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        sequence = self._running[-1]
+        self._stop_running(sequence)
         self._waiting[sequence] = None
         self._waiting.move_to_end(sequence, last=False)
         self._preemptions += 1
         return sequence
 
+    def _stop_running(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        self._pool.release(sequence.pages)
+        sequence.pages, sequence.computed = [], 0
+
     def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
         request, start = sequence.request, sequence.computed
-        end = min(len(sequence.tokens), start + budget)
+        end = min(sequence.length, start + budget)
+        token_ids = sequence.tokens[start:end] + [sequence.stand_in] * (end > len(sequence.tokens))
 
         # Pages are published before they are computed. A layer stores all of a step's keys and
         # values before it attends, so requests that arrive together share their prefix at once.
+        # A page that ends in a stand-in has no hash yet, and waits for the next step.
         extend_hashes(sequence.hashes, sequence.tokens, self._page_size)
-        for index in range(start // self._page_size, end // self._page_size):
+        for index in range(sequence.published, min(end // self._page_size, len(sequence.hashes))):
             self._pool.publish(sequence.pages[index], sequence.hashes[index])
+            sequence.published += 1
 
         scored = range(0)
         if request.prompt_logprobs is not None:
             scored = range(max(start, sequence.furthest), min(end, len(request.prompt) - 1))
-        samples = end == len(sequence.tokens) and request.max_tokens > 0
-        return Chunk(request.id, start, sequence.tokens[start:end], sequence.pages, scored, samples)
+        samples = end == sequence.length and request.max_tokens > 0
+        is_last = end + samples == len(request.prompt) + request.max_tokens
+        return Chunk(request.id, start, token_ids, sequence.pages, scored, samples, is_last)
+
+    def _advance(self, plan: list[Chunk]) -> None:
+        sampled = 0
+        for chunk in plan:
+            sequence = self.sequences[chunk.request_id]
+            sequence.computed, sequence.furthest = chunk.end, max(sequence.furthest, chunk.end)
+            if chunk.samples:
+                sequence.awaited, sequence.stand_in = sequence.awaited + 1, ~sampled
+                sampled += 1
+            if chunk.is_last:  # steps run in order, so the next one may have its pages
+                self._stop_running(sequence)
 
     def _pages_needed(self, sequence: Sequence) -> int:
-        return math.ceil(len(sequence.tokens) / self._page_size)
+        return math.ceil(sequence.length / self._page_size)

@@ -2,32 +2,55 @@
 
 import logging
 
+import torch
+
 from shoal.config import EngineConfig
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, first_line
 from shoal.host import usable_cores
-from shoal.kernels.base import Batch, Kernels, KVPages, SamplingRow, Weight
+from shoal.kernels.base import (
+    AttentionPattern,
+    Batch,
+    HeadNorm,
+    Kernels,
+    KVPages,
+    SamplingRow,
+    Weight,
+)
+from shoal.kernels.platforms import Platform
 from shoal.kernels.reference import ReferenceKernels
 
-__all__ = ["Batch", "KVPages", "Kernels", "SamplingRow", "Weight", "choose_kernels"]
+__all__ = [
+    "AttentionPattern",
+    "Batch",
+    "HeadNorm",
+    "KVPages",
+    "Kernels",
+    "SamplingRow",
+    "Weight",
+    "choose_kernels",
+]
 
 logger = logging.getLogger(__name__)
 
 
-def choose_kernels(config: EngineConfig) -> Kernels:
-    if config.kernels == "reference":
-        if config.exact:
-            raise ShoalError("exact needs the C++ kernels: the reference ones vary with the batch")
-        return ReferenceKernels()
+def choose_kernels(config: EngineConfig, platform: Platform, dtype: torch.dtype) -> Kernels:
+    """For weights of `dtype`. Only `kernels="auto"` falls back, and not if it must be exact."""
+    name = platform.kernel_sets[0] if config.kernels == "auto" else config.kernels
     try:
-        return _cpu_kernels(config.threads or usable_cores())
+        if name == "cpu":
+            return _cpu_kernels(config.threads or usable_cores(), platform)
+        if name == "triton":
+            return _triton_kernels(config, platform, dtype)
     except ShoalError as error:
-        if config.kernels == "cpu" or config.exact:
+        if config.kernels != "auto" or config.exact:
             raise
         logger.warning("Using the reference kernels, which are slow and not exact: %s", error)
-        return ReferenceKernels()
+    if config.exact:
+        raise ShoalError("exact can't use the reference kernels, which vary with the batch")
+    return ReferenceKernels(platform, dtype if platform.is_accelerator else torch.float32)
 
 
-def _cpu_kernels(threads: int) -> Kernels:
+def _cpu_kernels(threads: int, platform: Platform) -> Kernels:
     try:
         from shoal.kernels.cpu.kernels import CpuKernels, instruction_sets
     except ImportError as error:
@@ -36,4 +59,16 @@ def _cpu_kernels(threads: int) -> Kernels:
         ) from None
     if not instruction_sets():
         raise ShoalError("the C++ kernels need AVX2 or NEON, which this processor lacks")
-    return CpuKernels(instruction_sets()[0], threads)
+    return CpuKernels(instruction_sets()[0], threads, platform)
+
+
+def _triton_kernels(config: EngineConfig, platform: Platform, dtype: torch.dtype) -> Kernels:
+    try:
+        from shoal.kernels.triton.chip import Chip
+        from shoal.kernels.triton.kernels import TritonKernels
+    except ImportError as error:
+        raise ShoalError(f"Triton is missing ({first_line(error)}); install triton") from None
+    chip = Chip.of(platform)
+    if chip.is_interpreter and dtype == torch.bfloat16:
+        dtype = torch.float32  # the interpreter truncates to bf16 where a GPU rounds
+    return TritonKernels(platform, chip, dtype, exact=config.exact, graphs=not config.enforce_eager)

@@ -1,12 +1,15 @@
 """The operations that a kernel set provides, and the data they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+
+from shoal.kernels.platforms import Platform
 
 KV_DTYPE = torch.float16
 
@@ -16,10 +19,11 @@ class Batch:
     """One step's tokens, sequence after sequence. All tensors are int32."""
 
     token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]; a token attends to positions 0 to its own
+    positions: Tensor  # [tokens], consecutive within a sequence
     slots: Tensor  # [tokens]: page * page_size + place, where its key and value go
     query_starts: Tensor  # [sequences + 1]: each sequence's first token, then the total
     page_table: Tensor  # [sequences, pages]; a row's unused tail is never read
+    decodes: int = 0  # this many of the first sequences are known to have one token each
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,32 @@ class KVPages:
     values: Tensor
 
 
-class SamplingRow(NamedTuple):
-    """The columns of `Kernels.sample`'s settings."""
+@dataclass(frozen=True)
+class HeadNorm:
+    """An RMSNorm of each query head and each key head, before RoPE."""
 
+    weights: Tensor  # [2, head_dim] in fp32: the queries', then the keys'
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class AttentionPattern:
+    """What a query attends to: one KV head, at the `window` positions that end with its own."""
+
+    kv_head_of: Tensor  # [heads] in int32, ascending. An uneven shard has groups of unequal size
+    largest_group: int
+    scale: float
+    window: int | None
+
+    @classmethod
+    def of(
+        cls, kv_head_of: list[int], scale: float, device: torch.device, window: int | None = None
+    ) -> Self:
+        table = torch.tensor(kv_head_of, dtype=torch.int32, device=device)
+        return cls(table, max(Counter(kv_head_of).values()), scale, window)
+
+
+class SamplingRow(NamedTuple):
     temperature: float  # 0 for greedy
     top_k: int  # 0 for all
     top_p: float
@@ -50,32 +77,46 @@ class SamplingRow(NamedTuple):
 
 
 class Kernels(ABC):
-    """Activations are contiguous fp32 tensors with one row for each token."""
+    """Activations are contiguous tensors of `dtype`, with one row for each token.
+
+    Whatever `dtype` is, sums, norm weights, the residual stream and logits are fp32.
+    """
 
     name: str
-    device: torch.device
+    is_exact = False  # if so, a row's result has the same bits in any batch
+    captures_graphs = False  # if so, recordings are dear, and `record` also runs the step
 
-    @abstractmethod
+    def __init__(self, platform: Platform, dtype: torch.dtype) -> None:
+        self.platform = platform
+        self.device = platform.device
+        self.dtype = dtype
+
     def resident_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type in which weights of `dtype` occupy memory."""
+        return self.dtype
 
-    @abstractmethod
-    def new_weight(self, outputs: int, inputs: int, dtype: torch.dtype) -> Weight: ...
+    def new_weight(self, outputs: int, inputs: int, dtype: torch.dtype) -> Weight:
+        data = torch.empty(outputs, inputs, dtype=self.dtype, device=self.device)
+        return Weight(data, outputs, inputs)
 
-    @abstractmethod
     def write_weight(self, weight: Weight, first_row: int, rows: Tensor) -> None:
-        """weight[first_row : first_row + len(rows)] = rows."""
+        weight.data[first_row : first_row + len(rows)] = rows
 
-    @abstractmethod
-    def new_pages(self, pages: int, kv_heads: int, page_size: int, head_dim: int) -> KVPages: ...
+    def new_pages(self, pages: int, kv_heads: int, page_size: int, head_dim: int) -> KVPages:
+        shape = (2, pages, kv_heads, page_size, head_dim)
+        return KVPages(*torch.empty(shape, dtype=KV_DTYPE, device=self.device))
 
     @abstractmethod
     def embed(self, token_ids: Tensor, weight: Weight) -> Tensor:
-        """weight[token_ids]."""
+        """weight[token_ids], in fp32."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         """x @ weight.T + bias."""
+
+    def logits(self, x: Tensor, weight: Weight) -> Tensor:
+        """x @ weight.T, in fp32."""
+        return self.linear(x, weight).float()
 
     @abstractmethod
     def add_rms_norm(
@@ -84,18 +125,21 @@ class Kernels(ABC):
         """Add `update` to `residual` in place, and return the sum normalised."""
 
     @abstractmethod
-    def rope_and_store(self, qkv: Tensor, rope: Tensor, pages: KVPages, batch: Batch) -> Tensor:
+    def rope_and_store(
+        self, qkv: Tensor, rope: Tensor, pages: KVPages, batch: Batch, norm: HeadNorm | None = None
+    ) -> Tensor:
         """Rotate queries and keys, cache keys and values, and return the queries.
 
-        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim], and the result is
-        [tokens, heads, head_dim]. `rope` is [positions, head_dim]: cosines, then sines.
+        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim]. The result is [tokens, heads,
+        head_dim], in the type that `attention` wants. `rope` is [positions, head_dim] in fp32:
+        cosines, then sines.
         """
 
     @abstractmethod
     def attention(
-        self, queries: Tensor, pages: KVPages, kv_head_of: Tensor, batch: Batch, scale: float
+        self, queries: Tensor, pages: KVPages, pattern: AttentionPattern, batch: Batch
     ) -> Tensor:
-        """Causal attention, as [tokens, heads * head_dim]. Head h reads KV head kv_head_of[h]."""
+        """Causal attention, as [tokens, heads * head_dim]."""
 
     @abstractmethod
     def swiglu(self, gate_up: Tensor) -> Tensor:
@@ -105,13 +149,30 @@ class Kernels(ABC):
     def log_softmax(self, logits: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
-        """One token for each row, or -1 if the row has a NaN or no finite maximum.
+    def top_k(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Each row's `count` largest values and their int32 ids, largest first."""
 
-        `settings` is float64, with a `SamplingRow` for each row. Temperature, top-k, top-p and
-        min-p apply in that order, and a token tied with a survivor survives. The draw picks a
-        point in the survivors' probabilities, laid end to end in order of id.
+    @abstractmethod
+    def penalise(self, logits: Tensor, tallies: Tensor, places: Tensor, penalties: Tensor) -> None:
+        """Lower the logits of tokens that have been seen, in place.
+
+        A tally is twice a token's count in the answer, plus one if it is in the prompt. Each
+        row of `places` (int32) pairs a row of `logits` with one of `tallies` (int32), and has
+        a row of `penalties` (fp32): repetition, frequency, presence.
         """
+
+    @abstractmethod
+    def sample(self, logits: Tensor, settings: Sequence[SamplingRow]) -> Tensor:
+        """An int32 token for each row, or -1 if the row has a NaN or no finite maximum.
+
+        Temperature, top-k, top-p and min-p apply in that order, and a token tied with a
+        survivor survives. The draw picks a point in the survivors' probabilities, laid end to
+        end in order of id.
+        """
+
+    def run(self, step: Callable[[], Tensor]) -> Tensor:
+        """Run a step that won't be repeated. The rules are those of `record`."""
+        return step()
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Return a cheaper way to run `step` again and again, on inputs changed in place.

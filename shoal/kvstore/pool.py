@@ -60,12 +60,15 @@ class PagePool:
             self._page_of[page_hash] = page
             self._hash_of[page] = page_hash
 
-    def withdraw(self, page: int) -> None:
-        """Undo `publish` for a page that isn't cached."""
-        if page in self._hash_of:
-            del self._page_of[self._hash_of.pop(page)]
+    def withdraw(self, page_hash: bytes) -> None:
+        """Undo `publish`, for content that may be wrong."""
+        if (page := self._page_of.pop(page_hash, None)) is not None:
+            del self._hash_of[page]
+            if page in self._cached:
+                del self._cached[page]
+                self._blank.append(page)
 
     def _evict(self) -> int:
         page, _ = self._cached.popitem(last=False)
-        self.withdraw(page)
+        del self._page_of[self._hash_of.pop(page)]
         return page

@@ -4,12 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from shoal.errors import ShoalError, first_line
+from shoal.kernels.platforms import Platform
+from shoal.kernels.transfers import streaming_to
 from shoal.models.files import weight_files
 from shoal.models.layers import Slot
 
@@ -18,7 +21,6 @@ Progress = Callable[[float], None]  # is told the share that has been loaded, fr
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # Copies that exporters leave in: a tied head, and frequencies that follow from the config.
 _REDUNDANT = ("lm_head.weight", "rotary_emb.inv_freq")
-_PIECE_ELEMENTS = 8 << 20  # tensors are copied in pieces, so loading needs little extra memory
 
 
 @dataclass(frozen=True)
@@ -74,19 +76,19 @@ class Checkpoint:
                     f"{stored.file}: {name} has type {stored.dtype}; only {', '.join(_DTYPES)} load"
                 )
 
-    def load(self, slots: dict[str, Slot], progress: Progress) -> None:
+    def load(self, slots: dict[str, Slot], platform: Platform, progress: Progress) -> None:
+        """Fill the slots, reading each file from front to back."""
         self.check(slots)
-        wanted = {name: stored for name, stored in self._tensors.items() if name in slots}
-        total, done = sum(stored.elements for stored in wanted.values()), 0
-        for name, stored in wanted.items():
-            rows = max(1, _PIECE_ELEMENTS // math.prod(stored.shape[1:]))
-            for first in range(0, stored.shape[0], rows):
-                # Mapped anew for each piece: pages of an open mapping would stay resident.
-                with _open(stored.file) as reader:
-                    piece = reader.get_slice(name)[first : first + rows]
-                    slots[name].write(first, piece)
-                done += piece.numel()
-                progress(done / total)
+        total, done = sum(slot.elements for slot in slots.values()), 0
+        with streaming_to(platform) as send:
+            for name in filter(slots.__contains__, self._tensors):
+                for rows in slots[name].pieces():
+                    # Mapped anew for each piece: pages of an open mapping would stay resident.
+                    with _open(self._tensors[name].file) as reader:
+                        piece = reader.get_slice(name)[rows]
+                        send(piece, partial(slots[name].write, rows.start))
+                    done += piece.numel()
+                    progress(done / total)
 
 
 def _open(file: Path) -> safe_open:

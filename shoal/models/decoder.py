@@ -1,9 +1,8 @@
 """The decoder-only transformer."""
 
-import torch
 from torch import Tensor
 
-from shoal.kernels import Batch, KVPages
+from shoal.kernels import AttentionPattern, Batch, KVPages
 from shoal.models.config import ModelConfig
 from shoal.models.layers import LayerBuilder
 from shoal.models.rope import rope_table
@@ -22,14 +21,12 @@ class Attention:
         self.qkv = build.linear(hidden, widths, bias=bias)
         self.output = build.linear(heads * head_dim, {f"{name}.o_proj": hidden}, bias=bias)
         self.rope = rope
-        self.scale = head_dim**-0.5
-        kv_head_of = torch.arange(heads, dtype=torch.int32) // (heads // kv_heads)
-        self.kv_head_of = kv_head_of.to(self.kernels.device)
+        kv_head_of = [head // (heads // kv_heads) for head in range(heads)]
+        self.pattern = AttentionPattern.of(kv_head_of, head_dim**-0.5, self.kernels.device)
 
     def __call__(self, x: Tensor, pages: KVPages, batch: Batch) -> Tensor:
         queries = self.kernels.rope_and_store(self.qkv(x), self.rope, pages, batch)
-        mixed = self.kernels.attention(queries, pages, self.kv_head_of, batch, self.scale)
-        return self.output(mixed)
+        return self.output(self.kernels.attention(queries, pages, self.pattern, batch))
 
 
 class MLP:
@@ -81,9 +78,12 @@ class Decoder:
         return [self.kernels.new_pages(pages, kv_heads, page_size, head_dim) for _ in self.blocks]
 
     def __call__(self, batch: Batch, cache: list[KVPages]) -> Tensor:
-        """Final hidden states, [tokens, hidden]. `head` turns the wanted rows into logits."""
+        """Final hidden states, [tokens, hidden]. Pass the wanted rows on to `logits`."""
         residual = self.kernels.embed(batch.token_ids, self.embedding.weight)
         update = None
         for block, pages in zip(self.blocks, cache, strict=True):
             update = block(residual, update, pages, batch)
         return self.norm(residual, update)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.kernels.logits(hidden, self.head.weight)

@@ -1,6 +1,7 @@
 """Layers that hold weights, and the builder that notes where each weight comes from."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from shoal.kernels import Kernels, Weight
+
+_PIECE_ELEMENTS = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,15 @@ class Slot:
     shape: tuple[int, ...]
     write: Callable[[int, Tensor], None]
 
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    def pieces(self) -> Iterator[slice]:
+        """Runs of rows to fill it by, so that loading needs little extra memory."""
+        rows, step = self.shape[0], max(1, _PIECE_ELEMENTS // math.prod(self.shape[1:]))
+        return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
+
 
 class LayerBuilder:
     """Makes layers with empty weights, and collects in `slots` the tensors that must fill them."""
@@ -51,7 +63,7 @@ class LayerBuilder:
     def linear(self, inputs: int, outputs: dict[str, int], *, bias: bool = False) -> Linear:
         """One matmul for all the named projections, whose results lie side by side."""
         weight = self.kernels.new_weight(sum(outputs.values()), inputs, self._dtype)
-        biases = self._vector(weight.outputs) if bias else None
+        biases = self._vector(weight.outputs, self.kernels.dtype) if bias else None
         offset = 0
         for name, size in outputs.items():
             write = partial(self._write_matrix, weight, offset)
@@ -62,12 +74,12 @@ class LayerBuilder:
         return Linear(self.kernels, weight, biases)
 
     def add_norm(self, name: str, width: int, epsilon: float) -> AddNorm:
-        weight = self._vector(width)
+        weight = self._vector(width, torch.float32)
         self.slots[f"{name}.weight"] = Slot((width,), partial(_write_vector, weight))
         return AddNorm(self.kernels, weight, epsilon)
 
-    def _vector(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.float32, device=self.kernels.device)
+    def _vector(self, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=self.kernels.device)
 
     def _write_matrix(self, weight: Weight, offset: int, first_row: int, rows: Tensor) -> None:
         self.kernels.write_weight(weight, offset + first_row, rows.to(self._dtype))

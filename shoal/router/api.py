@@ -118,6 +118,7 @@ def _replica_status(link: Link) -> dict[str, Any]:
         "id": card.id,
         "state": "ready",
         **asdict(link.stats),
+        "device": card.device,
         "kernels": card.kernels,
         "weight_bytes": card.weight_bytes,
         "kv_pool_bytes": card.kv_pool_bytes,

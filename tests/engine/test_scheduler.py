@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -29,53 +30,72 @@ def expected_tokens(request):
 class Simulation:
     """A model whose 'KV' for a position is the whole prefix up to it, so a wrong page shows."""
 
-    def __init__(self, pages, page_size, max_sequences=8, step_tokens=64):
+    def __init__(self, pages, page_size, max_sequences=8, step_tokens=64, overlaps=False):
         self.scheduler = Scheduler(pages, page_size, max_sequences, step_tokens)
         self.page_size, self.max_sequences, self.step_tokens = page_size, max_sequences, step_tokens
         self.memory, self.sequences, self.scored, self.finished = {}, {}, {}, set()
+        self.overlaps, self.in_flight, self.truths = overlaps, [], {}
 
     def add(self, prompt, max_tokens=1, **options):
         request = Request(str(len(self.sequences)), prompt, max_tokens, **options)
         self.scheduler.add(request)
         self.sequences[request.id] = self.scheduler.sequences[request.id]
-        self.scored[request.id] = []
+        self.scored[request.id], self.truths[request.id] = [], list(prompt)
         return self.sequences[request.id]
 
     def slot(self, chunk, position):
         return chunk.pages[position // self.page_size], position % self.page_size
 
     def step(self):
-        plan, live = self.scheduler.plan(), list(self.scheduler.sequences)
+        """With `overlaps`, as on a GPU: the scheduler hears of a step's tokens one step late."""
+        ending = {chunk.request_id for chunk, _ in self.in_flight if chunk.is_last}
+        plan = self.scheduler.plan()
+        live = [key for key in self.scheduler.sequences if key not in ending]
         # No starvation: the step serves the oldest sequences, and all that hold pages.
-        assert [chunk.request_id for chunk in plan] == live[: self.scheduler.stats().running]
+        assert [chunk.request_id for chunk in plan] == live[: len(plan)]
         assert bool(plan) == bool(live)
         assert len(plan) <= self.max_sequences
         assert sum(len(chunk.token_ids) for chunk in plan) <= self.step_tokens
-        assert self.scheduler.stats().kv_pages_used == len({p for c in plan for p in c.pages})
+        going_on, stats = [chunk for chunk in plan if not chunk.is_last], self.scheduler.stats()
+        assert stats.running == len(going_on)
+        assert stats.kv_pages_used == len({page for chunk in going_on for page in chunk.pages})
 
+        results = self.compute(plan)
+        due, self.in_flight = (self.in_flight, results) if self.overlaps else (results, [])
+        for chunk, token in due:
+            if chunk.request_id in self.scheduler.sequences and self.scheduler.commit(chunk, token):
+                self.finished.add(chunk.request_id)
+        return plan
+
+    def compute(self, plan):
+        sampled = [token for chunk, token in self.in_flight if chunk.samples]
         written = Counter()
         for chunk in plan:
             assert chunk.token_ids
-            prefix = self.sequences[chunk.request_id].tokens[: chunk.start]
+            prefix = self.truths[chunk.request_id][: chunk.start]
             for position, token in enumerate(chunk.token_ids, chunk.start):
-                prefix = self.memory[self.slot(chunk, position)] = [*prefix, token]
+                prefix = [*prefix, sampled[~token] if token < 0 else token]
+                self.memory[self.slot(chunk, position)] = prefix
                 written[self.slot(chunk, position)] += 1
         assert set(written.values()) <= {1}
 
+        results = []
         for chunk in plan:
-            tokens = self.sequences[chunk.request_id].tokens
-            for position in range(chunk.start + len(chunk.token_ids)):
+            tokens = self.truths[chunk.request_id]
+            for position in range(chunk.end):
                 assert self.memory[self.slot(chunk, position)] == tokens[: position + 1]
-            assert set(chunk.scored) <= set(range(chunk.start, chunk.start + len(chunk.token_ids)))
+            assert set(chunk.scored) <= set(range(chunk.start, chunk.end))
             self.scored[chunk.request_id] += chunk.scored
-            if self.scheduler.commit(chunk, next_token(tokens) if chunk.samples else None):
-                self.finished.add(chunk.request_id)
-        return plan
+            if chunk.samples:
+                assert chunk.end == len(tokens)
+                tokens.append(next_token(tokens))
+            results.append((chunk, tokens[-1] if chunk.samples else None))
+        return results
 
     def drain(self):
         # The oldest sequence gains a token in every step, which bounds the whole run.
         live = self.scheduler.sequences.values()
-        for _ in range(sum(len(s.request.prompt) + s.request.max_tokens for s in live)):
+        for _ in range(sum(len(s.request.prompt) + s.request.max_tokens for s in live) + 1):
             self.step()
         assert not self.scheduler.sequences
 
@@ -91,6 +111,7 @@ arrivals = st.fixed_dictionaries(
 events = st.one_of(arrivals, arrivals, st.just("step"), st.just("step"), st.integers(0, 12))
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
 @settings(max_examples=500)
 @given(
     st.lists(events, min_size=8, max_size=60),
@@ -100,10 +121,10 @@ events = st.one_of(arrivals, arrivals, st.just("step"), st.just("step"), st.inte
     st.integers(1, 30),
 )
 def test_every_request_is_answered_from_its_own_prefix(
-    script, page_size, spare_pages, max_sequences, step_tokens
+    overlaps, script, page_size, spare_pages, max_sequences, step_tokens
 ):
     pages = -(-(MAX_PROMPT + MAX_NEW) // page_size) + spare_pages
-    simulation, aborted = Simulation(pages, page_size, max_sequences, step_tokens), set()
+    simulation, aborted = Simulation(pages, page_size, max_sequences, step_tokens, overlaps), set()
     for event in script:
         if event == "step":
             simulation.step()
@@ -183,6 +204,17 @@ def test_the_youngest_is_preempted():
     assert [chunk.request_id for chunk in simulation.step()] == [older.request.id]
     assert simulation.scheduler.stats().preemptions == 1
     simulation.drain()
+    assert younger.tokens == expected_tokens(younger.request)
+
+
+def test_a_sequence_is_preempted_while_its_token_is_still_being_sampled():
+    simulation = Simulation(pages=4, page_size=2, overlaps=True)
+    older, younger = simulation.add([5] * 4, 2), simulation.add([6] * 4, 4)
+    simulation.step()
+    [chunk] = simulation.step()
+    assert (chunk.request_id, chunk.token_ids) == (older.request.id, [~0])
+    simulation.drain()
+    assert simulation.scheduler.stats().preemptions == 1
     assert younger.tokens == expected_tokens(younger.request)
 
 

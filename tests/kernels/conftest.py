@@ -4,13 +4,26 @@ import pytest
 import torch
 
 from shoal.kernels.cpu.kernels import CpuKernels, instruction_sets
+from shoal.kernels.platforms import CPU
 from shoal.kernels.reference import ReferenceKernels
 from tests.kernels import emulator
 
+SETS = [*instruction_sets(), "emulated-neon", "emulated-wide", "triton"]
 
-@pytest.fixture(scope="session", params=[*instruction_sets(), "emulated-neon", "emulated-wide"])
+
+def interpreted(dtype=torch.float32, exact=True):
+    pytest.importorskip("triton")
+    from shoal.kernels.triton.kernels import Chip, TritonKernels
+
+    return TritonKernels(CPU, Chip.of(CPU), dtype, exact=exact, graphs=False)
+
+
+@pytest.fixture(scope="session", params=SETS)
 def kernels(request, tmp_path_factory):
-    """The C++ kernels, once for each instruction set that can be run or emulated here."""
+    """Each exact kernel set that can be run, emulated or interpreted here, in fp32."""
+    if request.param == "triton":
+        yield interpreted()
+        return
     if request.param in instruction_sets():
         yield CpuKernels(request.param, threads=3)
         return

@@ -1,23 +1,25 @@
 """RoPE, the KV write and paged attention."""
 
 import math
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from shoal.kernels import Batch
+from shoal.kernels import AttentionPattern, Batch, HeadNorm
+from tests.kernels.conftest import interpreted
 
 
 class Scene:
     """Sequences of random projections, on shuffled pages that start out full of NaN."""
 
-    def __init__(self, kv_head_of, head_dim, lengths):
-        self.kv_head_of = torch.tensor(kv_head_of, dtype=torch.int32)
+    def __init__(self, kv_head_of, head_dim, lengths, window=None, has_norm=False):
+        self.pattern = AttentionPattern.of(kv_head_of, head_dim**-0.5, "cpu", window)
+        self.norm = HeadNorm(torch.rand(2, head_dim) + 0.5, 0.1) if has_norm else None
         self.kv_heads, self.head_dim = max(kv_head_of) + 1, head_dim
         width = (len(kv_head_of) + 2 * self.kv_heads) * head_dim
-        self.qkv = [torch.randn(length, width) for length in lengths]
+        self.qkv = [torch.randn(length, width).bfloat16().float() for length in lengths]
         angles = torch.rand(max(lengths), head_dim // 2) * 7
         self.rope = torch.cat([angles.cos(), angles.sin()], dim=1)
 
@@ -38,48 +40,112 @@ class Scene:
         slots = [int(self.table[sequence, p // size]) * size + p % size for sequence, p in pairs]
         starts = list(accumulate(map(len, spans.values()), initial=0))
         columns = ([0] * len(pairs), [p for _, p in pairs], slots, starts)
-        batch = Batch(*(torch.tensor(c).int() for c in columns), self.table[list(spans)])
+        decodes = len(list(takewhile(lambda span: len(span) == 1, spans.values())))
+        batch = Batch(*(torch.tensor(c).int() for c in columns), self.table[list(spans)], decodes)
         qkv = torch.stack([self.qkv[sequence][p] for sequence, p in pairs])
-        return kernels.rope_and_store(qkv, self.rope, pages, batch), batch
+        return kernels.rope_and_store(
+            qkv.to(kernels.dtype), self.rope, pages, batch, self.norm
+        ), batch
 
     def step(self, kernels, pages, spans):
         queries, batch = self.store(kernels, pages, spans)
-        return kernels.attention(queries, pages, self.kv_head_of, batch, self.head_dim**-0.5)
+        return kernels.attention(queries, pages, self.pattern, batch)
+
+
+def compare_with_reference(kernels, reference, scene, page_size, steps):
+    ours, theirs = (scene.new_cache(each, page_size) for each in (kernels, reference))
+    for spans in steps:
+        queries, batch = scene.store(kernels, ours, spans)
+        assert_close(queries, scene.store(reference, theirs, spans)[0].to(queries.dtype))
+        assert_close(ours.keys, theirs.keys, equal_nan=True)
+        assert_close(ours.values, theirs.values, equal_nan=True, atol=0, rtol=0)
+        arguments = (queries, ours, scene.pattern, batch)
+        mixed, expected = kernels.attention(*arguments), reference.attention(*arguments)
+        # With fp16 queries, attention's weights are rounded to fp16 too.
+        slack = {"atol": 1e-3, "rtol": max(1e-3, 2 * torch.finfo(mixed.dtype).eps)}
+        assert_close(mixed.float(), expected, **slack if queries.dtype == torch.float16 else {})
+
+
+RAGGED_STEPS = [
+    {0: range(37), 1: range(1), 2: range(33)},
+    {2: range(33, 34), 0: range(37, 70), 1: range(1, 2)},
+    {0: range(70, 71), 1: range(2, 3)},
+]
+SHAPES = [
+    ([0, 1, 2], 64, 16, {}),  # MHA
+    ([0, 0, 0, 1, 1, 1], 32, 32, {"has_norm": True}),  # GQA
+    ([0] * 7, 128, 16, {}),  # MQA
+    ([0, 1, 1, 1, 2, 2], 6, 5, {"window": 11}),  # an uneven shard
+    ([0, 0], 2, 1, {"window": 1}),
+    ([0, 0, 0, 0], 82, 23, {"has_norm": True, "window": 40}),
+]
+
+
+@pytest.mark.parametrize(("kv_head_of", "head_dim", "page_size", "traits"), SHAPES)
+def test_ragged_batches_match_the_reference(
+    kernels, reference, kv_head_of, head_dim, page_size, traits
+):
+    scene = Scene(kv_head_of, head_dim, [71, 3, 34], **traits)
+    compare_with_reference(kernels, reference, scene, page_size, RAGGED_STEPS)
 
 
 @pytest.mark.parametrize(
-    ("kv_head_of", "head_dim", "page_size"),
+    ("kv_head_of", "head_dim", "page_size", "traits", "dtype"),
     [
-        ([0, 1, 2], 64, 16),  # MHA
-        ([0, 0, 0, 1, 1, 1], 32, 32),  # GQA
-        ([0] * 7, 128, 16),  # MQA
-        ([0, 1, 1, 1, 2, 2], 6, 5),  # an uneven shard
-        ([0, 0], 2, 1),
-        ([0, 0, 0, 0], 82, 23),
+        *(
+            (*shape, dtype)
+            for shape, dtype in zip(SHAPES, [torch.float16, torch.bfloat16] * 3, strict=True)
+        ),
+        ([0] * 9, 96, 16, {}, torch.float32),
+        ([0, 0], 256, 16, {}, torch.float16),
     ],
 )
-def test_ragged_batches_match_the_reference(kernels, reference, kv_head_of, head_dim, page_size):
-    scene = Scene(kv_head_of, head_dim, lengths=[71, 2, 34])
-    ours, theirs = (scene.new_cache(each, page_size) for each in (kernels, reference))
-    for spans in (
-        {0: range(37), 1: range(1), 2: range(33)},
-        {2: range(33, 34), 0: range(37, 71), 1: range(1, 2)},
-    ):
-        queries, batch = scene.store(kernels, ours, spans)
-        assert_close(queries, scene.store(reference, theirs, spans)[0])
-        assert_close(ours.keys, theirs.keys, equal_nan=True)
-        assert_close(ours.values, theirs.values, equal_nan=True, atol=0, rtol=0)
-        arguments = (queries, ours, scene.kv_head_of, batch, 0.3)
-        assert_close(kernels.attention(*arguments), reference.attention(*arguments))
+def test_tritons_faster_tiles(reference, kv_head_of, head_dim, page_size, traits, dtype):
+    scene = Scene(kv_head_of, head_dim, [71, 3, 34], **traits)
+    compare_with_reference(
+        interpreted(dtype, exact=False), reference, scene, page_size, RAGGED_STEPS
+    )
 
 
+def test_a_group_of_more_heads_than_a_tile_has_rows(kernels, reference):
+    scene, steps = (
+        Scene([0] * 71, 16, [4, 3]),
+        [{0: range(3), 1: range(2)}, {0: range(3, 4), 1: range(2, 3)}],
+    )
+    compare_with_reference(kernels, reference, scene, 16, steps)
+
+
+def test_the_window_is_that_of_the_definition(reference):
+    scene = Scene([0], 8, lengths=[30], window=7)
+    pages = scene.new_cache(reference, 32)
+    queries, batch = scene.store(reference, pages, {0: range(30)})
+    keys, values = (half[0, 0, 23:30].float() for half in (pages.keys, pages.values))
+    expected = (keys @ queries[-1, 0] / 8**0.5).softmax(dim=0) @ values
+    assert_close(reference.attention(queries, pages, scene.pattern, batch)[-1], expected)
+
+
+@pytest.mark.parametrize("window", [None, 21])
 @pytest.mark.parametrize(("chunk", "page_size"), [(1, 16), (7, 16), (20, 5)])
-def test_bits_depend_on_neither_chunks_nor_pages(kernels, chunk, page_size):
-    scene = Scene([0, 0, 0, 1, 1, 1], 24, lengths=[75, 9])
+def test_bits_depend_on_neither_chunks_nor_pages(kernels, chunk, page_size, window):
+    scene = Scene([0, 0, 0, 1, 1, 1], 24, [75, 9], window)
     whole = scene.step(kernels, scene.new_cache(kernels, 16), {1: range(9), 0: range(75)})[9:]
     pages = scene.new_cache(kernels, page_size)
-    spans = [range(75)[start : start + chunk] for start in range(0, 75, chunk)]
+    spans = [range(54), *(range(75)[start : start + chunk] for start in range(54, 75, chunk))]
     assert torch.equal(torch.cat([scene.step(kernels, pages, {0: span}) for span in spans]), whole)
+
+
+@pytest.mark.parametrize("window", [None, 500])
+def test_a_long_context_has_the_same_bits_however_its_splits_are_shared_out(
+    kernels, reference, window
+):
+    scene = Scene([0, 0], 16, [700] + [1] * 8, window)
+    pages = scene.new_cache(kernels, 16)
+    scene.store(kernels, pages, {0: range(690)})
+    by_prefill = scene.step(kernels, pages, {0: range(690, 700)})[-1]
+    for others in (0, 3, 8):  # so Triton has five programs for it, then two, then one
+        spans = {sequence + 1: range(1) for sequence in range(others)} | {0: range(699, 700)}
+        assert torch.equal(scene.step(kernels, pages, spans)[-1], by_prefill)
+    assert_close(by_prefill, scene.step(reference, pages, spans)[-1], atol=2e-4, rtol=0)
 
 
 def test_a_value_beyond_fp16_spoils_no_earlier_token(kernels):

@@ -31,9 +31,9 @@ def test_linear(kernels, reference, dtype, rows, inputs, outputs, has_bias):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_row_has_the_same_bits_in_any_batch(kernels, dtype):
-    x, weight = torch.randn(61, 1203), load(kernels, torch.randn(70, 1203).to(dtype))
+    x, weight = torch.randn(161, 1203), load(kernels, torch.randn(70, 1203).to(dtype))
     together = kernels.linear(x, weight)
-    for size in (1, 2, 3, 4, 5, 7, 16):
+    for size in (1, 2, 3, 4, 5, 7, 16, 130):
         assert torch.equal(kernels.linear(x[-size:], weight), together[-size:])
 
 

@@ -9,6 +9,7 @@ from shoal import ShoalError
 from shoal.config import EngineConfig
 from shoal.kernels import choose_kernels
 from shoal.kernels.cpu.kernels import CpuKernels, instruction_sets
+from shoal.kernels.platforms import CPU
 from tests.kernels.test_dense import load
 
 
@@ -48,8 +49,8 @@ def test_a_recording_reads_its_inputs_anew_and_reuses_buffers():
 
 def test_only_auto_falls_back_when_the_extension_is_missing(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "shoal.kernels.cpu.kernels", None)
-    assert choose_kernels(EngineConfig(model="m")).name == "reference"
+    assert choose_kernels(EngineConfig(model="m"), CPU, torch.float32).name == "reference"
     assert "C++ kernels are missing" in caplog.text
     for options in ({"kernels": "cpu"}, {"exact": True}):
         with pytest.raises(ShoalError, match="compiler"):
-            choose_kernels(EngineConfig(model="m", **options))
+            choose_kernels(EngineConfig(model="m", **options), CPU, torch.float32)

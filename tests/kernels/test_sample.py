@@ -16,7 +16,7 @@ SETTINGS = [
 
 
 def draws(kernels, logits, settings, uniforms):
-    rows = torch.tensor([SamplingRow(*settings, u) for u in uniforms], dtype=torch.float64)
+    rows = [SamplingRow(*settings, uniform) for uniform in uniforms]
     return kernels.sample(logits.repeat(len(rows), 1), rows)
 
 
@@ -45,6 +45,8 @@ def test_reference_samples_the_distribution_of_transformers(reference, settings)
 @pytest.mark.parametrize("size", [3, 1001])
 def test_same_tokens_as_the_reference(kernels, reference, settings, size):
     logits, uniforms = torch.randn(size) * 3, torch.rand(100).tolist()
+    if kernels.name.startswith("triton"):  # its interpreter is slow
+        uniforms = uniforms[:8]
     expected = draws(reference, logits, settings, uniforms)
     assert torch.equal(draws(kernels, logits, settings, uniforms), expected)
 
@@ -61,6 +63,34 @@ def test_extreme_settings_leave_the_likeliest_token(kernels, reference, settings
         }
 
 
+@pytest.mark.parametrize("settings", [SETTINGS[0], SETTINGS[5], (0, 0, 1, 0)])
+def test_a_vocabulary_of_several_blocks(kernels, reference, settings):
+    logits, uniforms = torch.randn(20_011) * 2, [0.05, 0.5, 0.97]
+    expected = draws(reference, logits, settings, uniforms)
+    assert torch.equal(draws(kernels, logits, settings, uniforms), expected)
+
+
+@pytest.mark.parametrize(("width", "count"), [(1, 1), (6, 6), (9001, 20)])
+def test_top_k_breaks_ties_by_id(kernels, width, count):
+    logits = (torch.randn(2, width) * 3).round()
+    logits[1, ::2] = -torch.inf
+    values, ids = kernels.top_k(logits, count)
+    expected = logits.sort(descending=True, stable=True)
+    assert torch.equal(values, expected.values[:, :count])
+    assert torch.equal(ids, expected.indices[:, :count].int())
+
+
+def test_penalise(kernels, reference):
+    ours, tallies = torch.randn(4, 1500), torch.randint(6, (3, 1500), dtype=torch.int32)
+    theirs, untouched = ours.clone(), ours[1:3].clone()
+    places = torch.tensor([[3, 0], [0, 2]], dtype=torch.int32)
+    penalties = torch.tensor([[1.3, 0.5, -1], [0.8, 0, 2]])
+    kernels.penalise(ours, tallies, places, penalties)
+    reference.penalise(theirs, tallies, places, penalties)
+    torch.testing.assert_close(ours, theirs)
+    assert torch.equal(ours[1:3], untouched)
+
+
 def test_ties_and_masked_tokens(kernels, reference):
     logits = torch.tensor([-torch.inf, 2, 0, 2, 2, -torch.inf])
     for each in (kernels, reference):
@@ -73,6 +103,6 @@ def test_ties_and_masked_tokens(kernels, reference):
 def test_rows_that_are_not_finite_are_flagged(kernels, reference, temperature):
     logits = torch.zeros(4, 37)
     logits[0, 20], logits[1, 36], logits[2], logits[3, 9] = torch.nan, torch.inf, -torch.inf, 99
-    settings = torch.tensor([SamplingRow(temperature, 0, 1, 0, 0.5)] * 4, dtype=torch.float64)
+    settings = [SamplingRow(temperature, 0, 1, 0, 0.5)] * 4
     for each in (kernels, reference):
         assert each.sample(logits, settings).tolist() == [-1, -1, -1, 9]

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from shoal import LLM, ShoalError
 from shoal.config import EngineConfig
 from shoal.engine.blueprint import Blueprint
+from shoal.engine.memory import MemoryBudget
 from tests.tiny import edit_json, write_llama
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -102,12 +103,18 @@ def test_paths_that_hold_no_model(tiny_folder, tmp_path):
 
 def test_memory_limits(tiny_folder, smollm_folder):
     assert "not enough memory" in refusal(tiny_folder, kv_cache_tokens=10**12)
-    config = EngineConfig(model=str(smollm_folder))
+    blueprint = Blueprint.draw(EngineConfig(model=str(smollm_folder)))
     with pytest.raises(ShoalError, match=r"needs 0\.3 GiB for weights.* 0\.4 GiB is available"):
-        Blueprint.draw(config, memory_bytes=400 << 20)
-    snug = Blueprint.draw(config, memory_bytes=700 << 20)
-    assert 256 < snug.limits.max_model_len < 8192
-    assert Blueprint.draw(config, memory_bytes=16 << 30).limits.max_model_len == 8192
+        MemoryBudget(blueprint, 400 << 20).estimate_pool()
+    assert 256 < MemoryBudget(blueprint, 700 << 20).estimate_pool().max_model_len < 8192
+    assert MemoryBudget(blueprint, 16 << 30).estimate_pool().max_model_len == 8192
+
+
+def test_dummy_weights_need_only_a_config(tiny_copy):
+    (tiny_copy / "model.safetensors").unlink()
+    first, second = (LLM(tiny_copy, load_format="dummy").logits([5, 6, 7]) for _ in range(2))
+    assert torch.equal(first, second)
+    assert 0.5 < first.std() < 2
 
 
 def test_context_limits(tiny_folder):

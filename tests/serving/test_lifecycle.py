@@ -12,6 +12,7 @@ import pytest
 
 from shoal import SamplingParams
 from shoal.tools.local_server import free_port, local_server
+from tests.gpu.conftest import WITH_PLUGIN
 from tests.serving.helpers import error_line, eventually, family, replicas, survivors
 from tests.tiny import edit_json, write_llama
 
@@ -99,3 +100,17 @@ def test_a_lost_replica_fails_its_stream_loudly_and_is_replaced(tmp_path):
         eventually(lambda: httpx.get(f"{server.url}/health").status_code == 200)
         assert replicas(server.url)[0]["id"] != lost["id"]
         assert client.completions.create(**request).usage.completion_tokens == 16
+
+
+def test_each_replica_takes_one_of_a_plug_ins_accelerators(tiny, tiny_folder):
+    environment = os.environ | WITH_PLUGIN
+    line = error_line("serve", tiny_folder, "--port", free_port(), "--replicas", 3, env=environment)
+    assert "3 replicas need a device each, and this machine has 2 of type imitation" in line
+
+    options = {"model": str(tiny_folder), "kernels": "cpu", "replicas": 2, "max_num_seqs": 4}
+    with local_server(options, env=environment) as server:
+        assert [replica["device"] for replica in replicas(server.url)] == ["imitation"] * 2
+        body = {"prompt": [5, 6], "seed": 1, "return_token_ids": True}
+        [choice] = httpx.post(f"{server.url}/v1/completions", json=body).json()["choices"]
+    [expected] = tiny.generate([5, 6], SamplingParams(seed=1, max_tokens=16))
+    assert choice["token_ids"] == expected.token_ids

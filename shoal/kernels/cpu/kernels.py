@@ -1,14 +1,24 @@
 """The Python side of the C++ kernels: allocates results, and hands over pointers and sizes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from shoal.kernels.base import KV_DTYPE, Batch, Kernels, KVPages, Weight
+from shoal.kernels.base import (
+    KV_DTYPE,
+    AttentionPattern,
+    Batch,
+    HeadNorm,
+    Kernels,
+    KVPages,
+    SamplingRow,
+    Weight,
+)
 from shoal.kernels.cpu._native import Machine, Program, instruction_sets
 from shoal.kernels.cpu.memory import Arena, Workspace
+from shoal.kernels.platforms import CPU, Platform
 
 __all__ = ["CpuKernels", "instruction_sets"]
 
@@ -16,9 +26,11 @@ __all__ = ["CpuKernels", "instruction_sets"]
 class CpuKernels(Kernels):
     """A row's result has the same bits in any batch and on any number of threads."""
 
-    def __init__(self, isa: str, threads: int) -> None:
+    is_exact = True
+
+    def __init__(self, isa: str, threads: int, platform: Platform = CPU) -> None:
+        super().__init__(platform, torch.float32)
         self.name = f"cpu ({isa}, {threads} thread{'s' * (threads > 1)})"
-        self.device = torch.device("cpu")
         self._machine = Machine(isa, threads)
         self._column_multiple = self._machine.column_multiple
         self._arena = Arena()
@@ -58,25 +70,29 @@ class CpuKernels(Kernels):
         self._call("add_rms_norm", residual, update, weight, out, *out.shape, float(epsilon))
         return out
 
-    def rope_and_store(self, qkv: Tensor, rope: Tensor, pages: KVPages, batch: Batch) -> Tensor:
+    def rope_and_store(
+        self, qkv: Tensor, rope: Tensor, pages: KVPages, batch: Batch, norm: HeadNorm | None = None
+    ) -> Tensor:
         _, kv_heads, page_size, head_dim = pages.keys.shape
         tokens, heads = qkv.shape[0], qkv.shape[1] // head_dim - 2 * kv_heads
         queries = self._empty(tokens, heads, head_dim)
-        inputs = (qkv, rope, batch.positions, batch.slots)
+        norm_weights, epsilon = (norm.weights, float(norm.epsilon)) if norm else (None, 0.0)
+        inputs = (qkv, rope, norm_weights, batch.positions, batch.slots)
+        outputs = (queries, pages.keys.mT, pages.values)
         sizes = (tokens, heads, kv_heads, head_dim, page_size)
-        self._call("rope_and_store", *inputs, queries, pages.keys.mT, pages.values, *sizes)
+        self._call("rope_and_store", *inputs, *outputs, *sizes, epsilon)
         return queries
 
     def attention(
-        self, queries: Tensor, pages: KVPages, kv_head_of: Tensor, batch: Batch, scale: float
+        self, queries: Tensor, pages: KVPages, pattern: AttentionPattern, batch: Batch
     ) -> Tensor:
         tokens, heads, head_dim = queries.shape
         _, kv_heads, page_size, _ = pages.keys.shape
         out = self._empty(tokens, heads * head_dim)
-        inputs = (queries, pages.keys.mT, pages.values, kv_head_of)
+        inputs = (queries, pages.keys.mT, pages.values, pattern.kv_head_of)
         layout = (batch.positions, batch.query_starts, batch.page_table)
         sizes = (*batch.page_table.shape, heads, kv_heads, head_dim, page_size)
-        self._call("attention", *inputs, *layout, out, *sizes, float(scale))
+        self._call("attention", *inputs, *layout, out, *sizes, pattern.window, float(pattern.scale))
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
@@ -89,10 +105,23 @@ class CpuKernels(Kernels):
         self._call("log_softmax", logits, out, *out.shape)
         return out
 
-    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
-        tokens = logits.new_empty(logits.shape[0], dtype=torch.int64)
-        self._call("sample", logits, settings, tokens, *logits.shape)
+    def top_k(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        values = logits.new_empty(logits.shape[0], count)
+        ids = torch.empty_like(values, dtype=torch.int32)
+        self._call("top_k", logits, values, ids, *logits.shape, count)
+        return values, ids
+
+    def penalise(self, logits: Tensor, tallies: Tensor, places: Tensor, penalties: Tensor) -> None:
+        self._call("penalise", logits, tallies, places, penalties, len(places), logits.shape[1])
+
+    def sample(self, logits: Tensor, settings: Sequence[SamplingRow]) -> Tensor:
+        tokens = logits.new_empty(logits.shape[0], dtype=torch.int32)
+        table = logits.new_tensor(settings, dtype=torch.float64)
+        self._call("sample", logits, table, tokens, *logits.shape)
         return tokens
+
+    def run(self, step: Callable[[], Tensor]) -> Tensor:
+        return self.record(step)()  # for the workspace, and one release of the GIL
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         program = self._recording = Program(self._machine)

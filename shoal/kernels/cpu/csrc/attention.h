@@ -13,11 +13,11 @@ struct RowGroup {
   int32_t sequence, first_head, group_size, first_row, rows;
 };
 
-// The first `length` positions of one KV head of one sequence.
+// One KV head of one sequence, from `first_page` up to position `length`.
 struct Context {
   const Pages& pages;
   const int32_t* page_ids;
-  int64_t head, length;
+  int64_t head, first_page, length;
 
   // scores[Rows, length] = queries[Rows, head_dim] @ keys. A vector that overhangs its page leaves
   // rubbish, which the next vector's store covers, or which lies past `length`.
@@ -25,7 +25,7 @@ struct Context {
   void score(const float* queries, float* scores, int64_t scores_stride) const {
     constexpr int kVectors = Tile<Rows>::kVectors;
     const int64_t page_size = pages.page_size, last_page = (length - 1) / page_size;
-    for (int64_t page = 0, place = 0; page * page_size + place < length;) {
+    for (int64_t page = first_page, place = 0; page * page_size + place < length;) {
       const uint16_t *keys[kVectors], *ahead[kVectors];
       int64_t starts[kVectors];
       SHOAL_UNROLL
@@ -56,7 +56,7 @@ struct Context {
     constexpr int kVectors = Tile<Rows>::kVectors;
     const int64_t page_size = pages.page_size, head_dim = pages.head_dim;
     const int64_t last_page = (length - 1) / page_size;
-    for (int64_t page = 0; page <= last_page; ++page) {
+    for (int64_t page = first_page; page <= last_page; ++page) {
       const uint16_t* values = pages.values(page_ids[page], head);
       const uint16_t* ahead = pages.values(page_ids[std::min(page + kPagesAhead, last_page)], head);
       const int64_t start = page * page_size, depth = std::min(page_size, length - start);
@@ -81,26 +81,31 @@ struct Context {
   static constexpr int64_t kPagesAhead = 2;
 };
 
-// Row r reads its query at queries[offsets[r]], sees lengths[r] positions, and writes the same
-// offset of `out`.
+// Row r reads its query at queries[offsets[r]], sees the positions from starts[r] up to ends[r],
+// and writes the same offset of `out`.
 template <int Rows>
 void attend(const Context& context, const float* queries, const int64_t* offsets,
-            const int64_t* lengths, float scale, float* out) {
+            const int64_t* starts, const int64_t* ends, float scale, float* out) {
   constexpr int64_t kOverhang = kMaxTileVectors * kLanes;
   const int64_t head_dim = context.pages.head_dim, mixed_stride = round_up(head_dim, kOverhang);
   const int64_t scores_stride = round_up(context.length, kLanes) + kOverhang;
   float* mixed = scratch(Rows * (mixed_stride + scores_stride + head_dim));
   float *scores = mixed + Rows * mixed_stride, *gathered = scores + Rows * scores_stride;
 
-  for (int r = 0; r < Rows; ++r) std::copy_n(queries + offsets[r], head_dim, gathered + r * head_dim);
+  for (int r = 0; r < Rows; ++r) {
+    std::copy_n(queries + offsets[r], head_dim, gathered + r * head_dim);
+  }
   context.score<Rows>(gathered, scores, scores_stride);
 
   float totals[Rows];
-  const int64_t padded = round_up(context.length, kLanes);
+  // Whole vectors at absolute positions, so that a position's lane in the sum never varies.
+  const int64_t low = context.first_page * context.pages.page_size / kLanes * kLanes;
+  const int64_t high = round_up(context.length, kLanes), span = high - low;
   for (int r = 0; r < Rows; ++r) {
     float* row = scores + r * scores_stride;
-    std::fill(row + lengths[r], row + padded, -kInfinity);
-    totals[r] = exponentiate(row, padded, largest(row, padded), scale, row);
+    std::fill(row + low, row + starts[r], -kInfinity);
+    std::fill(row + ends[r], row + high, -kInfinity);
+    totals[r] = exponentiate(row + low, span, largest(row + low, span), scale, row + low);
   }
 
   std::fill_n(mixed, Rows * mixed_stride, 0.f);
@@ -129,26 +134,28 @@ inline std::vector<RowGroup> group_rows(const int32_t* query_starts, int32_t seq
 }
 
 // `queries` and `out` are [tokens, heads, head_dim], and `page_table` [sequences, table_stride].
+// A `window` of 0 is the whole context.
 inline void attention(Pool& pool, const float* queries, uint16_t* keys, uint16_t* values,
                       const int32_t* kv_head_of, const int32_t* positions,
                       const int32_t* query_starts, const int32_t* page_table, float* out,
                       int64_t sequences, int64_t table_stride, int64_t heads, int64_t kv_heads,
-                      int64_t head_dim, int64_t page_size, float scale) {
+                      int64_t head_dim, int64_t page_size, int64_t window, float scale) {
   const Pages pages{keys, values, kv_heads, head_dim, page_size};
   const std::vector<RowGroup> groups = group_rows(query_starts, sequences, kv_head_of, heads);
   pool.run(groups.size(), [&](int64_t task) {
     const RowGroup& group = groups[task];
-    int64_t offsets[kMaxTileRows], lengths[kMaxTileRows];
+    int64_t offsets[kMaxTileRows], starts[kMaxTileRows], ends[kMaxTileRows];
     for (int r = 0; r < group.rows; ++r) {
       const int64_t row = group.first_row + r;
       const int64_t token = query_starts[group.sequence] + row / group.group_size;
       offsets[r] = (token * heads + group.first_head + row % group.group_size) * head_dim;
-      lengths[r] = positions[token] + 1;
+      ends[r] = positions[token] + 1;
+      starts[r] = window ? std::max(ends[r] - window, int64_t{0}) : 0;
     }
     const Context context{pages, page_table + group.sequence * table_stride,
-                          kv_head_of[group.first_head], lengths[group.rows - 1]};
+                          kv_head_of[group.first_head], starts[0] / page_size, ends[group.rows - 1]};
     with_constant_rows(group.rows, [&](auto rows) {
-      attend<rows()>(context, queries, offsets, lengths, scale, out);
+      attend<rows()>(context, queries, offsets, starts, ends, scale, out);
     });
   });
 }

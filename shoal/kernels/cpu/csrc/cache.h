@@ -1,7 +1,7 @@
 // One layer's fp16 KV pages, and the kernel that fills them.
 #pragma once
 
-#include "simd.h"
+#include "rowwise.h"
 
 namespace shoal::SHOAL_ISA {
 
@@ -42,23 +42,28 @@ inline void narrow(const float* from, int64_t size, uint16_t* to, int64_t to_str
 }
 
 // Splits qkv[tokens, heads + 2 * kv_heads, head_dim]: rotated queries go to `queries`, and rotated
-// keys and plain values to each token's slot.
+// keys and plain values to each token's slot. With norm_weights[2, head_dim], the queries' and the
+// keys', each head is normalised before it is rotated.
 inline void rope_and_store(Pool& pool, const float* qkv, const float* rope_table,
-                           const int32_t* positions, const int32_t* slots, float* queries,
-                           uint16_t* keys, uint16_t* values, int64_t tokens, int64_t heads,
-                           int64_t kv_heads, int64_t head_dim, int64_t page_size) {
+                           const float* norm_weights, const int32_t* positions,
+                           const int32_t* slots, float* queries, uint16_t* keys, uint16_t* values,
+                           int64_t tokens, int64_t heads, int64_t kv_heads, int64_t head_dim,
+                           int64_t page_size, float epsilon) {
   const Pages pages{keys, values, kv_heads, head_dim, page_size};
   pool.run(tokens, [&](int64_t token) {
     const float* query = qkv + token * (heads + 2 * kv_heads) * head_dim;
     const float *key = query + heads * head_dim, *value = key + kv_heads * head_dim;
-    const float* angles = rope_table + positions[token] * head_dim;
+    const auto turn = [&](const float* head, bool is_key, float* out) {
+      if (norm_weights) rms_norm(head, norm_weights + is_key * head_dim, head_dim, epsilon, out);
+      rotate(norm_weights ? out : head, rope_table + positions[token] * head_dim, head_dim, out);
+    };
     for (int64_t h = 0; h < heads; ++h) {
-      rotate(query + h * head_dim, angles, head_dim, queries + (token * heads + h) * head_dim);
+      turn(query + h * head_dim, false, queries + (token * heads + h) * head_dim);
     }
     const int64_t page = slots[token] / page_size, place = slots[token] % page_size;
     float* rotated = scratch(head_dim);
     for (int64_t h = 0; h < kv_heads; ++h) {
-      rotate(key + h * head_dim, angles, head_dim, rotated);
+      turn(key + h * head_dim, true, rotated);
       narrow(rotated, head_dim, pages.keys(page, h) + place, page_size);
       narrow(value + h * head_dim, head_dim, pages.values(page, h) + place * head_dim, 1);
     }

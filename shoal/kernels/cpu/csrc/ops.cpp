@@ -26,6 +26,7 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "logits.h"
 #include "rowwise.h"
 #include "sample.h"
 
@@ -46,6 +47,8 @@ constexpr Op kOps[] = {
     op<attention>("attention"),
     op<swiglu>("swiglu"),
     op<log_softmax>("log_softmax"),
+    op<top_k>("top_k"),
+    op<penalise>("penalise"),
     op<sample>("sample"),
 };
 

@@ -74,7 +74,7 @@ inline int64_t sample_row(const float* logits, int64_t size, const Sampling& set
   return token;
 }
 
-inline void sample(Pool& pool, const float* logits, const Sampling* settings, int64_t* tokens,
+inline void sample(Pool& pool, const float* logits, const Sampling* settings, int32_t* tokens,
                    int64_t rows, int64_t width) {
   pool.run(rows, [&](int64_t row) {
     tokens[row] = sample_row(logits + row * width, width, settings[row]);

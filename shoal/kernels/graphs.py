@@ -1,0 +1,36 @@
+"""Recording a step as a CUDA graph."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from shoal.kernels.platforms import Platform
+
+
+class GraphRecorder:
+    """Its graphs share one pool of memory, since they never run at once."""
+
+    def __init__(self, platform: Platform) -> None:
+        self._module = platform.module
+        self._graphs = weakref.WeakSet[Any]()
+
+    @staticmethod
+    def is_supported(platform: Platform) -> bool:
+        return hasattr(platform.module, "CUDAGraph")
+
+    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        step()  # compiling a kernel and starting cuBLAS can't be captured
+        # A pool can't be named again once its last graph has gone, so ask one that is alive.
+        pool = next((graph.pool() for graph in self._graphs), None)
+        graph = self._module.CUDAGraph()
+        with self._module.graph(graph, pool=pool, capture_error_mode="thread_local"):
+            result = step()
+        self._graphs.add(graph)
+
+        def replay(_keeps_inputs_alive: object = step) -> Tensor:
+            graph.replay()
+            return result
+
+        return replay

@@ -1,0 +1,76 @@
+"""Copies between host and device that don't make the host wait. On a CPU they are plain copies."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, DTypeLike
+from torch import Tensor
+
+from shoal.kernels.platforms import Platform
+
+Send = Callable[[Tensor, Callable[[Tensor], None]], None]
+
+_PIECES_IN_FLIGHT = 3
+
+
+def upload(platform: Platform, values: ArrayLike, dtype: DTypeLike = np.int32) -> Tensor:
+    return _to_device(platform, torch.from_numpy(np.asarray(values, dtype)))
+
+
+class Download:
+    """Tensors on their way to the host, in one copy. They travel as fp32, which holds any id."""
+
+    def __init__(self, platform: Platform, tensors: Mapping[str, Tensor]) -> None:
+        self._shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        pieces = [tensor.flatten().float() for tensor in tensors.values()]
+        # Torch pins the destination of a copy that doesn't block.
+        self._values = torch.cat(pieces).to("cpu", non_blocking=True) if pieces else torch.empty(0)
+        self._arrived = platform.module.Event()
+        self._arrived.record()
+
+    def wait(self) -> dict[str, list[Any]]:
+        """Blocks until the device has done all that was queued before this copy, and no more."""
+        self._arrived.synchronize()
+        parts = self._values.split([shape.numel() for shape in self._shapes.values()])
+        return {
+            name: parts[index].view(shape).tolist()
+            for index, (name, shape) in enumerate(self._shapes.items())
+        }
+
+
+@contextmanager
+def streaming_to(platform: Platform) -> Iterator[Send]:
+    """Yields `send(piece, place)`, which calls `place` with the piece on the device.
+
+    The copies run on a stream of their own, while the caller reads its next pieces from disk.
+    """
+    if not platform.is_accelerator:
+        yield lambda piece, place: place(piece)
+        return
+    module = platform.module
+    stream, in_flight = module.Stream(), deque[Any]()
+
+    def send(piece: Tensor, place: Callable[[Tensor], None]) -> None:
+        if len(in_flight) == _PIECES_IN_FLIGHT:  # bounds the pinned memory
+            in_flight.popleft().synchronize()
+        with module.stream(stream):
+            place(_to_device(platform, piece))
+            in_flight.append(module.Event())
+            in_flight[-1].record()
+
+    stream.wait_stream(module.current_stream())
+    try:
+        yield send
+    finally:
+        stream.synchronize()
+
+
+def _to_device(platform: Platform, tensor: Tensor) -> Tensor:
+    if platform.device_type not in ("cpu", "meta"):
+        # Only a copy from pinned memory is asynchronous. Torch keeps that memory until it's done.
+        tensor = tensor.pin_memory()
+    return tensor.to(platform.device, non_blocking=True)

@@ -1,0 +1,225 @@
+"""Paged attention, for prefill and decode.
+
+A row is one query head of one token. A program takes a tile of rows that share a sequence and a
+KV head, so that a group's heads share one read of the cache. Products are fp16, and sums fp32.
+
+When too few sequences decode to fill the chip, a context's splits are dealt out to several
+programs, and a second kernel merges them. When exact, every other program splits its context in
+the same places, and merges in the same order, with the same tile. So all give the same bits.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shoal.kernels.base import AttentionPattern, Batch, KVPages
+from shoal.kernels.triton.chip import Chip
+from shoal.kernels.triton.softmax import (
+    attend_span,
+    count_splits,
+    empty_state,
+    merge,
+    split_of,
+    split_start,
+)
+
+_PROGRAMS_PER_MULTIPROCESSOR = 2
+
+
+def attention(
+    queries: Tensor,
+    pages: KVPages,
+    pattern: AttentionPattern,
+    batch: Batch,
+    out: Tensor,
+    chip: Chip,
+    *,
+    exact: bool,
+) -> None:
+    tokens, heads, head_dim = queries.shape
+    _, kv_heads, page_size, _ = pages.keys.shape
+    (sequences, table_width), decodes = batch.page_table.shape, batch.decodes
+    group, padded_dim = pattern.largest_group, max(16, triton.next_power_of_2(head_dim))
+    max_splits = count_splits(table_width * page_size)
+    sizes = {"HEADS": heads, "DIM": head_dim, "PADDED_DIM": padded_dim, "WINDOW": pattern.window}
+
+    def launch(
+        tiles: int, rows: int, lanes: int, is_decode: bool, parts: tuple[Tensor | None, ...]
+    ) -> None:
+        _attend[tiles, kv_heads, lanes](
+            *(queries, pages.keys, pages.values, pattern.kv_head_of, batch.positions),
+            *(batch.query_starts, batch.page_table, out, *parts),
+            *(sequences, table_width, max_splits, pattern.scale * math.log2(math.e)),
+            **sizes,
+            PADDED_HEADS=triton.next_power_of_2(heads),
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            PAGE=page_size,
+            ROWS=rows,
+            BLOCK=64 if padded_dim <= 128 else 32,
+            IS_DECODE=is_decode,
+            SPLITS=exact or lanes > 1,
+            enable_fp_fusion=not exact,
+            # Page ids take half the stages, so two blocks in flight need five.
+            **chip.options(warps=8 if rows == 128 else 4, stages=5 if rows == 16 else 3),
+        )
+
+    if decodes:
+        rows = 64 if exact or group > 16 else 16
+        tiles = decodes * triton.cdiv(group, rows)
+        wanted = _PROGRAMS_PER_MULTIPROCESSOR * chip.multiprocessors
+        lanes = min(triton.cdiv(wanted, tiles * kv_heads), max_splits)
+        if lanes == 1:
+            launch(tiles, rows, lanes, True, (None, None))
+        else:
+            sums, mixes = (
+                out.new_empty(decodes, heads, max_splits, width, dtype=torch.float32)
+                for width in (2, padded_dim)
+            )
+            launch(tiles, rows, lanes, True, (sums, mixes))
+            inputs = (batch.positions, sums, mixes, out, max_splits)
+            _merge_splits[decodes, heads](*inputs, **sizes, num_warps=1, enable_fp_fusion=False)
+    if decodes < sequences:
+        rows = 64 if exact or padded_dim > 128 else 128
+        tiles = tokens * group // rows - decodes * group // rows + sequences - decodes
+        launch(tiles, rows, 1, False, (None, None))
+
+
+@triton.jit
+def _find_tile(
+    query_starts: tl.tensor, sequences: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's sequence, and which of that sequence's tiles it takes.
+
+    Sequence s numbers its tiles from query_starts[s] * GROUP // ROWS + s, which leaves each enough
+    and needs no table. Programs count down from the end, so that long contexts start first, and
+    the grid can stop short of the decoding sequences.
+    """
+    tile = tl.load(query_starts + sequences) * GROUP // ROWS + sequences - 1 - tl.program_id(0)
+    sequence = -1
+    for first in range(0, sequences, 256):
+        each = first + tl.arange(0, 256)
+        starts = tl.load(query_starts + each, each < sequences, other=0)
+        sequence += tl.sum(
+            ((each < sequences) & (starts * GROUP // ROWS + each <= tile)).to(tl.int32)
+        )
+    return sequence, tile - (tl.load(query_starts + sequence) * GROUP // ROWS + sequence)
+
+
+@triton.jit
+def _window_start(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    return position * 0 if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0)
+
+
+@triton.jit(do_not_specialize=["sequences", "table_width", "max_splits"])
+def _attend(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    kv_head_of: tl.tensor,
+    positions: tl.tensor,
+    query_starts: tl.tensor,
+    page_table: tl.tensor,
+    out: tl.tensor,
+    split_sums: tl.tensor,  # [tokens, HEADS, max_splits, (peak, total)]; None to merge here
+    split_mixes: tl.tensor,  # [tokens, HEADS, max_splits, PADDED_DIM]
+    sequences: tl.tensor,
+    table_width: tl.tensor,
+    max_splits: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    IS_DECODE: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    if IS_DECODE:
+        tiles = tl.cdiv(GROUP, ROWS)
+        sequence, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+        first_token, tokens = sequence, 1
+    else:
+        sequence, tile = _find_tile(query_starts, sequences, GROUP, ROWS)
+        first_token = tl.load(query_starts + sequence)
+        tokens = tl.load(query_starts + sequence + 1) - first_token
+        if tile * ROWS >= tokens * GROUP:
+            return
+
+    kv_head, every_head = tl.program_id(1), tl.arange(0, PADDED_HEADS)
+    owners = tl.load(kv_head_of + every_head, every_head < HEADS, other=KV_HEADS)
+    row, dim = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
+    token, member = row // GROUP, row % GROUP
+    is_real = (token < tokens) & (member < tl.sum((owners == kv_head).to(tl.int32)))
+    head = tl.sum((owners < kv_head).to(tl.int32)) + member
+    index = (first_token + token).to(tl.int64) * HEADS + head
+    offsets, inside = index[:, None] * DIM + dim, is_real[:, None] & (dim < DIM)
+    query = tl.load(queries + offsets, inside, other=0.0)
+
+    first_position = tl.load(positions + first_token)
+    position = first_position + token[:, None]
+    start = _window_start(first_position + tile * ROWS // GROUP, WINDOW) // BLOCK * BLOCK
+    end = first_position + tl.minimum((tile * ROWS + ROWS - 1) // GROUP + 1, tokens)
+    keys += kv_head * PAGE * DIM
+    values += kv_head * PAGE * DIM
+    page_ids = page_table + sequence.to(tl.int64) * table_width
+
+    # fmt: off
+    if SPLITS:
+        peak, total, mixed = empty_state(ROWS, PADDED_DIM)
+        lane, lanes = tl.program_id(2), tl.num_programs(2)
+        for split in range(split_of(start) + lane, split_of(end - 1) + 1, lanes):
+            low = tl.maximum(start, split_start(split))
+            high = tl.minimum(end, split_start(split + 1))
+            span_peak, span_total, span_mixed = attend_span(
+                query, position, keys, values, page_ids, low, high, scale,
+                KV_HEADS, DIM, PAGE, WINDOW, BLOCK,
+            )
+            if split_sums is None:
+                peak, total, mixed = merge(peak, total, mixed, span_peak, span_total, span_mixed)
+            else:
+                part = index * max_splits + split
+                tl.store(split_sums + part * 2, span_peak, is_real)
+                tl.store(split_sums + part * 2 + 1, span_total, is_real)
+                cells = part[:, None] * PADDED_DIM + dim
+                tl.store(split_mixes + cells, span_mixed, is_real[:, None])
+    else:
+        peak, total, mixed = attend_span(
+            query, position, keys, values, page_ids, start, end, scale,
+            KV_HEADS, DIM, PAGE, WINDOW, BLOCK,
+        )
+    # fmt: on
+    if split_sums is None:
+        tl.store(out + offsets, mixed / tl.where(is_real, total, 1.0)[:, None], inside)
+
+
+@triton.jit(do_not_specialize=["max_splits"])
+def _merge_splits(
+    positions: tl.tensor,
+    split_sums: tl.tensor,
+    split_mixes: tl.tensor,
+    out: tl.tensor,
+    max_splits: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+) -> None:
+    position, dim = tl.load(positions + tl.program_id(0)), tl.arange(0, PADDED_DIM)[None, :]
+    index = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1) + tl.arange(0, 1)
+    peak, total, mixed = empty_state(1, PADDED_DIM)
+    first = split_of(_window_start(position, WINDOW))
+    for split in tl.range(first, split_of(position) + 1, num_stages=4):
+        part = index * max_splits + split
+        span_peak, span_total = tl.load(split_sums + part * 2), tl.load(split_sums + part * 2 + 1)
+        span_mixed = tl.load(split_mixes + part[:, None] * PADDED_DIM + dim)
+        peak, total, mixed = merge(peak, total, mixed, span_peak, span_total, span_mixed)
+    tl.store(out + index[:, None] * DIM + dim, mixed / total[:, None], dim < DIM)

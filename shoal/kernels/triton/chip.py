@@ -1,0 +1,61 @@
+"""What the kernels need to know about the processor that they are compiled for."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import triton
+import triton.language as tl
+
+from shoal.errors import ShoalError, first_line
+from shoal.kernels.platforms import Platform
+
+# Settled when Triton was imported, by TRITON_INTERPRET.
+_IS_INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """total + a @ b, in fp32."""
+    if _IS_INTERPRETED:
+        # Its own product misreads bf16, and sums a row in an order that follows the row's place.
+        a, b = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
+        total += tl.dot(a, b, input_precision="ieee", out_dtype=tl.float64).to(tl.float32)
+    else:
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+    return total
+
+
+@dataclass(frozen=True)
+class Chip:
+    backend: str  # Triton's name for it, such as "cuda" or "hip"
+    arch: str
+    multiprocessors: int
+
+    @classmethod
+    def of(cls, platform: Platform) -> Self:
+        if _IS_INTERPRETED:
+            return cls("interpreter", "", multiprocessors=4)
+        if not platform.is_accelerator:
+            raise ShoalError(
+                "on a CPU, Triton runs only in its interpreter: start Python with TRITON_INTERPRET=1"
+            )
+        try:
+            target = triton.runtime.driver.active.get_current_target()
+        except Exception as error:  # it has no back end for the device, or finds no C compiler
+            raise ShoalError(f"Triton can't start on this device: {first_line(error)}") from None
+        properties = platform.module.get_device_properties(platform.module.current_device())
+        return cls(
+            target.backend, str(target.arch), getattr(properties, "multi_processor_count", 1)
+        )
+
+    @property
+    def is_interpreter(self) -> bool:
+        return self.backend == "interpreter"
+
+    def options(self, warps: int, stages: int) -> dict[str, int]:
+        """For a kernel on the matrix units. `stages` suits NVIDIA's larger shared memory."""
+        if self.backend == "cuda":
+            return {"num_warps": warps, "num_stages": stages}
+        options = {"num_warps": warps, "num_stages": 2}
+        # AMD's instruction would otherwise follow the tile's shape, and the bits with it.
+        return options | {"matrix_instr_nonkdim": 16} if self.backend == "hip" else options

@@ -1,0 +1,75 @@
+"""Kernels that make a pass or two over each row of activations."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_BLOCK = 1024
+
+
+def embed(token_ids: Tensor, table: Tensor) -> Tensor:
+    tokens, width = len(token_ids), table.shape[1]
+    out = table.new_empty(tokens, width, dtype=torch.float32)
+    _embed[tokens, triton.cdiv(width, _BLOCK)](token_ids, table, out, width, _BLOCK)
+    return out
+
+
+def add_rms_norm(
+    residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, dtype: torch.dtype
+) -> Tensor:
+    rows, width = residual.shape
+    out, block = torch.empty_like(residual, dtype=dtype), triton.next_power_of_2(width)
+    warps = min(max(block // 256, 1), 16)
+    _add_rms_norm[(rows,)](residual, update, weight, out, epsilon, width, block, num_warps=warps)
+    return out
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    rows, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, width)
+    _swiglu[rows, triton.cdiv(width, _BLOCK)](gate_up, out, width, _BLOCK)
+    return out
+
+
+@triton.jit
+def _embed(
+    token_ids: tl.tensor, table: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.load(token_ids + row).to(tl.int64)
+    values = tl.load(table + token * WIDTH + columns, columns < WIDTH)
+    tl.store(out + row * WIDTH + columns, values.to(tl.float32), columns < WIDTH)
+
+
+@triton.jit
+def _add_rms_norm(
+    residual: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gain = tl.load(weight + columns, inside)  # early, so that it arrives with the row
+    x = tl.load(residual + offsets, inside, other=0.0)
+    if update is not None:
+        x += tl.load(update + offsets, inside, other=0.0).to(tl.float32)
+        tl.store(residual + offsets, x, inside)
+    tl.store(out + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * gain, inside)
+
+
+@triton.jit
+def _swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gates, inside = gate_up + row * 2 * WIDTH + columns, columns < WIDTH
+    gate, up = tl.load(gates, inside).to(tl.float32), tl.load(gates + WIDTH, inside).to(tl.float32)
+    decay = tl.exp(-tl.abs(gate))
+    sigmoid = tl.where(gate < 0, decay, 1.0) / (1 + decay)
+    tl.store(out + row * WIDTH + columns, gate * sigmoid * up, inside)

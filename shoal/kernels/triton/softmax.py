@@ -1,0 +1,93 @@
+"""Attention's online softmax: over a span of positions, and from span to span.
+
+Its state is, for each row: the `peak` score, the `total` of the weights 2^(score - peak), and the
+values `mixed` by those weights. A span that a row can't see leaves that row's bits as they are.
+
+A context is split at fixed positions, into spans of 64, 128, 192, ... So a short context has short
+spans to spread over the chip, and a long one has few to merge.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+from shoal.kernels.triton.chip import dot
+
+State = tuple[tl.tensor, tl.tensor, tl.tensor]  # quoted below, or Triton would try to call it
+
+
+def count_splits(length: int) -> int:
+    return (math.isqrt((length - 1) // 64 * 8 + 1) + 1) // 2
+
+
+@triton.jit
+def split_start(split: tl.tensor) -> tl.tensor:
+    return split * (split + 1) // 2 * 64
+
+
+@triton.jit
+def split_of(position: tl.tensor) -> tl.tensor:
+    # With 4 in place of the exact 1, the root is far enough from an integer to round safely.
+    return (tl.sqrt((position // 64 * 8 + 4).to(tl.float32)).to(tl.int32) - 1) // 2
+
+
+@triton.jit
+def empty_state(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> "State":
+    # The peak is finite, since the difference of two infinities is NaN.
+    peak = tl.full((ROWS,), -1e30, tl.float32)
+    return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+
+
+@triton.jit
+def merge(
+    peak: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+    later_peak: tl.tensor,
+    later_total: tl.tensor,
+    later_mixed: tl.tensor,
+) -> "State":
+    new_peak = tl.maximum(peak, later_peak)
+    old, new = tl.exp2(peak - new_peak), tl.exp2(later_peak - new_peak)
+    mixed = mixed * old[:, None] + later_mixed * new[:, None]
+    return new_peak, total * old + later_total * new, mixed
+
+
+@triton.jit
+def attend_span(
+    query: tl.tensor,  # [rows, padded head_dim]
+    position: tl.tensor,  # [rows, 1]
+    keys: tl.tensor,  # at this KV head's place in page 0, like `values`
+    values: tl.tensor,
+    page_ids: tl.tensor,
+    start: tl.tensor,  # a multiple of BLOCK, so that blocks lie at absolute positions
+    end: tl.tensor,
+    scale: tl.tensor,  # times log2(e)
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> "State":
+    peak, total, mixed = empty_state(query.shape[0], query.shape[1])
+    dim = tl.arange(0, query.shape[1])[None, :]
+    for block in range(start, end, BLOCK):
+        seen = block + tl.arange(0, BLOCK)
+        page = tl.load(page_ids + seen // PAGE, seen < end, other=0).to(tl.int64)
+        offsets = ((page * (KV_HEADS * PAGE) + seen % PAGE) * DIM)[:, None] + dim
+        is_cached = (seen < end)[:, None] & (dim < DIM)
+        key = tl.load(keys + offsets, is_cached, other=0.0)
+        value = tl.load(values + offsets, is_cached, other=0.0)
+
+        is_visible = seen[None, :] <= position
+        if WINDOW is not None:
+            is_visible &= seen[None, :] > position - WINDOW
+        scores = dot(query, tl.trans(key), tl.zeros((query.shape[0], BLOCK), tl.float32), None)
+        scores = tl.where(is_visible, scores * scale, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
+        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, axis=1)
+        mixed = dot(weights.to(tl.float16), value, mixed * decay[:, None], None)
+        peak = new_peak
+    return peak, total, mixed

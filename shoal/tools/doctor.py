@@ -1,0 +1,90 @@
+"""`shoal doctor`: what this machine offers, and whether the kernels are right on it."""
+
+import importlib.metadata
+import platform as host
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from shoal.config import EngineConfig
+from shoal.engine.blueprint import Blueprint
+from shoal.engine.memory import MemoryBudget
+from shoal.errors import ShoalError
+from shoal.host import usable_cores
+from shoal.kernels import Kernels, choose_kernels
+from shoal.kernels.platforms import Platform, choose_platform
+from shoal.tools.ceilings import arithmetic_rate, memory_bandwidth
+from shoal.tools.cuda_stack import CudaStack
+from shoal.tools.findings import Finding, Verdict
+from shoal.tools.kernel_checks import Sizes, check_kernels
+
+_GIB = 1 << 30
+
+
+def examine(config: EngineConfig, *, has_model: bool) -> Iterator[Finding]:
+    yield describe_software()
+    yield from CudaStack.detect().findings()  # first, since it may be why a device is absent
+    try:
+        platform = choose_platform(config.device, config.kernels)
+        yield describe_platform(platform)
+        if has_model:
+            blueprint = Blueprint.draw(config)
+            kernels, dtype, sizes = blueprint.kernels, blueprint.dtype, Sizes.of(blueprint.model)
+            yield Finding.of("Model", partial(_describe_model, blueprint))
+        else:
+            dtype = torch.bfloat16 if config.dtype == "auto" else getattr(torch, config.dtype)
+            kernels, sizes = choose_kernels(config, platform, dtype), Sizes()
+    except ShoalError as error:
+        yield Finding("Set-up", "FAILED", str(error))
+        return
+    threads = config.threads or usable_cores()
+    torch.set_num_threads(threads)
+    yield Finding("Kernels", "", kernels.name)
+    yield Finding("Threads", "", str(threads))
+    yield from describe_ceilings(kernels)
+    yield from check_kernels(kernels, dtype, sizes)
+
+
+def describe_software() -> Finding:
+    installed = (
+        f"{name} {package.version}"
+        for name in ("shoal", "torch", "triton", "transformers", "ray")
+        for package in list(importlib.metadata.distributions(name=name))[:1]
+    )
+    return Finding("Software", "", ", ".join([f"Python {host.python_version()}", *installed]))
+
+
+def describe_platform(platform: Platform) -> Finding:
+    def describe() -> tuple[Verdict, str]:
+        if platform.is_accelerator:
+            module = platform.module
+            free, total = module.mem_get_info()
+            card = f"{module.device_count()} x {module.get_device_properties(0).name}"
+            return "", f"{platform.name}: {card}, {free / _GIB:.1f} of {total / _GIB:.1f} GiB free"
+        other = torch.accelerator.current_accelerator(check_available=True)
+        unused = f"; torch also sees a device of type {other}" if other else ""
+        return "", f"{platform.name}: {host.system()} on {host.machine()}{unused}"
+
+    return Finding.of("Platform", describe)
+
+
+def describe_ceilings(kernels: Kernels) -> Iterator[Finding]:
+    platform, dtype = kernels.platform, kernels.dtype
+    yield Finding.of(
+        "Memory bandwidth",
+        lambda: ("", f"{memory_bandwidth(platform) / 1e9:,.0f} GB/s, by PyTorch"),
+    )
+    in_type = f"GFLOP/s in {str(dtype).removeprefix('torch.')}, by PyTorch"
+    yield Finding.of(
+        "Arithmetic", lambda: ("", f"{arithmetic_rate(platform, dtype) / 1e9:,.0f} {in_type}")
+    )
+
+
+def _describe_model(blueprint: Blueprint) -> tuple[Verdict, str]:
+    pool = MemoryBudget(blueprint).estimate_pool()
+    tokens = pool.pages * blueprint.config.page_size
+    return "ok", (
+        f"{blueprint.weight_bytes / _GIB:.2f} GiB of weights, and a KV pool of up to "
+        f"{pool.bytes / _GIB:.2f} GiB for {tokens:,} tokens"
+    )
