@@ -66,5 +66,5 @@ def test_without_the_interpreter_a_cpu_is_refused(tiny_folder):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert finished.stderr.endswith(
-        "only in its interpreter: start Python with TRITON_INTERPRET=1\n"
+        "needs its interpreter: start Python with TRITON_INTERPRET=1\n"
     )

@@ -37,7 +37,7 @@ class Chip:
             return cls("interpreter", "", multiprocessors=4)
         if not platform.is_accelerator:
             raise ShoalError(
-                "on a CPU, Triton runs only in its interpreter: start Python with TRITON_INTERPRET=1"
+                "on a CPU, Triton needs its interpreter: start Python with TRITON_INTERPRET=1"
             )
         try:
             target = triton.runtime.driver.active.get_current_target()
