@@ -22,11 +22,11 @@ from shoal.tools.findings import Finding
 # Each stage, and when it must be over. A stage's sections run side by side, each in a process of
 # its own, since a fault on a GPU ruins the process that it happens in.
 STAGES = [
-    (["machine"], 45),
-    (["kernels bf16", "kernels bf16 exact", "kernels fp16 exact", "kernels fp32 exact"], 150),
-    (["accuracy", "replay"], 230),
-    (["speed"], 315),
-    (["speed exact"], 395),
+    (["machine"], 70),
+    (["kernels bf16", "kernels bf16 exact", "kernels fp16 exact", "kernels fp32 exact"], 175),
+    (["accuracy", "replay"], 250),
+    (["speed"], 330),
+    (["speed exact"], 405),
     (["speed transformers"], 465),
 ]
 

@@ -73,8 +73,9 @@ def replay(setup: Setup) -> Iterator[Finding]:
     if not GraphRecorder.is_supported(setup.platform):
         yield Finding("graph replay", "skipped", "this device has no graphs")
         return
-    prompts = _prompts(setup, max(setup.shape.batches) // 8 + 3)
+    prompts = _prompts(setup, max(setup.shape.batches) // 5 + 3)
     common = {"logprobs": 2, "top_k": 50, "top_p": 0.9, "frequency_penalty": 0.5}
+    common |= {"logit_bias": {7: 1}}
     params = [SamplingParams(max_tokens=3 + i, seed=i, **common) for i in range(len(prompts))]
 
     def answers(llm: LLM, chosen: slice = slice(None)) -> list[Any]:
@@ -112,7 +113,13 @@ def replay(setup: Setup) -> Iterator[Finding]:
         llm = small()
         torch.cuda.set_sync_debug_mode("error")
         try:
-            return "ok", f"{len(answers(llm))} answers, with torch set to raise on any"
+            answers(llm)
+            llm.generate(prompts[0], SamplingParams(max_tokens=2, prompt_logprobs=1))
+            try:
+                torch.zeros(1, device="cuda").item()
+            except RuntimeError:
+                return "ok", "torch was set to raise on any, and raised only on a planted one"
+            return "FAILED", "torch didn't notice a planted synchronisation"
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

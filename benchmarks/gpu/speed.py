@@ -93,13 +93,14 @@ class Shoal:
 
 
 class Transformers:
-    """As it comes: eager, with SDPA and its dynamic cache."""
+    """Eager, with its dynamic cache, and SDPA without cuDNN, which plans anew for each length."""
 
     name = "transformers"
 
     def __init__(self, setup: Setup) -> None:
         from transformers import AutoConfig, AutoModelForCausalLM
 
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self._shape, self._platform = setup.shape, setup.platform
         config = AutoConfig.for_model(**setup.shape.model)
         with setup.platform.device:

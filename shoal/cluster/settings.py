@@ -40,6 +40,7 @@ def local_cluster_environment(home: Path) -> dict[str, str]:
     kept = {
         "XDG_CACHE_HOME": str(cache),
         "HF_HOME": str(cache / "huggingface"),
+        "TRITON_HOME": str(Path.home()),  # for its cache of compiled kernels
         "PYTHONUSERBASE": site.getuserbase(),
     }
     defaults = {name: os.environ.get(name, value) for name, value in (kept | _QUIET).items()}

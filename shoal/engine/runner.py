@@ -17,6 +17,8 @@ from shoal.kernels import Batch
 from shoal.kernels.transfers import upload
 from shoal.models.decoder import Decoder
 
+_LONG_CONTEXT_TOKENS, _MOST_SKEW = 8192, 4
+
 
 def graph_sizes(max_sequences: int) -> list[int]:
     """The batch sizes that get a graph: 1, 2, 4, 8, 16, 24, 32, then steps of a quarter or less."""
@@ -50,26 +52,41 @@ class Runner:
         self._sizes = graph_sizes(blueprint.max_sequences) if model.kernels.captures_graphs else []
         for size in reversed(self._sizes):  # the smaller then fit in the memory of the largest
             self._decode_step(self._fill_buffers([self._padding] * size))
-        if self._sizes and min(blueprint.step_tokens, pool.max_model_len) > 1:
-            # AMD's kernels are compiled for the size of the pool, so prefill must meet it too.
-            pages = self._padding.pages * math.ceil(2 / page_size)
-            self.run([replace(self._padding, token_ids=[0, 0], pages=pages)], None)
+        if self._platform.is_accelerator:
+            self._warm_up(blueprint.max_sequences, min(blueprint.step_tokens, pool.max_model_len))
 
     def run(self, plan: list[Chunk], sampled: Tensor | None) -> Tensor:
         """Hidden states for the plan's tokens, in order. They are good until the next run.
 
         `sampled` holds the previous step's tokens, for the plan's stand-ins.
         """
-        if any(len(chunk.token_ids) > 1 for chunk in plan):
-            batch = self._fill_buffers(plan, sampled)
-            return self._model.kernels.run(partial(self._model, batch, self._cache))
+        if any(len(chunk.token_ids) > 1 for chunk in plan) or self._defeats_graphs(plan):
+            return self._run_once(self._fill_buffers(plan, sampled))
         size = self._sizes[bisect_left(self._sizes, len(plan))] if self._sizes else len(plan)
         batch = self._fill_buffers(plan + [self._padding] * (size - len(plan)), sampled)
         return self._decode_step(batch)()[: len(plan)]
 
+    def _warm_up(self, max_sequences: int, longest_chunk: int) -> None:
+        """Meet each form of attention on this pool, for whose size AMD's kernels are compiled."""
+        crowd = self._fill_buffers([self._padding] * max_sequences)
+        for skew in (1, max_sequences):
+            self._run_once(replace(crowd, skew=skew))
+        if longest_chunk > 1:
+            pages = self._padding.pages * math.ceil(2 / self._page_size)
+            self.run([replace(self._padding, token_ids=[0, 0], pages=pages)], None)
+        self.run([self._padding], None)
+
+    def _defeats_graphs(self, plan: list[Chunk]) -> bool:
+        """A graph shares out attention evenly, and would leave all waiting on one long context."""
+        is_long = max(chunk.end for chunk in plan) > _LONG_CONTEXT_TOKENS
+        return bool(self._sizes) and is_long and _skew(plan) > _MOST_SKEW
+
+    def _run_once(self, batch: Batch) -> Tensor:
+        return self._model.kernels.run(partial(self._model, batch, self._cache))
+
     def _decode_step(self, batch: Batch) -> Callable[[], Tensor]:
         if batch.decodes not in self._decode_steps:
-            step = partial(self._model, batch, self._cache)
+            step = partial(self._model, replace(batch, skew=1), self._cache)
             self._decode_steps[batch.decodes] = self._model.kernels.record(step)
         return self._decode_steps[batch.decodes]
 
@@ -93,10 +110,16 @@ class Runner:
         starts.copy_(upload(self._platform, query_starts))
         page_table[:, : pages.shape[1]].copy_(upload(self._platform, pages))
         decodes = next((i for i, chunk in enumerate(plan) if len(chunk.token_ids) > 1), len(plan))
-        batch = Batch(per_token[0], per_token[1], per_token[2], starts, page_table, decodes)
+        layout = (starts, page_table, decodes, _skew(plan[:decodes]))
+        batch = Batch(per_token[0], per_token[1], per_token[2], *layout)
         if sampled is not None and min(token_ids) < 0:
             _replace_stand_ins(batch.token_ids, sampled)
         return batch
+
+
+def _skew(chunks: list[Chunk]) -> float:
+    ends = [chunk.end for chunk in chunks] or [1]
+    return max(ends) * len(ends) / sum(ends)
 
 
 def _replace_stand_ins(token_ids: Tensor, sampled: Tensor) -> None:

@@ -24,6 +24,7 @@ class Batch:
     query_starts: Tensor  # [sequences + 1]: each sequence's first token, then the total
     page_table: Tensor  # [sequences, pages]; a row's unused tail is never read
     decodes: int = 0  # this many of the first sequences are known to have one token each
+    skew: float = 1  # their longest context over their mean, for sharing out the work
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class SamplingRow(NamedTuple):
 class Kernels(ABC):
     """Activations are contiguous tensors of `dtype`, with one row for each token.
 
-    Whatever `dtype` is, sums, norm weights, the residual stream and logits are fp32.
+    Whatever `dtype` is, norm weights, the residual stream and logits are fp32.
     """
 
     name: str

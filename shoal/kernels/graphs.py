@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,12 @@ class GraphRecorder:
         self._module = platform.module
         self._graphs = weakref.WeakSet[Any]()
 
+    @cached_property
+    def _stream(self) -> Any:
+        # Not torch's shared one: ending a graph frees its stream's cuBLAS workspace, which another
+        # engine's graphs would still be using.
+        return self._module.Stream()
+
     @staticmethod
     def is_supported(platform: Platform) -> bool:
         return hasattr(platform.module, "CUDAGraph")
@@ -25,7 +32,7 @@ class GraphRecorder:
         # A pool can't be named again once its last graph has gone, so ask one that is alive.
         pool = next((graph.pool() for graph in self._graphs), None)
         graph = self._module.CUDAGraph()
-        with self._module.graph(graph, pool=pool, capture_error_mode="thread_local"):
+        with self._module.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
             result = step()
         self._graphs.add(graph)
 

@@ -52,12 +52,13 @@ def check_kernels(kernels: Kernels, dtype: torch.dtype, sizes: Sizes) -> Iterato
     checks: dict[str, tuple[Callable[[_Scene], Tensor], float]] = {
         "embed": (_Scene.embed, 0),
         "linear": (_Scene.linear, narrow),
-        "logits": (_Scene.logits, narrow),
+        "logits": (_Scene.logits, narrow if kernels.name == "reference" else 1e-4),
         "add_rms_norm": (_Scene.add_rms_norm, narrow),
         "swiglu": (_Scene.swiglu, narrow),
         "rope_and_store": (_Scene.rope_and_store, through_cache),
         "attention": (_Scene.attention, through_cache),
         "attention, window": (partial(_Scene.attention, window=sizes.context // 3), through_cache),
+        "attention, crowd": (_Scene.attention_in_a_crowd, through_cache),
         "log_softmax": (_Scene.log_softmax, wide),
         "top_k": (_Scene.top_k, 0),
         "penalise": (_Scene.penalise, wide),
@@ -133,6 +134,19 @@ class _Scene:
         ]
         return torch.cat(self._attend(steps, window))
 
+    def attention_in_a_crowd(self) -> Tensor:
+        """Ragged contexts, in batches that a GPU shares out in two other ways."""
+        count, context = min(self.sizes.rows, 40), self.sizes.context
+        ends = [2 + (context - 2) * index**3 // count**3 for index in range(count)]
+        pages, store = self._cache(count)
+        store({index: range(end - 1) for index, end in enumerate(ends)}, None)
+        results = []
+        for step in (1, 2):
+            spans = {index: range(ends[index] - 1, ends[index]) for index in range(0, count, step)}
+            queries, batch = store(spans, None)
+            results.append(self.kernels.attention(queries, pages, self._pattern(None), batch))
+        return torch.cat(results)
+
     def attention_batchings(self) -> list[Tensor]:
         """The last token by prefill, by a chunk, by decode alone, and by decode in a crowd."""
         end, state = self.sizes.context, self.generator.get_state()
@@ -189,10 +203,13 @@ class _Scene:
         self.kernels.write_weight(weight, 0, values.to(self.dtype).to(self.kernels.device))
         return weight
 
-    def _attend(self, steps: list[Spans], window: int | None) -> list[Tensor]:
-        sizes, results = self.sizes, []
+    def _pattern(self, window: int | None) -> AttentionPattern:
+        sizes = self.sizes
         kv_head_of = [head * sizes.kv_heads // sizes.heads for head in range(sizes.heads)]
-        pattern = AttentionPattern.of(kv_head_of, sizes.head_dim**-0.5, self.kernels.device, window)
+        return AttentionPattern.of(kv_head_of, sizes.head_dim**-0.5, self.kernels.device, window)
+
+    def _attend(self, steps: list[Spans], window: int | None) -> list[Tensor]:
+        pattern, results = self._pattern(window), []
         pages, store = self._cache(sequences=max(max(spans) for spans in steps) + 1)
         for spans in steps:
             queries, batch = store(spans, None)

@@ -24,12 +24,8 @@ from triton.backends.compiler import GPUTarget
 from shoal import LLM, SamplingParams
 from shoal.kernels import AttentionPattern, Batch, HeadNorm, platforms
 from tests.gpu.plugin import imitation
+from tests.gpu.targets import SHARED_BYTES, TARGETS
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
 LLAMA_8B_TWO_LAYERS = {
     "model_type": "llama",
     "vocab_size": 128_256,
@@ -85,6 +81,7 @@ def serve_traffic(llm):
         [1],
         [16],
         [5000],
+        [9000] + [2] * 40,
         [3, 129, 64],
         *([draw.randint(1, 50)] * n for n in (17, 70, 260)),
     ):
@@ -139,7 +136,7 @@ def describe(binary):
 
 def main(target, folder):
     driver = SimpleNamespace(
-        get_current_target=lambda: TARGETS[target],
+        get_current_target=lambda: GPUTarget(*TARGETS[target]),
         get_current_device=lambda: 0,
         get_current_stream=lambda _: 0,
     )
@@ -147,7 +144,7 @@ def main(target, folder):
     triton.JITFunction.run = compile_only
     name = "amd" if target.startswith("gfx") else "nvidia"
     hollow = replace(imitation.PLATFORM, name=name, device_type="meta")
-    imitation.total_bytes = 80 << 30
+    imitation.total_bytes, imitation.shared_bytes = 80 << 30, SHARED_BYTES[target]
     (folder / "config.json").write_text(json.dumps(LLAMA_8B_TWO_LAYERS))
 
     runs = []

@@ -11,10 +11,9 @@ from pathlib import Path
 import pytest
 
 from tests.gpu.conftest import needs_triton
+from tests.gpu.targets import SHARED_BYTES
 
 ROOT = Path(__file__).parents[2]
-# The most that one block may have. sm_80's code also runs on chips with only 99 KiB.
-SHARED_BYTES = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
 
 pytestmark = [needs_triton, pytest.mark.parametrize("target", SHARED_BYTES)]
 

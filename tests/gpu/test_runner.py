@@ -84,6 +84,23 @@ def test_the_next_step_is_queued_before_the_wait(
     assert [event for event, _ in imitation.log] == expected.split()
 
 
+def test_one_long_context_among_short_ones_leaves_the_graphs(
+    tiny, padded_cpp, tiny_folder, monkeypatch
+):
+    monkeypatch.setattr("shoal.engine.runner._LONG_CONTEXT_TOKENS", 100)
+    llm, skews, run_once = padded_cpp(tiny_folder), [], Runner._run_once
+    monkeypatch.setattr(
+        Runner, "_run_once", lambda self, batch: skews.append(batch.skew) or run_once(self, batch)
+    )
+    requests = (
+        [random_tokens(150), *([token] for token in range(9))],
+        SamplingParams(max_tokens=3, seed=1, ignore_eos=True),
+    )
+    results = llm.generate(*requests)
+    assert skews == [1, 1510 / 169, 1520 / 179]
+    assert bits(results) == bits(tiny.generate(*requests))
+
+
 def test_a_request_that_ends_with_a_step_in_flight_harms_no_other(tiny, padded_cpp, tiny_folder):
     engine = padded_cpp(tiny_folder, **SMALL)._engine
     prompt = random_tokens(9)

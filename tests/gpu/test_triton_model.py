@@ -43,7 +43,7 @@ def test_prefill_and_decode_match_transformers(tmp_path, exact, traits):
 def test_each_kernel_in_sixteen_bits_and_past_two_billion_elements(dtype):
     sizes = Sizes(rows=3, context=40, has_far_pages=True)  # the pool is mapped, not touched
     findings = list(check_kernels(interpreted(dtype), dtype, sizes))
-    assert len(findings) == 15
+    assert len(findings) == 16
     assert [finding for finding in findings if finding.verdict != "ok"] == []
 
 
@@ -65,6 +65,4 @@ def test_without_the_interpreter_a_cpu_is_refused(tiny_folder):
     command = [sys.executable, "-m", "shoal", "generate", tiny_folder, "x", "--kernels", "triton"]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     finished = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert finished.stderr.endswith(
-        "needs its interpreter: start Python with TRITON_INTERPRET=1\n"
-    )
+    assert finished.stderr.endswith("needs its interpreter: start Python with TRITON_INTERPRET=1\n")

@@ -3,9 +3,10 @@
 A row is one query head of one token. A program takes a tile of rows that share a sequence and a
 KV head, so that a group's heads share one read of the cache. Products are fp16, and sums fp32.
 
-When too few sequences decode to fill the chip, a context's splits are dealt out to several
-programs, and a second kernel merges them. When exact, every other program splits its context in
-the same places, and merges in the same order, with the same tile. So all give the same bits.
+When too few sequences decode to fill the chip, or one is far longer than the rest, a context's
+splits are dealt out to several programs, and a second kernel merges them. When exact, every other
+program splits in the same places, and merges in the same order, with the same tile. So all give
+the same bits.
 """
 
 import math
@@ -49,6 +50,8 @@ def attention(
     def launch(
         tiles: int, rows: int, lanes: int, is_decode: bool, parts: tuple[Tensor | None, ...]
     ) -> None:
+        # Page ids take half the stages, so to fetch a block while using another takes five.
+        stages = 5 if rows == 16 or chip.shared_bytes >= 160 << 10 else 3
         _attend[tiles, kv_heads, lanes](
             *(queries, pages.keys, pages.values, pattern.kv_head_of, batch.positions),
             *(batch.query_starts, batch.page_table, out, *parts),
@@ -63,15 +66,14 @@ def attention(
             IS_DECODE=is_decode,
             SPLITS=exact or lanes > 1,
             enable_fp_fusion=not exact,
-            # Page ids take half the stages, so two blocks in flight need five.
-            **chip.options(warps=8 if rows == 128 else 4, stages=5 if rows == 16 else 3),
+            **chip.options(warps=8 if rows == 128 else 4, stages=stages),
         )
 
     if decodes:
         rows = 64 if exact or group > 16 else 16
         tiles = decodes * triton.cdiv(group, rows)
-        wanted = _PROGRAMS_PER_MULTIPROCESSOR * chip.multiprocessors
-        lanes = min(triton.cdiv(wanted, tiles * kv_heads), max_splits)
+        wanted = _PROGRAMS_PER_MULTIPROCESSOR * chip.multiprocessors * batch.skew
+        lanes = min(math.ceil(wanted / (tiles * kv_heads)), max_splits)
         if lanes == 1:
             launch(tiles, rows, lanes, True, (None, None))
         else:

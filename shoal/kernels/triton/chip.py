@@ -30,6 +30,7 @@ class Chip:
     backend: str  # Triton's name for it, such as "cuda" or "hip"
     arch: str
     multiprocessors: int
+    shared_bytes: int = 0  # the most that one program may have
 
     @classmethod
     def of(cls, platform: Platform) -> Self:
@@ -44,9 +45,8 @@ class Chip:
         except Exception as error:  # it has no back end for the device, or finds no C compiler
             raise ShoalError(f"Triton can't start on this device: {first_line(error)}") from None
         properties = platform.module.get_device_properties(platform.module.current_device())
-        return cls(
-            target.backend, str(target.arch), getattr(properties, "multi_processor_count", 1)
-        )
+        sizes = ("multi_processor_count", "shared_memory_per_block_optin")
+        return cls(target.backend, str(target.arch), *(getattr(properties, n, 1) for n in sizes))
 
     @property
     def is_interpreter(self) -> bool:

@@ -28,6 +28,7 @@ PLATFORM = Platform(
 torch.imitation = sys.modules[__name__]
 
 total_bytes = 1 << 30
+shared_bytes = 99 << 10
 graph_bytes = 20 << 20  # what the driver keeps for each
 log = []  # of (what happened, on which stream)
 _graphs = weakref.WeakSet()
@@ -47,7 +48,9 @@ def current_device():
 
 
 def get_device_properties(_):
-    return SimpleNamespace(name="Imitation", multi_processor_count=132)
+    return SimpleNamespace(
+        name="Imitation", multi_processor_count=132, shared_memory_per_block_optin=shared_bytes
+    )
 
 
 def synchronize():
@@ -139,7 +142,7 @@ class _Capture(TorchDispatchMode):
 
 
 @contextmanager
-def graph(target, pool, capture_error_mode):
+def graph(target, pool, stream, capture_error_mode):
     from triton.runtime.jit import KernelInterface
 
     assert pool is None or pool in map(id, _graphs), "that pool has gone"
