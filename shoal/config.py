@@ -37,7 +37,7 @@ _ONLY_VALUES = {
 
 
 class EngineConfig(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     model: str = Field(min_length=1, description="A Hugging Face name or a folder.")
     tp: PositiveInt = Field(1, description="Tensor-parallel ranks. Only 1 so far.")
@@ -104,7 +104,8 @@ class EngineConfig(BaseModel):
     @field_validator("dtype", mode="before")
     @classmethod
     def _accept_short_names(cls, dtype: object) -> object:
-        return _DTYPE_ALIASES.get(dtype, dtype) if isinstance(dtype, str) else dtype
+        name = str(dtype).removeprefix("torch.")
+        return _DTYPE_ALIASES.get(name, name)
 
     @field_validator(*_ONLY_VALUES)
     @classmethod
@@ -141,8 +142,10 @@ class ServeConfig(EngineConfig):
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
+    """Values stay text, as flags do: YAML would make 012345 a number. A blank is unset."""
     try:
-        options = yaml.safe_load(path.read_bytes())  # as bytes, so that a BOM picks the encoding
+        # As bytes, so that a BOM picks the encoding.
+        document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     except OSError as error:
         raise ShoalError(f"can't read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
@@ -150,9 +153,17 @@ def read_config_file(path: Path) -> dict[str, Any]:
         raise ShoalError(f"{path}{line}: not valid YAML: {error.problem}") from None
     except yaml.YAMLError as error:
         raise ShoalError(f"{path} is not UTF-8 or UTF-16 text: {first_line(error)}") from None
-    if not isinstance(options, dict | None):
+    if not isinstance(document, yaml.MappingNode | None):
         raise ShoalError(f"{path} must hold 'option: value' lines")
-    return {_canonical(key): value for key, value in (options or {}).items()}
+    options = {}
+    for key, value in document.value if document else []:
+        name, where = _canonical(key.value), f"{path}, line {key.start_mark.line + 1}"
+        if name in options:
+            raise ShoalError(f"{where}: {name} is set twice")
+        if not isinstance(value, yaml.ScalarNode):
+            raise ShoalError(f"{where}: {name} takes a single value")
+        options[name] = None if value.tag.endswith(":null") else value.value
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _canonical(key: object) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self, SupportsIndex, cast, overload
@@ -67,6 +67,8 @@ class LLM:
         params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[Result]:
         """Reply to a conversation, or to each in a list of them."""
+        if not isinstance(messages, list | tuple):
+            raise RequestError("messages", "must be a list of messages, or a list of such lists")
         is_batch = messages and not isinstance(messages[0], Mapping | str)
         conversations = cast(Sequence[Conversation], messages if is_batch else [messages])
         return self._complete([self._frontend.encode_chat(c) for c in conversations], params)
@@ -113,6 +115,8 @@ class LLM:
     ) -> list[Result]:
         if not isinstance(params, Sequence):
             params = [params or SamplingParams()] * len(prompts)
+        if not all(isinstance(each, SamplingParams) for each in params):
+            raise RequestError("params", "must be a SamplingParams, or a list of them")
         if len(params) != len(prompts):
             raise RequestError("params", f"got {len(params)} for {len(prompts)} prompts")
         pairs = zip(prompts, params, strict=True)
@@ -152,8 +156,8 @@ class LLM:
 
 
 def _is_one_prompt(prompts: Any) -> bool:
-    if isinstance(prompts, str):
-        return True
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Sized):
+        return True  # if it isn't text, the frontend refuses it
     # A tensor's rows have __index__ too, hence the check of their rank.
     first = prompts[0] if len(prompts) else None
     return isinstance(first, SupportsIndex) and not getattr(first, "ndim", 0)

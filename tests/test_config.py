@@ -32,17 +32,37 @@ def test_bad_options(options, message):
 def test_files_as_editors_save_them(tmp_path, encoding):
     path = tmp_path / "shoal.yaml"
     path.write_text("model: café\n\nmax-num-seqs: 3\n", encoding=encoding, newline="\r\n")
-    assert read_config_file(path) == {"model": "café", "max_num_seqs": 3}
+    assert read_config_file(path) == {"model": "café", "max_num_seqs": "3"}
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"a: 1\n\tb: 2\n", "line 2"), (b"- tp\n", "option: value"), (b"a: caf\xe9 x\n", "not UTF-8")],
+    [
+        (b"a: 1\n\tb: 2\n", "line 2"),
+        (b"- tp\n", "option: value"),
+        (b"tp: 1\ntp: 1", "line 2: tp is set twice"),
+        (b"tp: [1]", "single value"),
+        (b"a: caf\xe9 x\n", "not UTF-8"),
+    ],
 )
 def test_bad_files(tmp_path, content, message):
     (tmp_path / "shoal.yaml").write_bytes(content)
     with pytest.raises(ShoalError, match=message):
         read_config_file(tmp_path / "shoal.yaml")
+
+
+def test_text_stays_as_typed_and_a_blank_is_unset(tmp_path):
+    path = tmp_path / "shoal.yaml"
+    path.write_text("model: 3.10\napi_key: 012345\nexact: yes\nport: 08001\nserved_model_name:\n")
+    options = read_config_file(path)
+    assert "served_model_name" not in options  # so it overrides nothing, such as SHOAL_API_KEY
+    config = ServeConfig.parse(options)
+    assert (config.model, config.api_key, config.exact, config.port) == (
+        "3.10",
+        "012345",
+        True,
+        8001,
+    )
 
 
 def test_the_shipped_config_is_valid():

@@ -104,3 +104,13 @@ def test_runs_without_ray(tiny_folder):
         "print(LLM(sys.argv[1]).logits([1, 2]).shape[0])"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tiny_folder]) == b"2\n"
+
+
+def test_arguments_of_the_wrong_kind_are_named(tiny):
+    for field, call in {
+        "messages": lambda: tiny.chat({"role": "user", "content": "Hi"}),
+        "params": lambda: tiny.generate([5], {"max_tokens": 2}),
+        "prompt": lambda: tiny.generate(None),
+    }.items():
+        with pytest.raises(RequestError, match=f"^{field}: must be"):
+            call()

@@ -15,6 +15,7 @@ app = typer.Typer(
     help="Serve large language models on Ray.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # its tables cut off long flags
     pretty_exceptions_enable=False,
 )
 for command in (serve, generate, chat, bench, doctor):

@@ -10,6 +10,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from shoal.config import ALIASES, EngineConfig, ServeConfig, read_config_file
+from shoal.errors import ShoalError
 
 Command = Callable[..., None]
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")]
@@ -42,6 +43,12 @@ def with_options(config: type[EngineConfig]) -> Callable[[Command], Command]:
     return decorate
 
 
+def named_model(model: str | None, options: dict[str, Any]) -> str:
+    if not (name := model or options.get("model")):
+        raise ShoalError("name a model, as an argument or in the --config file")
+    return str(name)
+
+
 def engine_options(options: dict[str, Any]) -> dict[str, Any]:
     """Without the model and the server's own keys, so that a server's config file works too."""
     unused = ServeConfig.model_fields.keys() - EngineConfig.model_fields.keys() | {"model"}
@@ -57,7 +64,6 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
         help=field.description,
         metavar=None if is_switch else _placeholder(field.annotation),
         show_default=False if field.default is None or is_switch else str(field.default),
-        rich_help_panel="Engine" if name in EngineConfig.model_fields else "Server",
     )
     # Values stay text, for the config model to convert: errors then read the same everywhere.
     return _parameter(name, bool if is_switch else str, option)

@@ -1,18 +1,16 @@
 import os
 from typing import Any
 
-from shoal.cli.options import OptionalModelArgument, with_options
+from shoal.cli.options import OptionalModelArgument, named_model, with_options
 from shoal.config import ServeConfig
-from shoal.errors import ShoalError
 
 
 @with_options(ServeConfig)
 def serve(model: OptionalModelArgument = None, *, options: dict[str, Any]) -> None:
     """Serve a model behind an OpenAI-compatible endpoint, until Ctrl-C."""
     options = {"api_key": os.environ.get("SHOAL_API_KEY") or None} | options
-    if not (model := model or options.get("model")):
-        raise ShoalError("name a model, as an argument or in the --config file")
-    config = ServeConfig.parse(options | {"model": model})
+    config = ServeConfig.parse(options | {"model": named_model(model, options)})
+    print(f"Starting {config.public_name}...", flush=True)
 
     from shoal.cluster.server import run_server
 

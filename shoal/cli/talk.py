@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shoal.cli.options import ModelArgument, engine_options, with_options
+from shoal.cli.options import (
+    ModelArgument,
+    OptionalModelArgument,
+    engine_options,
+    named_model,
+    with_options,
+)
 from shoal.config import EngineConfig
 from shoal.engine.params import SamplingParams
 from shoal.errors import RequestError
@@ -50,7 +56,7 @@ def generate(
 
 @with_options(EngineConfig)
 def chat(
-    model: ModelArgument,
+    model: OptionalModelArgument = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
@@ -82,10 +88,10 @@ def chat(
                 history = [*asked, {"role": "assistant", "content": reply}]
 
 
-def _load(model: str, options: dict[str, Any]) -> "LLM":
+def _load(model: str | None, options: dict[str, Any]) -> "LLM":
     from shoal.llm import LLM
 
-    return LLM(model, **engine_options(options))
+    return LLM(named_model(model, options), **engine_options(options))
 
 
 def _lines() -> Iterator[str]:

@@ -19,7 +19,8 @@ def find_model(model: str, *, weights: bool = True) -> Path:
     if path.is_dir():
         return path.absolute()
     if path.exists():
-        raise ShoalError(f"{model} is a file; give the folder that holds config.json")
+        hint = "pass it with --config" if path.suffix in (".yaml", ".yml") else "give its folder"
+        raise ShoalError(f"{model} is a file, not a model's folder: {hint}")
     try:
         return _cached(model) or _download(model, weights)
     except errors.HFValidationError:

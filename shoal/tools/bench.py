@@ -127,6 +127,8 @@ def measure(
 
     Without a seed the prompts are new, so that an earlier run's cache can't flatter this one.
     """
+    if not url.startswith(("http://", "https://")):
+        raise ShoalError(f"the URL {url!r} must begin with http:// or https://")
     base = f"{url.rstrip('/').removesuffix('/v1')}/v1"
     try:
         return asyncio.run(
