@@ -41,7 +41,7 @@ def test_it_runs_to_its_end(gpu_check):
 
 
 def test_it_goes_on_past_a_crash(gpu_check):
-    sabotage = "if 'kernels bf16' in sys.argv: os._exit(9)"
+    sabotage = "if sys.argv[-3:-1] == ['--section', 'kernels bf16']: os._exit(9)"
     finished = gpu_check("--only", "kernels bf16", sabotage=sabotage)
     crashed, *others = finished.stdout.splitlines()
     assert finished.returncode == 1
