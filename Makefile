@@ -13,7 +13,7 @@ serve: $(INSTALLED)
 	$(BIN)/shoal serve "$(MODEL)" $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

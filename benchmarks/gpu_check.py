@@ -25,8 +25,9 @@ STAGES = [
     (["machine"], 70),
     (["kernels bf16", "kernels bf16 exact", "kernels fp16 exact", "kernels fp32 exact"], 175),
     (["accuracy", "replay"], 250),
-    (["speed"], 330),
-    (["speed exact"], 405),
+    (["speed"], 310),
+    (["speed exact"], 360),
+    (["speed int4"], 415),
     (["speed transformers"], 465),
 ]
 

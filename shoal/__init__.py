@@ -8,11 +8,17 @@ from shoal.errors import RequestError, ShoalError
 if TYPE_CHECKING:
     from shoal.engine.params import SamplingParams
     from shoal.llm import LLM, Result
+    from shoal.models.hooks import log_statistics
 
-__all__ = ["LLM", "RequestError", "Result", "SamplingParams", "ShoalError"]
+__all__ = ["LLM", "RequestError", "Result", "SamplingParams", "ShoalError", "log_statistics"]
 
 # Imported on first use, so that `shoal --help` and `shoal bench --url` don't wait for torch.
-_HOMES = {"LLM": "shoal.llm", "Result": "shoal.llm", "SamplingParams": "shoal.engine.params"}
+_HOMES = {
+    "LLM": "shoal.llm",
+    "Result": "shoal.llm",
+    "SamplingParams": "shoal.engine.params",
+    "log_statistics": "shoal.models.hooks",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -31,8 +31,6 @@ _DTYPE_ALIASES = {
 _ONLY_VALUES = {
     "tp": (1,),
     "ep": (0, 1),
-    "quantization": (None,),
-    "kv_cache": ("paged",),
 }
 
 
@@ -49,11 +47,11 @@ class EngineConfig(BaseModel):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto", description="How weights are held. 'auto' keeps the checkpoint's type."
     )
-    quantization: Literal["int8", "int4", "fp8"] | None = Field(
-        None, description="Quantise weights at load. Not available yet."
+    quantization: Literal["int8", "int4", "fp8", "w8a8"] | None = Field(
+        None, description="Round the weights at load: int8, int4, fp8 or w8a8."
     )
     kv_cache: Literal["paged", "static"] = Field(
-        "paged", description="The cache strategy. Only 'paged' so far."
+        "paged", description="The cache strategy: paged or static."
     )
     kv_cache_tokens: PositiveInt | None = Field(
         None, description="The KV pool's size. By default, set from the free memory."
@@ -77,6 +75,9 @@ class EngineConfig(BaseModel):
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         "auto", description="'dummy' makes up random weights, for timing."
+    )
+    trust_remote_code: bool = Field(
+        False, description="Run the tokenizer code that the model brings."
     )
     threads: Annotated[int, Field(ge=1, le=1024)] | None = Field(
         None, description="Threads for the C++ kernels. By default, one for each usable core."

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Generator, Iterator, Mapping, Sequence, Sized
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self, SupportsIndex, cast, overload
@@ -18,6 +18,7 @@ from shoal.engine.messages import FinishReason, Stats, TokenLogprob
 from shoal.engine.params import SamplingParams
 from shoal.engine.tokenizer import Tokenizer
 from shoal.errors import RequestError, ShoalError
+from shoal.models.hooks import Hooks
 from shoal.terminal import progress_bar
 
 Conversation = Sequence[Message]
@@ -45,7 +46,8 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self.config = EngineConfig.parse(options | {"model": os.fspath(model)})
         blueprint = Blueprint.draw(self.config)
-        tokenizer = Tokenizer.load(blueprint.folder)
+        self.folder, self.model_config = blueprint.folder, blueprint.model
+        tokenizer = Tokenizer.load(blueprint.folder, self.config.trust_remote_code)
         with progress_bar("Loading weights") as progress:
             engine = Engine(blueprint, progress)
         self._engine: Engine | None = engine
@@ -96,6 +98,17 @@ class LLM:
         with self._idle_engine() as engine:
             results = [engine.logits(tokens) for tokens in encoded]
         return results[0] if _is_one_prompt(prompts) else results
+
+    @property
+    def hooks(self) -> Hooks:
+        return self._open_engine().hooks
+
+    def encode(self, text: str) -> list[int]:
+        return self._frontend.encode(text)
+
+    def reset_cache(self) -> None:
+        with self._idle_engine() as engine:
+            engine.reset_cache()
 
     def stats(self) -> Stats:
         return self._open_engine().stats()
@@ -156,7 +169,7 @@ class LLM:
 
 
 def _is_one_prompt(prompts: Any) -> bool:
-    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Sized):
+    if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__len__"):
         return True  # if it isn't text, the frontend refuses it
     # A tensor's rows have __index__ too, hence the check of their rank.
     first = prompts[0] if len(prompts) else None

@@ -1,3 +1,4 @@
+import importlib
 import shutil
 
 import pytest
@@ -5,10 +6,18 @@ from hypothesis import settings
 
 from shoal import LLM
 from shoal.models.hub import find_model
+from tests.gpu.conftest import PLUGIN
 from tests.tiny import SMOLLM, write_llama
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A folder's tests share servers, builds and models, so one worker takes them all."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
 
 
 @pytest.fixture(scope="session")
@@ -37,3 +46,12 @@ def tiny_copy(tiny_folder, tmp_path):
 def tiny(tiny_folder):
     with LLM(tiny_folder, kernels="cpu") as llm:
         yield llm
+
+
+@pytest.fixture
+def imitation(monkeypatch):
+    """The plug-in, installed. While it is, `device="auto"` means its device."""
+    monkeypatch.syspath_prepend(PLUGIN)
+    module = importlib.import_module("imitation")
+    module.reset()
+    return module

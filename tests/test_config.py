@@ -20,7 +20,7 @@ def test_other_spellings():
         ({"max_modle_len": 5}, "did you mean 'max_model_len'"),
         ({"port": 70_000}, "option port: .*65535"),
         ({"tp": 2}, "option tp: 2 is not supported"),
-        ({"quantization": "int8"}, "option quantization: 'int8' is not supported"),
+        ({"quantization": "int3"}, "option quantization: .*'int8', 'int4'"),
     ],
 )
 def test_bad_options(options, message):

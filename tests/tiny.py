@@ -1,34 +1,58 @@
 """Small random checkpoints, written by transformers."""
 
+import copy
 import json
 import shutil
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 211
 
 
-def write_llama(folder, dtype=torch.float32, shard_size="1GB", **overrides):
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 60,
+    "intermediate_size": 107,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.12,
+}
+
+
+def random_model(model_type, **overrides):
     """No size is a multiple of a tile, and no norm or bias is trivial."""
-    sizes = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 60,
-        "intermediate_size": 107,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 256,
-        "initializer_range": 0.12,
-    }
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**sizes | overrides))
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
-            parameter.data += torch.randn_like(parameter) * 0.2
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(tokens | SIZES | overrides))
+    model = AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 1 or name.endswith("gate.weight"):
+            tensor += torch.randn_like(tensor) * 0.2
+    return model
+
+
+def write_llama(folder, dtype=torch.float32, shard_size="1GB", **overrides):
+    random_model("llama", **overrides).to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
+
+
+def write_pickles(folder, layout):
+    """Replace the folder's safetensors file with what `torch.save` writes."""
+    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    shards = 2 if layout == "sharded" else 1
+    files = [f"pytorch_model{f'-{n}' * (shards > 1)}.bin" for n in range(shards)]
+    file_of = {name: files[index % shards] for index, name in enumerate(tensors)}
+    for file in files:
+        own = {name: tensors[name] for name in tensors if file_of[name] == file}
+        torch.save(own, folder / file, _use_new_zipfile_serialization=layout != "old")
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": file_of}))
 
 
 def copy_tokenizer(source, folder):
@@ -40,8 +64,16 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def reference_logits(folder, tokens):
-    model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def load_reference(folder):
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
+
+
+def reference_logits(model, tokens):
+    """From a transformers model, or its folder."""
+    if not isinstance(model, torch.nn.Module):
+        model = load_reference(model)
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0]
 

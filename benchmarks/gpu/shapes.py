@@ -5,7 +5,7 @@ from typing import Any
 
 from shoal.config import EngineConfig
 from shoal.kernels.platforms import Platform, choose_platform
-from shoal.tools.kernel_checks import Sizes
+from shoal.tools.kernel_scene import Sizes
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ LLAMA_8B = Shape(
         "intermediate_size": 3584,
         "vocab_size": 32_000,
     },
-    kernel_sizes=Sizes(4096, 14_336, 32, 8, 128, 128_256, 150, 700, has_far_pages=True),
+    kernel_sizes=Sizes(4096, 14_336, 32, 8, 128, 128_256, 150, 700, 512, has_far_pages=True),
     batches=(1, 32, 256),
     context_tokens=512,
     decode_steps=32,

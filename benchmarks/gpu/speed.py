@@ -30,11 +30,15 @@ def measure(setup: Setup, variant: str = "") -> Iterator[Finding]:
     rate = arithmetic_rate(
         platform, torch.bfloat16 if platform.device_type != "cpu" else torch.float32
     )
-    subject = Transformers(setup) if variant == "transformers" else Shoal(setup, bool(variant))
+    subject = Transformers(setup) if variant == "transformers" else Shoal(setup, variant)
 
     def decode(batch: int) -> tuple[Verdict, str]:
         seconds, cached_tokens = subject.decode_step(batch)
-        share = _decode_bytes(shape, cached_tokens) / seconds / bandwidth
+        share = (
+            _decode_bytes(shape, cached_tokens, 5 if variant == "int4" else 16)
+            / seconds
+            / bandwidth
+        )
         speed = f"{seconds * 1000:8.2f} ms a step, {batch / seconds:7,.0f} tokens/s"
         return "", f"{speed}, {share:.0%} of memory bandwidth"
 
@@ -52,11 +56,16 @@ def measure(setup: Setup, variant: str = "") -> Iterator[Finding]:
 class Shoal:
     """The whole engine, scheduler and sampler included, with greedy requests."""
 
-    def __init__(self, setup: Setup, exact: bool) -> None:
-        self.name, self._shape = "Shoal, exact" if exact else "Shoal", setup.shape
+    def __init__(self, setup: Setup, variant: str) -> None:
+        self.name, self._shape = f"Shoal {variant}".strip(), setup.shape
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(setup.shape.model))
-            config = setup.config(folder, load_format="dummy", exact=exact)
+            config = setup.config(
+                folder,
+                load_format="dummy",
+                exact=variant == "exact",
+                quantization="int4" if variant == "int4" else None,
+            )
             self._engine = Engine(Blueprint.draw(config))
 
     def decode_step(self, batch: int) -> tuple[float, float]:
@@ -141,12 +150,12 @@ def _layer_weights(shape: Shape) -> int:
     return model["num_hidden_layers"] * model["hidden_size"] * width
 
 
-def _decode_bytes(shape: Shape, cached_tokens: float) -> float:
+def _decode_bytes(shape: Shape, cached_tokens: float, weight_bits: int) -> float:
     """What a step must read: the layers, the head and the cache, but not the embedding."""
     model = shape.model
     per_token = 2 * model["num_hidden_layers"] * model["num_key_value_heads"] * model["head_dim"]
     head = model["vocab_size"] * model["hidden_size"]
-    return 2 * (_layer_weights(shape) + head + cached_tokens * per_token)
+    return _layer_weights(shape) * weight_bits / 8 + 2 * (head + cached_tokens * per_token)
 
 
 def _prefill_operations(shape: Shape) -> int:

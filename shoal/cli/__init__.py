@@ -6,6 +6,8 @@ import sys
 import typer
 
 from shoal.cli.bench import bench
+from shoal.cli.compare import compare
+from shoal.cli.convert import convert
 from shoal.cli.doctor import doctor
 from shoal.cli.serve import serve
 from shoal.cli.talk import chat, generate
@@ -18,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # its tables cut off long flags
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, chat, bench, doctor):
+for command in (serve, generate, chat, bench, convert, compare, doctor):
     app.command()(command)
 
 

@@ -10,13 +10,15 @@ import torch
 from shoal.config import EngineConfig
 from shoal.errors import ShoalError
 from shoal.kernels import Kernels, choose_kernels
-from shoal.kernels.platforms import CPU, Platform, choose_platform
-from shoal.kernels.reference import ReferenceKernels
+from shoal.kernels.platforms import Platform, choose_platform
+from shoal.models.builder import LayerBuilder, Source
 from shoal.models.checkpoint import Checkpoint, Progress
 from shoal.models.config import ModelConfig
 from shoal.models.decoder import Decoder
+from shoal.models.families import Architecture
 from shoal.models.hub import find_model
-from shoal.models.layers import LayerBuilder
+from shoal.models.outline import Outline
+from shoal.models.quantise import PACKINGS
 from shoal.models.random_weights import RandomWeights
 
 # (sequences, tokens) in a step. A CPU is busy at sizes that would leave an accelerator idle.
@@ -28,10 +30,10 @@ class Blueprint:
     config: EngineConfig
     platform: Platform
     folder: Path
-    model: ModelConfig
+    architecture: Architecture
     weights: Checkpoint | RandomWeights
-    dtype: torch.dtype
-    parameters: int
+    source: Source
+    outline: Outline
     max_sequences: int
     step_tokens: int
 
@@ -39,38 +41,55 @@ class Blueprint:
     def draw(cls, config: EngineConfig) -> Self:
         platform = choose_platform(config.device, config.kernels)
         folder = find_model(config.model, weights=config.has_weights)
-        model = ModelConfig.read(folder)
-        if (config.max_model_len or 0) > model.max_position_embeddings:
+        architecture = Architecture.read(folder)
+        if (config.max_model_len or 0) > architecture.config.max_positions:
             raise ShoalError(
                 f"max_model_len is {config.max_model_len}, but the model has only "
-                f"{model.max_position_embeddings} positions"
+                f"{architecture.config.max_positions} positions"
             )
+        if config.quantization and architecture.scheme:
+            raise ShoalError(f"{config.model} is already quantised: leave out quantization")
         weights = Checkpoint(folder) if config.has_weights else RandomWeights(folder)
-        dtype = weights.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
-        dry_run = LayerBuilder(ReferenceKernels(replace(CPU, device_type="meta")), dtype)
-        Decoder(model, dry_run, max_model_len=1)
-        weights.check(dry_run.slots)
+        source = _source(config, architecture, weights)
+        outline = Outline.of(architecture, source)
+        if isinstance(weights, Checkpoint):
+            weights.check(outline.slots, architecture)
 
-        parameters = sum(slot.elements for slot in dry_run.slots.values())
         sequences, tokens = _ACCELERATOR_STEP if platform.is_accelerator else _CPU_STEP
         sequences, tokens = (
             config.max_num_seqs or sequences,
             config.max_num_batched_tokens or tokens,
         )
         step = min(sequences, tokens), tokens  # each running sequence has a token in each step
-        return cls(config, platform, folder, model, weights, dtype, parameters, *step)
+        return cls(config, platform, folder, architecture, weights, source, outline, *step)
+
+    @property
+    def model(self) -> ModelConfig:
+        return self.architecture.config
 
     @cached_property
     def kernels(self) -> Kernels:
         """Choosing them may open the device."""
-        return choose_kernels(self.config, self.platform, self.dtype)
+        return choose_kernels(self.config, self.platform, self.source.dtype)
 
-    @property
+    @cached_property
     def weight_bytes(self) -> int:
-        return self.parameters * self.kernels.resident_dtype(self.dtype).itemsize
+        return self.outline.weight_bytes(self.kernels.resident_dtype(self.source.dtype))
 
     def load_model(self, max_model_len: int, progress: Progress) -> Decoder:
-        build = LayerBuilder(self.kernels, self.dtype)
-        model = Decoder(self.model, build, max_model_len)
+        build = LayerBuilder(self.kernels, self.source)
+        model = Decoder(self.architecture.family, self.model, build, max_model_len)
         self.weights.load(build.slots, self.platform, progress)
         return model
+
+
+def _source(
+    config: EngineConfig, architecture: Architecture, weights: Checkpoint | RandomWeights
+) -> Source:
+    dtype = weights.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+    packing, scheme = PACKINGS.get(str(config.quantization)), architecture.scheme
+    if isinstance(weights, Checkpoint):
+        return Source(dtype, weights.files, scheme, packing)
+    if scheme and scheme.general:  # random weights come as floats, and are rounded to match
+        packing = replace(scheme.general.packing, is_reordered=False)
+    return Source(dtype, packing=packing)

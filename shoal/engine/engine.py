@@ -16,7 +16,9 @@ from shoal.engine.runner import Runner
 from shoal.engine.sampler import Outcome, Sampler
 from shoal.engine.scheduler import Chunk, Scheduler
 from shoal.errors import ShoalError, first_line
+from shoal.kvstore.pool import POOLS
 from shoal.models.checkpoint import Progress
+from shoal.models.hooks import Hooks
 
 
 class Engine:
@@ -42,6 +44,13 @@ class Engine:
     @property
     def has_work(self) -> bool:
         return bool(self._scheduler.sequences)
+
+    @property
+    def hooks(self) -> Hooks:
+        return self._model.hooks
+
+    def reset_cache(self) -> None:
+        self._pages.withdraw_all()
 
     def stats(self) -> Stats:
         return self._scheduler.stats()
@@ -81,8 +90,9 @@ class Engine:
     def _open(self, pool: PoolSize) -> None:
         blueprint = self._blueprint
         self._runner = Runner(self._model, blueprint, pool)
+        self._pages = POOLS[blueprint.config.kv_cache](pool.pages)
         self._scheduler = Scheduler(
-            pool.pages, blueprint.config.page_size, blueprint.max_sequences, blueprint.step_tokens
+            self._pages, blueprint.config.page_size, blueprint.max_sequences, blueprint.step_tokens
         )
 
     def _rehearse(self, budget: MemoryBudget) -> PoolSize:
@@ -111,7 +121,8 @@ class Engine:
 
     @contextmanager
     def _planned(self) -> Iterator[list[Chunk]]:
-        plan = self._scheduler.plan()
+        # A hook must see every position, and may change what is cached. So none is shared.
+        plan = self._scheduler.plan(shares=not self.hooks)
         try:
             yield plan
         except BaseException:  # Ctrl-C too: the plan's pages are published, and may be unwritten

@@ -70,15 +70,17 @@ class Frontend:
             () if params.ignore_eos else self._eos_ids
         )
         seed = secrets.randbits(64) if params.seed is None else params.seed % (1 << 64)
+        origin = uuid.uuid4().hex
         requests = (
             Request(
-                uuid.uuid4().hex,
+                f"{origin}-{choice}",
                 prompt,
                 max_tokens,
                 self._sampling(params, seed, choice),
                 stop_ids,
                 params.logprobs,
                 params.prompt_logprobs,
+                origin,
             )
             for choice in range(params.n)
         )

@@ -52,10 +52,9 @@ class MemoryBudget:
     def _fit(self, working_bytes: int) -> PoolSize:
         blueprint = self._blueprint
         config, model = blueprint.config, blueprint.model
-        token_values = 2 * model.num_hidden_layers * model.num_key_value_heads * model.head_dim
-        page_bytes = config.page_size * token_values * KV_DTYPE.itemsize
+        page_bytes = config.page_size * blueprint.outline.cached_values * KV_DTYPE.itemsize
         room = (self._limit_bytes - blueprint.weight_bytes - working_bytes) // page_bytes
-        length = config.max_model_len or model.max_position_embeddings
+        length = config.max_model_len or model.max_positions
         pages = self._wanted_pages(math.ceil(length / config.page_size), room, page_bytes)
         if pages > room:
             raise self._shortage(pages * page_bytes, working_bytes)

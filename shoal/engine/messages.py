@@ -41,6 +41,7 @@ class Request:
     # For each of these, None, or how many of the likeliest tokens to list at each position.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    origin: str = ""  # the same for a prompt's n answers, which fork from one another
 
 
 @dataclass(frozen=True)

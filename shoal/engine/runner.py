@@ -49,7 +49,8 @@ class Runner:
         )
 
         self._decode_steps: dict[int, Callable[[], Tensor]] = {}  # by batch size
-        self._sizes = graph_sizes(blueprint.max_sequences) if model.kernels.captures_graphs else []
+        has_graphs = model.kernels.captures_graphs and model.can_record
+        self._sizes = graph_sizes(blueprint.max_sequences) if has_graphs else []
         for size in reversed(self._sizes):  # the smaller then fit in the memory of the largest
             self._decode_step(self._fill_buffers([self._padding] * size))
         if self._platform.is_accelerator:
@@ -60,7 +61,8 @@ class Runner:
 
         `sampled` holds the previous step's tokens, for the plan's stand-ins.
         """
-        if any(len(chunk.token_ids) > 1 for chunk in plan) or self._defeats_graphs(plan):
+        is_decode = all(len(chunk.token_ids) == 1 for chunk in plan)
+        if not is_decode or not self._model.can_record or self._defeats_graphs(plan):
             return self._run_once(self._fill_buffers(plan, sampled))
         size = self._sizes[bisect_left(self._sizes, len(plan))] if self._sizes else len(plan)
         batch = self._fill_buffers(plan + [self._padding] * (size - len(plan)), sampled)
@@ -82,7 +84,8 @@ class Runner:
         return bool(self._sizes) and is_long and _skew(plan) > _MOST_SKEW
 
     def _run_once(self, batch: Batch) -> Tensor:
-        return self._model.kernels.run(partial(self._model, batch, self._cache))
+        step = partial(self._model, batch, self._cache)
+        return self._model.kernels.run(step) if self._model.can_record else step()
 
     def _decode_step(self, batch: Batch) -> Callable[[], Tensor]:
         if batch.decodes not in self._decode_steps:

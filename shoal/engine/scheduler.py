@@ -27,6 +27,7 @@ class Sequence:
     furthest: int = 0  # the most that `computed` has been; it survives preemption
     cached_tokens: int = 0  # of the prompt, at first admission
     pages: list[int] = field(default_factory=list)
+    is_private: bool = False
     published: int = 0  # of `pages`
     hashes: list[bytes] = field(default_factory=list)
 
@@ -61,9 +62,11 @@ class Scheduler:
     That takes a pool in which any one sequence fits, at its full length.
     """
 
-    def __init__(self, pages: int, page_size: int, max_sequences: int, step_tokens: int) -> None:
+    def __init__(
+        self, pool: PagePool, page_size: int, max_sequences: int, step_tokens: int
+    ) -> None:
         self.sequences: dict[str, Sequence] = {}
-        self._pool = PagePool(pages)
+        self._pool = pool
         self._page_size = page_size
         self._max_sequences = max_sequences
         self._step_tokens = step_tokens
@@ -89,10 +92,11 @@ class Scheduler:
             for page_hash in sequence.hashes:
                 self._pool.withdraw(page_hash)
 
-    def plan(self) -> list[Chunk]:
+    def plan(self, *, shares: bool = True) -> list[Chunk]:
         """The next step. Each chunk must then be passed to `commit`, or its sequence removed.
 
-        One earlier plan may still be uncommitted, and this one may then be empty.
+        One earlier plan may still be uncommitted, and this one may then be empty. Without
+        `shares`, the step's sequences neither take pages from the cache nor ever give it any.
         A sequence is admitted only on tokens that the older ones left over. So at most one is
         part-way through its prompt, it is the youngest, and it never crowds out a decode.
         """
@@ -102,8 +106,9 @@ class Scheduler:
             if len(chunks) < len(self._running):
                 if not self._grow(self._running[len(chunks)]):
                     break
-            elif not self._admit():
+            elif not self._admit(shares):
                 break
+            self._running[len(chunks)].is_private |= not shares
             chunks.append(self._next_chunk(self._running[len(chunks)], budget))
             budget -= len(chunks[-1].token_ids)
         self._advance(chunks)
@@ -131,19 +136,23 @@ class Scheduler:
             kv_pages_total=self._pool.size,
         )
 
-    def _admit(self) -> bool:
+    def _admit(self, shares: bool) -> bool:
         """Start the oldest waiting sequence, if there are pages for all its tokens."""
         if not self._waiting or len(self._running) == self._max_sequences:
             return False
         sequence = next(iter(self._waiting))
         # A cached position yields no logits. The last one's are always needed, and for prompt
         # logprobs so are those of every position not yet scored.
-        reusable = sequence.length - 1
+        reusable = sequence.length - 1 if shares else 0
         if sequence.request.prompt_logprobs is not None:
             reusable = min(reusable, sequence.furthest)
-        extend_hashes(sequence.hashes, sequence.tokens, self._page_size)
+        self._extend_hashes(sequence)
         shared = self._pool.match(sequence.hashes[: reusable // self._page_size])
-        pages = self._pool.acquire(shared, self._pages_needed(sequence) - len(shared))
+        longest = len(sequence.request.prompt) + max(sequence.request.max_tokens - 1, 0)
+        wanted = self._pool.pages_to_hold(
+            self._pages_for(sequence.length), self._pages_for(longest)
+        )
+        pages = self._pool.fork(shared, wanted - len(shared))
         if pages is None:
             return False
         sequence.pages, sequence.published = pages, len(shared)
@@ -156,8 +165,8 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> bool:
         """Find a page for a new token by preempting the youngest. False if that was `sequence`."""
-        while missing := self._pages_needed(sequence) - len(sequence.pages):
-            if pages := self._pool.acquire([], missing):
+        while (missing := self._pages_for(sequence.length) - len(sequence.pages)) > 0:
+            if pages := self._pool.fork([], missing):
                 sequence.pages += pages
             elif self._preempt_youngest() is sequence:
                 return False
@@ -173,7 +182,7 @@ class Scheduler:
 
     def _stop_running(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
-        self._pool.release(sequence.pages)
+        self._pool.drop(sequence.pages)
         sequence.pages, sequence.computed = [], 0
 
     def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
@@ -184,8 +193,9 @@ class Scheduler:
         # Pages are published before they are computed. A layer stores all of a step's keys and
         # values before it attends, so requests that arrive together share their prefix at once.
         # A page that ends in a stand-in has no hash yet, and waits for the next step.
-        extend_hashes(sequence.hashes, sequence.tokens, self._page_size)
-        for index in range(sequence.published, min(end // self._page_size, len(sequence.hashes))):
+        self._extend_hashes(sequence)
+        whole = 0 if sequence.is_private else min(end // self._page_size, len(sequence.hashes))
+        for index in range(sequence.published, whole):
             self._pool.publish(sequence.pages[index], sequence.hashes[index])
             sequence.published += 1
 
@@ -194,7 +204,8 @@ class Scheduler:
             scored = range(max(start, sequence.furthest), min(end, len(request.prompt) - 1))
         samples = end == sequence.length and request.max_tokens > 0
         is_last = end + samples == len(request.prompt) + request.max_tokens
-        return Chunk(request.id, start, token_ids, sequence.pages, scored, samples, is_last)
+        pages = sequence.pages[: self._pages_for(sequence.length)]
+        return Chunk(request.id, start, token_ids, pages, scored, samples, is_last)
 
     def _advance(self, plan: list[Chunk]) -> None:
         sampled = 0
@@ -207,5 +218,10 @@ class Scheduler:
             if chunk.is_last:  # steps run in order, so the next one may have its pages
                 self._stop_running(sequence)
 
-    def _pages_needed(self, sequence: Sequence) -> int:
-        return math.ceil(sequence.length / self._page_size)
+    def _extend_hashes(self, sequence: Sequence) -> None:
+        request = sequence.request
+        salt = "" if self._pool.shares_between_requests else request.origin or request.id
+        extend_hashes(sequence.hashes, sequence.tokens, self._page_size, salt.encode())
+
+    def _pages_for(self, tokens: int) -> int:
+        return math.ceil(tokens / self._page_size)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from shoal.errors import RequestError, ShoalError, first_line
+from shoal.models.files import read_json
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -27,7 +28,13 @@ class Tokenizer:
         vocabulary: dict[str, int] = inner.get_vocab()
         added = inner.added_tokens_decoder
         self._added: dict[int, str] = {token: entry.content for token, entry in added.items()}
-        self._byte_level = "ByteLevel" in repr(inner.backend_tokenizer.decoder)
+        # One written in Python has no back end. Those are of SentencePiece's kind, or GPT-2's.
+        self._backend = getattr(inner, "backend_tokenizer", None)
+        self._byte_level = (
+            "ByteLevel" in repr(self._backend.decoder)
+            if self._backend
+            else hasattr(inner, "byte_decoder")
+        )
         self._bytes: dict[int, bytes] = {}
         self.size = max(vocabulary.values()) + 1
         self.longest_token = max(map(len, vocabulary))  # in characters
@@ -35,14 +42,26 @@ class Tokenizer:
         self.eos_id: int | None = inner.eos_token_id
 
     @classmethod
-    def load(cls, folder: Path) -> Self | None:
+    def load(cls, folder: Path, trust_remote_code: bool = False) -> Self | None:
         """None if the folder has no tokenizer."""
-        if not any((folder / name).exists() for name in _FILES):
+        has_code = "auto_map" in read_json(folder / "tokenizer_config.json", optional=True)
+        if not has_code and not any((folder / name).exists() for name in _FILES):
             return None
-        from transformers import AutoTokenizer  # takes seconds, which token-id users are spared
+        if has_code and not trust_remote_code:
+            raise ShoalError(
+                f"the tokenizer in {folder} is code: read it, then pass --trust-remote-code"
+            )
+        # Takes seconds, which token-id users are spared.
+        from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
         try:
-            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+            try:
+                config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            except ValueError:  # a family that transformers lacks. Its model code is never run
+                config = PreTrainedConfig()
+            return cls(
+                AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=has_code)
+            )
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ShoalError(f"can't load the tokenizer in {folder}: {first_line(error)}") from None
 
@@ -73,12 +92,14 @@ class Tokenizer:
     def _spell(self, token: int) -> bytes:
         if token in self._added and not _BYTE_TOKEN.fullmatch(self._added[token]):
             return self._added[token].encode()
-        piece: str = self._inner.backend_tokenizer.id_to_token(token) or ""
+        piece: str = (self._inner.convert_ids_to_tokens(token) if token < self.size else "") or ""
         if self._byte_level:
             in_alphabet = all(character in _BYTE_OF for character in piece)
             return bytes(map(_BYTE_OF.__getitem__, piece)) if in_alphabet else piece.encode()
         if match := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(match[1])
+        if not self._backend:
+            return piece.replace("\u2581", " ").encode()
         # Decoders strip the space from a text's first token, so decode this one as the second.
-        decoder = self._inner.backend_tokenizer.decoder
+        decoder = self._backend.decoder
         return (decoder.decode(["a", piece])[1:] if decoder else f" {piece}").encode()

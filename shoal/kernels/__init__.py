@@ -13,18 +13,25 @@ from shoal.kernels.base import (
     HeadNorm,
     Kernels,
     KVPages,
+    LatentKeys,
+    Routing,
     SamplingRow,
-    Weight,
 )
 from shoal.kernels.platforms import Platform
 from shoal.kernels.reference import ReferenceKernels
+from shoal.kernels.weights import Format, Packing, Quantised, Weight
 
 __all__ = [
     "AttentionPattern",
     "Batch",
+    "Format",
     "HeadNorm",
     "KVPages",
     "Kernels",
+    "LatentKeys",
+    "Packing",
+    "Quantised",
+    "Routing",
     "SamplingRow",
     "Weight",
     "choose_kernels",

@@ -1,5 +1,6 @@
 """The operations that a kernel set provides, and the data they share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -7,9 +8,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.kernels.platforms import Platform
+from shoal.kernels.weights import Format, Packing, Quantised, Weight
 
 KV_DTYPE = torch.float16
 
@@ -28,20 +31,27 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Weight:
-    """A matrix [outputs, inputs]. The layout of `data` is its kernel set's own business."""
-
-    data: Tensor
-    outputs: int
-    inputs: int
-
-
-@dataclass(frozen=True)
 class KVPages:
-    """One layer's cache. Both are [pages, kv_heads, page_size, head_dim], with any strides."""
+    """One layer's cache. Both are [pages, kv_heads, page_size, head_dim], with any strides.
+
+    A latent cache has one head, whose value is a view of the first part of its key.
+    """
 
     keys: Tensor
     values: Tensor
+
+    @property
+    def is_latent(self) -> bool:
+        return self.values.shape[-1] < self.keys.shape[-1]
+
+
+@dataclass(frozen=True)
+class LatentKeys:
+    """How a token's compressed projection becomes its key: one part normalised, one rotated."""
+
+    norm_weight: Tensor  # [latent] in fp32
+    epsilon: float
+    is_interleaved: bool  # RoPE pairs neighbours, not the two halves
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,30 @@ class AttentionPattern:
     ) -> Self:
         table = torch.tensor(kv_head_of, dtype=torch.int32, device=device)
         return cls(table, max(Counter(kv_head_of).values()), scale, window)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a router's logits choose experts. The lowest id wins a tie."""
+
+    chosen: int
+    is_sigmoid: bool = False  # else softmax
+    bias: Tensor | None = None  # [experts] in fp32. It affects the choice, but not the weights
+    # Experts lie in `groups` equal runs, of which only the best `kept_groups` are chosen from. A
+    # run scores the sum of its best `judges`.
+    groups: int = 1
+    kept_groups: int = 1
+    judges: int = 1
+    normalises: bool = True  # the chosen scores, to a sum of 1
+    scale: float = 1
+
+
+class Dispatch(NamedTuple):
+    """A copy of each token for each of its experts, sorted by expert."""
+
+    rows: Tensor  # [tokens * chosen, hidden]
+    starts: Tensor  # [experts + 1] in int32: each expert's first row, then the total
+    places: Tensor  # [tokens, chosen] in int32: the row of each choice
 
 
 class SamplingRow(NamedTuple):
@@ -96,20 +130,45 @@ class Kernels(ABC):
         """The type in which weights of `dtype` occupy memory."""
         return self.dtype
 
-    def new_weight(self, outputs: int, inputs: int, dtype: torch.dtype) -> Weight:
-        data = torch.empty(outputs, inputs, dtype=self.dtype, device=self.device)
-        return Weight(data, outputs, inputs)
+    def new_weight(self, outputs: int, inputs: int, form: Format, count: int = 1) -> Weight:
+        """By default in rows, with two nibbles to a byte, and with scales as [groups, rows]."""
+        rows = count * outputs
+        if not isinstance(form, Packing):
+            return Weight(self._new(self.dtype, rows, inputs), outputs, inputs, count)
+        codes = self._new(torch.uint8, rows, math.ceil(inputs * form.bits / 8))
+        scales = self._new(torch.int32, form.groups(inputs), rows)
+        order = self._new(torch.int32, count, inputs) if form.is_reordered else None
+        return Weight(codes, outputs, inputs, count, form, scales, order)
 
-    def write_weight(self, weight: Weight, first_row: int, rows: Tensor) -> None:
-        weight.data[first_row : first_row + len(rows)] = rows
+    def write_weight(
+        self, weight: Weight, first_row: int, rows: Tensor | Quantised, matrix: int = 0
+    ) -> None:
+        """Fill some of a matrix's rows, once. The caller writes `weight.order` itself."""
+        first = matrix * weight.outputs + first_row
+        if isinstance(rows, Quantised):
+            assert weight.scales is not None
+            weight.scales[:, first : first + len(rows.codes)] = rows.scale_words().T
+            codes = rows.codes
+            if rows.packing.bits == 4:
+                codes = F.pad(codes, (0, weight.inputs % 2))
+                codes = codes[:, ::2] | codes[:, 1::2] << 4
+            rows = codes
+        weight.data[first : first + len(rows)] = rows
 
     def new_pages(self, pages: int, kv_heads: int, page_size: int, head_dim: int) -> KVPages:
-        shape = (2, pages, kv_heads, page_size, head_dim)
-        return KVPages(*torch.empty(shape, dtype=KV_DTYPE, device=self.device))
+        return KVPages(*self._new(KV_DTYPE, 2, pages, kv_heads, page_size, head_dim))
+
+    def new_latent_pages(self, pages: int, page_size: int, latent: int, rotary: int) -> KVPages:
+        keys = self._new(KV_DTYPE, pages, 1, page_size, latent + rotary)
+        return KVPages(keys, keys[..., :latent])
+
+    def _new(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        """Memory that lasts as long as the model."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
     @abstractmethod
-    def embed(self, token_ids: Tensor, weight: Weight) -> Tensor:
-        """weight[token_ids], in fp32."""
+    def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1) -> Tensor:
+        """weight[token_ids] * scale, in fp32. The weight isn't quantised."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
@@ -120,10 +179,43 @@ class Kernels(ABC):
         return self.linear(x, weight).float()
 
     @abstractmethod
+    def grouped_linear(self, x: Tensor, weight: Weight, starts: Tensor) -> Tensor:
+        """The rows from starts[m] up to starts[m + 1], times matrix m."""
+
+    @abstractmethod
+    def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
+        """x[:, h, :inputs] times matrix h, as [tokens, heads, outputs]. Not for quantised ones."""
+
+    @abstractmethod
     def add_rms_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float
+        self,
+        residual: Tensor,
+        update: Tensor | None,
+        weight: Tensor,
+        epsilon: float,
+        scale: float = 1,
     ) -> Tensor:
-        """Add `update` to `residual` in place, and return the sum normalised."""
+        """Add `update` times `scale` to `residual` in place, and return the sum normalised.
+
+        With no update, `residual` may be any activation.
+        """
+
+    @abstractmethod
+    def store_latent(
+        self,
+        projected: Tensor,
+        absorbed: Tensor,
+        compressed: Tensor,
+        keys: LatentKeys,
+        rope: Tensor,
+        pages: KVPages,
+        batch: Batch,
+    ) -> Tensor:
+        """Cache `compressed` [tokens, latent + rotary], and return queries to match it.
+
+        A query is a head of `absorbed` [tokens, heads, latent], then the rotated end of that head
+        of `projected`. After RoPE, the firsts of all pairs come before the seconds.
+        """
 
     @abstractmethod
     def rope_and_store(
@@ -140,11 +232,24 @@ class Kernels(ABC):
     def attention(
         self, queries: Tensor, pages: KVPages, pattern: AttentionPattern, batch: Batch
     ) -> Tensor:
-        """Causal attention, as [tokens, heads * head_dim]."""
+        """Causal attention, as [tokens, heads * the values' width]."""
 
     @abstractmethod
     def swiglu(self, gate_up: Tensor) -> Tensor:
         """silu(gate) * up, from the two halves of each row."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Each token's experts in int32, in ascending order, and their weights in fp32."""
+
+    @abstractmethod
+    def dispatch(self, x: Tensor, ids: Tensor, experts: int) -> Dispatch: ...
+
+    @abstractmethod
+    def combine(
+        self, rows: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None = None
+    ) -> Tensor:
+        """`shared`, plus each token's rows times their weights, added in order."""
 
     @abstractmethod
     def log_softmax(self, logits: Tensor) -> Tensor: ...

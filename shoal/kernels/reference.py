@@ -11,13 +11,16 @@ from shoal.kernels.base import (
     KV_DTYPE,
     AttentionPattern,
     Batch,
+    Dispatch,
     HeadNorm,
     Kernels,
     KVPages,
+    LatentKeys,
+    Routing,
     SamplingRow,
-    Weight,
 )
 from shoal.kernels.platforms import CPU, Platform
+from shoal.kernels.weights import Quantised, Weight
 
 _MOST_SCORES = 1 << 26  # attention takes its queries in slabs, to bound memory
 
@@ -28,44 +31,89 @@ class ReferenceKernels(Kernels):
     def __init__(self, platform: Platform = CPU, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(platform, dtype)
 
-    def embed(self, token_ids: Tensor, weight: Weight) -> Tensor:
-        return F.embedding(token_ids, weight.data).float()
+    def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1) -> Tensor:
+        return F.embedding(token_ids, weight.data).float() * scale
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        return F.linear(x, weight.data, bias)
+        return self._multiply(x, weight, 0, bias)
+
+    def grouped_linear(self, x: Tensor, weight: Weight, starts: Tensor) -> Tensor:
+        parts = enumerate(x.split(starts.diff().tolist()))
+        return torch.cat([self._multiply(rows, weight, m) for m, rows in parts if len(rows)])
+
+    def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
+        matrices = weight.data.unflatten(0, (weight.count, -1))
+        return torch.einsum("thk,hnk->thn", x[..., : weight.inputs], matrices).contiguous()
+
+    def _multiply(
+        self, x: Tensor, weight: Weight, matrix: int, bias: Tensor | None = None
+    ) -> Tensor:
+        rows = slice(matrix * weight.outputs, (matrix + 1) * weight.outputs)
+        data, packing = weight.data[rows], weight.packing
+        if packing is None or weight.scales is None:
+            return F.linear(x, data, bias)
+        if packing.bits == 4:
+            data = torch.stack([data & 15, data >> 4], dim=2).flatten(1)[:, : weight.inputs]
+        order = None if weight.order is None else weight.order[matrix]
+        values = Quantised.from_words(packing, data, weight.scales[:, rows].T, order).values()
+        if packing.kind == "w8a8":
+            step = x.float().abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
+            x = (x / step).round() * step
+        return F.linear(x.float(), values, None if bias is None else bias.float()).to(self.dtype)
 
     def add_rms_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float
+        self,
+        residual: Tensor,
+        update: Tensor | None,
+        weight: Tensor,
+        epsilon: float,
+        scale: float = 1,
     ) -> Tensor:
         if update is not None:
-            residual += update
-        return F.rms_norm(residual, weight.shape, weight, epsilon).to(self.dtype)
+            residual += update.float() * scale
+        return F.rms_norm(residual.float(), weight.shape, weight, epsilon).to(self.dtype)
+
+    def store_latent(
+        self,
+        projected: Tensor,
+        absorbed: Tensor,
+        compressed: Tensor,
+        keys: LatentKeys,
+        rope: Tensor,
+        pages: KVPages,
+        batch: Batch,
+    ) -> Tensor:
+        latent, rotary = absorbed.shape[2], rope.shape[1]
+        turning = torch.cat([projected[..., -rotary:], compressed[:, None, latent:]], dim=1).float()
+        if keys.is_interleaved:
+            turning = torch.cat([turning[..., ::2], turning[..., 1::2]], dim=2)
+        rotated = _rotate(turning, rope[batch.positions])
+        normed = F.rms_norm(
+            compressed[:, :latent].float(), (latent,), keys.norm_weight, keys.epsilon
+        )
+        _store(pages.keys, batch, torch.cat([normed, rotated[:, -1]], dim=1)[:, None])
+        return torch.cat([absorbed.float(), rotated[:, :-1]], dim=2)
 
     def rope_and_store(
         self, qkv: Tensor, rope: Tensor, pages: KVPages, batch: Batch, norm: HeadNorm | None = None
     ) -> Tensor:
-        _, kv_heads, page_size, head_dim = pages.keys.shape
+        _, kv_heads, _, head_dim = pages.keys.shape
         heads = qkv.unflatten(1, (-1, head_dim)).float()
         turning = heads[:, :-kv_heads]
         if norm:
             turning = F.rms_norm(turning, (head_dim,), eps=norm.epsilon)
             turning[:, :-kv_heads] *= norm.weights[0]
             turning[:, -kv_heads:] *= norm.weights[1]
-        cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
-        a, b = turning.chunk(2, dim=-1)
-        rotated = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
-
-        page, place = batch.slots // page_size, batch.slots % page_size
-        limit = torch.finfo(KV_DTYPE).max
-        for cache, new in ((pages.keys, rotated), (pages.values, heads)):
-            cache[page, :, place] = new[:, -kv_heads:].clamp(-limit, limit).to(KV_DTYPE)
+        rotated = _rotate(turning, rope[batch.positions])
+        _store(pages.keys, batch, rotated[:, -kv_heads:])
+        _store(pages.values, batch, heads[:, -kv_heads:])
         return rotated[:, :-kv_heads].contiguous()
 
     def attention(
         self, queries: Tensor, pages: KVPages, pattern: AttentionPattern, batch: Batch
     ) -> Tensor:
         heads, page_size = queries.shape[1], pages.keys.shape[2]
-        out = torch.empty_like(queries, dtype=self.dtype)
+        out = queries.new_empty(len(queries), heads, pages.values.shape[3], dtype=self.dtype)
         for sequence, (start, end) in enumerate(pairwise(batch.query_starts.tolist())):
             seen = torch.arange(int(batch.positions[end - 1]) + 1, device=self.device)
             page, place = batch.page_table[sequence, seen // page_size], seen % page_size
@@ -86,6 +134,31 @@ class ReferenceKernels(Kernels):
         gate, up = gate_up.float().chunk(2, dim=-1)
         return (F.silu(gate) * up).to(self.dtype)
 
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        scores = logits.sigmoid() if routing.is_sigmoid else logits.softmax(dim=1)
+        ranks = scores if routing.bias is None else scores + routing.bias
+        if routing.groups > 1:
+            runs = ranks.unflatten(1, (routing.groups, -1))
+            kept = _best(runs.topk(routing.judges).values.sum(dim=2), routing.kept_groups)
+            is_out = runs.new_ones(runs.shape[:2], dtype=torch.bool).scatter(1, kept, False)
+            ranks = runs.masked_fill(is_out[..., None], -torch.inf).flatten(1)
+        ids = _best(ranks, routing.chosen).sort().values
+        weights = scores.gather(1, ids)
+        if routing.normalises:
+            weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+        return ids.int(), weights * routing.scale
+
+    def dispatch(self, x: Tensor, ids: Tensor, experts: int) -> Dispatch:
+        sorted_ids, order = ids.flatten().sort(stable=True)
+        starts = torch.searchsorted(sorted_ids, torch.arange(experts + 1, device=self.device))
+        return Dispatch(x[order // ids.shape[1]], starts.int(), order.argsort().int().view_as(ids))
+
+    def combine(
+        self, rows: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None = None
+    ) -> Tensor:
+        total = (rows[places] * weights[..., None]).sum(dim=1)
+        return (total if shared is None else total + shared).to(self.dtype)
+
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(dim=-1)
 
@@ -105,6 +178,22 @@ class ReferenceKernels(Kernels):
         # On the host, since some accelerators have no fp64.
         tokens = [_sample_row(*pair) for pair in zip(logits.cpu(), settings, strict=True)]
         return torch.tensor(tokens, dtype=torch.int32, device=self.device)
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    a, b = heads.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+
+def _store(cache: Tensor, batch: Batch, heads: Tensor) -> None:
+    page_size, limit = cache.shape[2], torch.finfo(KV_DTYPE).max
+    page, place = batch.slots // page_size, batch.slots % page_size
+    cache[page, :, place] = heads.clamp(-limit, limit).to(KV_DTYPE)
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return scores.argsort(descending=True, stable=True)[:, :count]
 
 
 def _sample_row(logits: Tensor, row: SamplingRow) -> int:

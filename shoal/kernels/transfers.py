@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shoal.kernels.platforms import Platform
 
-Send = Callable[[Tensor, Callable[[Tensor], None]], None]
+Send = Callable[[list[Tensor], Callable[..., None]], None]
 
 _PIECES_IN_FLIGHT = 3
 
@@ -44,21 +44,21 @@ class Download:
 
 @contextmanager
 def streaming_to(platform: Platform) -> Iterator[Send]:
-    """Yields `send(piece, place)`, which calls `place` with the piece on the device.
+    """Yields `send(piece, place)`, which calls `place` with the piece's tensors on the device.
 
     The copies run on a stream of their own, while the caller reads its next pieces from disk.
     """
     if not platform.is_accelerator:
-        yield lambda piece, place: place(piece)
+        yield lambda piece, place: place(*piece)
         return
     module = platform.module
     stream, in_flight = module.Stream(), deque[Any]()
 
-    def send(piece: Tensor, place: Callable[[Tensor], None]) -> None:
+    def send(piece: list[Tensor], place: Callable[..., None]) -> None:
         if len(in_flight) == _PIECES_IN_FLIGHT:  # bounds the pinned memory
             in_flight.popleft().synchronize()
         with module.stream(stream):
-            place(_to_device(platform, piece))
+            place(*(_to_device(platform, tensor) for tensor in piece))
             in_flight.append(module.Event())
             in_flight[-1].record()
 

@@ -4,13 +4,15 @@ import hashlib
 import struct
 
 
-def extend_hashes(hashes: list[bytes], tokens: list[int], page_size: int) -> None:
+def extend_hashes(
+    hashes: list[bytes], tokens: list[int], page_size: int, salt: bytes = b""
+) -> None:
     """Append a hash for each full page of `tokens` that has none yet.
 
     Each covers the hash before it, and so stands for the whole prefix. It resists collisions,
-    since one would hand a request another's keys and values.
+    since one would hand a request another's keys and values. Different salts share nothing.
     """
     for start in range(len(hashes) * page_size, len(tokens) - page_size + 1, page_size):
-        parent = hashes[-1] if hashes else b""
+        parent = hashes[-1] if hashes else salt
         page = struct.pack(f"<{page_size}I", *tokens[start : start + page_size])
         hashes.append(hashlib.sha256(parent + page).digest())

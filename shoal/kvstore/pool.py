@@ -1,28 +1,33 @@
-"""Who holds which KV page, and which pages can be found again by their hash."""
+"""Who holds which KV page. A strategy says where pages come from, and which outlive a holder."""
 
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterable
 
 
-class PagePool:
-    """A page is held by some sequences, or cached (unheld, but findable), or blank."""
+class PagePool(ABC):
+    """A sequence starts as a fork of known pages, or of none, and ends by being dropped."""
+
+    shares_between_requests: bool  # else only among one request's choices
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.held = 0
         self._holders = [0] * size
-        # A stack, so that memory already touched is used again before any that isn't resident.
-        self._blank = list(reversed(range(size)))
-        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently released first
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
-    @property
-    def available(self) -> int:
-        return len(self._blank) + len(self._cached)
+    @abstractmethod
+    def pages_to_hold(self, needed: int, at_most: int) -> int:
+        """For a sequence that needs so many pages now, and may need `at_most` in the end."""
 
-    @property
-    def held(self) -> int:
-        return self.size - self.available
+    @abstractmethod
+    def _take(self, shared: list[int], new: int) -> list[int] | None:
+        """`new` pages that nobody holds, none of them in `shared`. None, if there are too few."""
+
+    @abstractmethod
+    def _put_back(self, page: int) -> None:
+        """A page has lost its last holder."""
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
         """The pages of the longest known prefix."""
@@ -33,26 +38,22 @@ class PagePool:
             pages.append(self._page_of[page_hash])
         return pages
 
-    def acquire(self, shared: list[int], new: int) -> list[int] | None:
+    def fork(self, shared: list[int], new: int) -> list[int] | None:
         """Hold the `shared` pages and `new` more, or nothing if the pool is too full."""
-        if new + sum(page in self._cached for page in shared) > self.available:
+        if (taken := self._take(shared, new)) is None:
             return None
-        for page in shared:
-            self._cached.pop(page, None)
-        pages = shared + [self._blank.pop() if self._blank else self._evict() for _ in range(new)]
-        for page in pages:
+        for page in shared + taken:
+            self.held += not self._holders[page]
             self._holders[page] += 1
-        return pages
+        return shared + taken
 
-    def release(self, pages: list[int]) -> None:
+    def drop(self, pages: list[int]) -> None:
         # Last page first: a prefix's tail is useless without its head, so it's evicted sooner.
         for page in reversed(pages):
             self._holders[page] -= 1
-            if self._holders[page] == 0:
-                if page in self._hash_of:
-                    self._cached[page] = None
-                else:
-                    self._blank.append(page)
+            if not self._holders[page]:
+                self.held -= 1
+                self._put_back(page)
 
     def publish(self, page: int, page_hash: bytes) -> None:
         """Make a held, full page findable, unless another with the same content already is."""
@@ -61,14 +62,72 @@ class PagePool:
             self._hash_of[page] = page_hash
 
     def withdraw(self, page_hash: bytes) -> None:
-        """Undo `publish`, for content that may be wrong."""
-        if (page := self._page_of.pop(page_hash, None)) is not None:
-            del self._hash_of[page]
-            if page in self._cached:
-                del self._cached[page]
-                self._blank.append(page)
+        """Undo `publish`."""
+        if page_hash in self._page_of:
+            del self._hash_of[self._page_of.pop(page_hash)]
 
-    def _evict(self) -> int:
-        page, _ = self._cached.popitem(last=False)
-        del self._page_of[self._hash_of.pop(page)]
-        return page
+    def withdraw_all(self) -> None:
+        for page_hash in list(self._page_of):
+            self.withdraw(page_hash)
+
+
+class PagedPool(PagePool):
+    """Pages come one at a time from anywhere, and stay cached until their room is needed."""
+
+    shares_between_requests = True
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        # A stack, so that memory already touched is used again before any that isn't resident.
+        self._blank = list(reversed(range(size)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently dropped first
+
+    def pages_to_hold(self, needed: int, at_most: int) -> int:
+        return needed
+
+    def withdraw(self, page_hash: bytes) -> None:
+        if (page := self._page_of.get(page_hash, -1)) in self._cached:
+            del self._cached[page]
+            self._blank.append(page)
+        super().withdraw(page_hash)
+
+    def _take(self, shared: list[int], new: int) -> list[int] | None:
+        if new + sum(page in self._cached for page in shared) > self.size - self.held:
+            return None
+        for page in shared:
+            self._cached.pop(page, None)
+        while len(self._blank) < new:
+            self.withdraw(self._hash_of[next(iter(self._cached))])
+        return [self._blank.pop() for _ in range(new)]
+
+    def _put_back(self, page: int) -> None:
+        if page in self._hash_of:
+            self._cached[page] = None
+        else:
+            self._blank.append(page)
+
+
+class StaticPool(PagePool):
+    """A sequence reserves one run of pages for its full length, and so is never preempted."""
+
+    shares_between_requests = False
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._is_taken = bytearray(size)
+
+    def pages_to_hold(self, needed: int, at_most: int) -> int:
+        return at_most
+
+    def _take(self, shared: list[int], new: int) -> list[int] | None:
+        if (first := self._is_taken.find(bytes(new))) < 0:
+            return None
+        self._is_taken[first : first + new] = b"\1" * new
+        return list(range(first, first + new))
+
+    def _put_back(self, page: int) -> None:
+        self._is_taken[page] = 0
+        self.withdraw(self._hash_of.get(page, b""))
+
+
+POOLS: dict[str, type[PagePool]] = {"paged": PagedPool, "static": StaticPool}

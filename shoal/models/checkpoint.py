@@ -1,105 +1,96 @@
-"""A folder's safetensors weights."""
+"""A folder's weights."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 
-from shoal.errors import ShoalError, first_line
+from shoal.errors import ShoalError
 from shoal.kernels.platforms import Platform
 from shoal.kernels.transfers import streaming_to
+from shoal.models.builder import Slot
+from shoal.models.families import Architecture
 from shoal.models.files import weight_files
-from shoal.models.layers import Slot
+from shoal.models.layouts import FLOATS
+from shoal.models.schemes import UNUSED_TENSORS
+from shoal.models.tensor_files import TensorFile, forget_pickles
 
 Progress = Callable[[float], None]  # is told the share that has been loaded, from 0 to 1
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # Copies that exporters leave in: a tied head, and frequencies that follow from the config.
 _REDUNDANT = ("lm_head.weight", "rotary_emb.inv_freq")
 
 
-@dataclass(frozen=True)
-class _Stored:
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str
-
-    @property
-    def elements(self) -> int:
-        return math.prod(self.shape)
-
-
 class Checkpoint:
-    """Opening one reads only the files' headers."""
-
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._tensors: dict[str, _Stored] = {}
-        for file in weight_files(folder):
-            with _open(file) as reader:
-                for name in reader.offset_keys():
-                    if name in self._tensors:
-                        other = self._tensors[name].file.name
-                        raise ShoalError(f"{folder}: {name} is in both {other} and {file.name}")
-                    part = reader.get_slice(name)
-                    self._tensors[name] = _Stored(file, tuple(part.get_shape()), part.get_dtype())
+        self.files: dict[str, TensorFile] = {}  # by the name of each tensor, in stored order
+        with self.reading():
+            for file in map(TensorFile, weight_files(folder)):
+                for name in file.headers:
+                    if name in self.files:
+                        both = f"{self.files[name].path.name} and {file.path.name}"
+                        raise ShoalError(f"{folder}: {name} is in both {both}")
+                    self.files[name] = file
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type that most of the weights have."""
-        elements: Counter[str] = Counter()
-        for tensor in self._tensors.values():
-            elements[tensor.dtype] += tensor.elements
-        return _DTYPES[max(_DTYPES, key=elements.__getitem__)]
+        """The type that most of the floating-point weights have."""
+        elements: Counter[object] = Counter()
+        for name, file in self.files.items():
+            if "scale" not in name:
+                elements[file.headers[name].dtype] += math.prod(file.headers[name].shape)
+        return max(FLOATS, key=elements.__getitem__)
 
-    def check(self, slots: dict[str, Slot]) -> None:
+    def check(self, slots: list[Slot], architecture: Architecture) -> None:
         """Raise unless the tensors here are exactly those that `slots` asks for."""
-        if missing := [name for name in slots if name not in self._tensors]:
+        specs = {name: spec for slot in slots for name, spec in slot.tensors.items()}
+        if missing := [name for name in specs if name not in self.files]:
             raise ShoalError(f"{self._folder}: the checkpoint lacks {_some(missing)}")
-        spare = [n for n in self._tensors if n not in slots and not n.endswith(_REDUNDANT)]
-        if spare:
+        endings = _REDUNDANT + (UNUSED_TENSORS if architecture.scheme else ())
+        beginnings = architecture.config.unused_prefixes
+        others = (name for name in self.files if name not in specs)
+        if spare := [n for n in others if not n.endswith(endings) and not n.startswith(beginnings)]:
             raise ShoalError(f"{self._folder}: config.json has no place for {_some(spare)}")
-        for name, slot in slots.items():
-            stored = self._tensors[name]
-            if stored.shape != slot.shape:
+        for name, spec in specs.items():
+            stored, where = self.files[name].headers[name], f"{self.files[name].path}: {name}"
+            is_one_scale = spec.shape == (1, 1) and math.prod(stored.shape) == 1
+            if stored.shape != spec.shape and not is_one_scale:
                 raise ShoalError(
-                    f"{stored.file}: {name} has shape {list(stored.shape)}, "
-                    f"but config.json implies {list(slot.shape)}"
+                    f"{where} has shape {list(stored.shape)}, "
+                    f"but config.json implies {list(spec.shape)}"
                 )
-            if stored.dtype not in _DTYPES:
-                raise ShoalError(
-                    f"{stored.file}: {name} has type {stored.dtype}; only {', '.join(_DTYPES)} load"
+            if stored.dtype not in spec.dtypes:
+                found, *wanted = (
+                    str(t).removeprefix("torch.") for t in (stored.dtype, *spec.dtypes)
                 )
+                raise ShoalError(f"{where} has type {found}, not {' or '.join(wanted)}")
 
-    def load(self, slots: dict[str, Slot], platform: Platform, progress: Progress) -> None:
+    def load(self, slots: list[Slot], platform: Platform, progress: Progress) -> None:
         """Fill the slots, reading each file from front to back."""
-        self.check(slots)
-        total, done = sum(slot.elements for slot in slots.values()), 0
-        with streaming_to(platform) as send:
-            for name in filter(slots.__contains__, self._tensors):
-                for rows in slots[name].pieces():
-                    # Mapped anew for each piece: pages of an open mapping would stay resident.
-                    with _open(self._tensors[name].file) as reader:
-                        piece = reader.get_slice(name)[rows]
-                        send(piece, partial(slots[name].write, rows.start))
-                    done += piece.numel()
+        place_of = {name: place for place, name in enumerate(self.files)}
+        total, done = sum(slot.elements for slot in slots), 0
+        with self.reading(), streaming_to(platform) as send:
+            for slot in sorted(
+                slots, key=lambda slot: max(map(place_of.__getitem__, slot.tensors))
+            ):
+                for rows in slot.pieces():
+                    piece = [self.files[name].read(name, rows) for name in slot.tensors]
+                    send(piece, partial(slot.write, rows.start if rows else 0))
+                    done += sum(tensor.numel() for tensor in piece)
                     progress(done / total)
 
-
-def _open(file: Path) -> safe_open:
-    if not file.is_file():
-        raise ShoalError(f"{file} is missing; Shoal loads weights in the safetensors format")
-    try:
-        return safe_open(file, framework="pt")
-    except SafetensorError as error:
-        raise ShoalError(f"{file} is truncated or corrupt: {first_line(error)}") from None
-    except OSError as error:
-        raise ShoalError(f"can't read {file}: {first_line(error)}") from None
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """A pickle stays open from one read to the next, until this ends."""
+        try:
+            yield
+        finally:
+            forget_pickles()
 
 
 def _some(names: Collection[str]) -> str:

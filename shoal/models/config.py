@@ -1,110 +1,101 @@
-"""A model's `config.json`, checked and with its older spellings resolved."""
+"""What the decoder needs to know about a model, whatever its family calls it."""
 
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import PositiveFloat, PositiveInt
 
-from shoal.errors import ShoalError
-from shoal.models.files import read_json
-
-MODEL_TYPES = ("llama",)
-ROPE_TYPES = ("default", "linear", "llama3")
+from shoal.kernels import Routing
+from shoal.models.keys import Keys
+from shoal.models.rope import Rope
 
 
-class RopeConfig(BaseModel):
-    model_config = ConfigDict(frozen=True)
+@dataclass(frozen=True)
+class Latent:
+    """Multi-head latent attention. A head's query and key have a plain part and a rotary part."""
 
-    rope_type: str = "default"
-    rope_theta: PositiveFloat = 10_000
-    factor: PositiveFloat = 1
-    low_freq_factor: PositiveFloat = 1
-    high_freq_factor: PositiveFloat = 4
-    original_max_position_embeddings: PositiveInt = 8192
-    partial_rotary_factor: float = 1
-
-    @model_validator(mode="after")
-    def _refuse_unsupported(self) -> Self:
-        if self.rope_type not in ROPE_TYPES:
-            supported = ", ".join(ROPE_TYPES)
-            raise ValueError(f"RoPE type {self.rope_type!r} is not supported; only {supported}")
-        if self.partial_rotary_factor != 1:
-            raise ValueError("partial_rotary_factor is not supported")
-        return self
+    rank: int
+    query_rank: int | None  # None if queries are projected in one step
+    plain_dim: int
+    rotary_dim: int
+    value_dim: int
+    is_interleaved: bool
 
 
-class ModelConfig(BaseModel):
-    """Fields keep the names and defaults that transformers gives them."""
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    width: int
+    routing: Routing
+    layers: frozenset[int]  # the others have a dense MLP
+    shared_width: int = 0
+    has_routing_bias: bool = False
+    # Names in a checkpoint. The last two are for one that stacks its experts in two tensors.
+    block: str = "mlp"
+    router: str = "gate"
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
+    is_stacked: bool = False  # as published
 
-    model_config = ConfigDict(frozen=True)
 
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt
-    head_dim: PositiveInt
-    max_position_embeddings: PositiveInt = 2048
-    rms_norm_eps: PositiveFloat = 1e-6
-    rope_parameters: RopeConfig
-    hidden_act: str = "silu"
-    attention_bias: bool = False
+@dataclass(frozen=True)
+class ModelConfig:
+    """The first fields are Llama's, and keep their names. The rest are families' differences."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    max_position_embeddings: int
+    rms_norm_eps: float
+    tie_word_embeddings: bool
+    rope: Rope
+
+    qkv_bias: bool = False
+    output_bias: bool = False
     mlp_bias: bool = False
-    tie_word_embeddings: bool = False
+    trusts_tensors: bool = False  # for the QKV bias and the head, over the fields above
+    has_qk_norm: bool = False
+    windows: Mapping[int, int] = field(default_factory=dict)  # by layer; the rest see everything
+    attention_scale: float | None = None  # by default, 1 / sqrt(head_dim)
+    embedding_scale: float = 1
+    residual_scale: float = 1  # of each branch's output
+    logit_scale: float = 1
+    latent: Latent | None = None
+    experts: Experts | None = None
+    unused_prefixes: tuple[str, ...] = ()  # of tensors that a checkpoint may have, to no effect
+    extras: Mapping[str, Any] = field(default_factory=dict)  # for an outside family's own layers
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
-        path = folder / "config.json"
-        raw = {key: value for key, value in read_json(path).items() if value is not None}
-        if raw.get("model_type") not in MODEL_TYPES:
-            raise ShoalError(
-                f"the architecture {raw.get('model_type')!r} is not supported; "
-                f"Shoal runs these model types: {', '.join(MODEL_TYPES)}"
-            )
-        if "quantization_config" in raw:
-            raise ShoalError(f"{path}: quantised checkpoints are not supported in this version")
-        try:
-            return cls.model_validate(_with_implied_keys(raw))
-        except ValidationError as error:
-            problem = error.errors()[0]
-            where = "".join(f"{part}: " for part in problem["loc"])
-            reason = problem["msg"].removeprefix("Value error, ")
-            raise ShoalError(f"{path}: {where}{reason}") from None
+    def read(cls, keys: Keys) -> Self:
+        """The fields that all families share."""
+        hidden, heads = (keys.read(n, PositiveInt) for n in ("hidden_size", "num_attention_heads"))
+        kv_heads = keys.read("num_key_value_heads", PositiveInt, heads)
+        if heads % kv_heads:
+            raise keys.error("num_key_value_heads", "must divide num_attention_heads")
+        positions = keys.read("max_position_embeddings", PositiveInt, 2048)
+        return cls(
+            vocab_size=keys.read("vocab_size", PositiveInt),
+            hidden_size=hidden,
+            intermediate_size=keys.read("intermediate_size", PositiveInt),
+            num_hidden_layers=keys.read("num_hidden_layers", PositiveInt),
+            num_attention_heads=heads,
+            num_key_value_heads=kv_heads,
+            head_dim=keys.read("head_dim", PositiveInt, hidden // heads),
+            max_position_embeddings=positions,
+            rms_norm_eps=keys.read("rms_norm_eps", PositiveFloat, 1e-6),
+            tie_word_embeddings=keys.read("tie_word_embeddings", bool, False),
+            rope=Rope.read(keys, positions),
+        )
 
-    @field_validator("hidden_act")
-    @classmethod
-    def _refuse_other_activations(cls, name: str) -> str:
-        if name not in ("silu", "swish"):
-            raise ValueError(f"{name!r} is not supported; only silu")
-        return name
+    @property
+    def rotary_dim(self) -> int:
+        return self.latent.rotary_dim if self.latent else self.head_dim
 
-    @model_validator(mode="after")
-    def _check_heads(self) -> Self:
-        if self.num_attention_heads % self.num_key_value_heads:
-            raise ValueError("num_key_value_heads must divide num_attention_heads")
-        if self.head_dim % 2:
-            raise ValueError("head_dim must be even")
-        return self
-
-
-def _with_implied_keys(raw: dict[str, Any]) -> dict[str, Any]:
-    implied: dict[str, Any] = {}
-    match raw:
-        case {"hidden_size": int(hidden), "num_attention_heads": int(heads)} if heads:
-            implied = {"num_key_value_heads": heads, "head_dim": hidden // heads}
-
-    # Before transformers 5, RoPE's settings were split between rope_scaling and the top level.
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    if isinstance(rope, dict):
-        outer = {key: raw[key] for key in ("rope_theta", "partial_rotary_factor") if key in raw}
-        rope = outer | {"rope_type": rope.get("type", "default")} | rope
-    return implied | raw | {"rope_parameters": rope}
+    @property
+    def max_positions(self) -> int:
+        return max(self.max_position_embeddings, self.rope.reach)

@@ -1,89 +1,132 @@
-"""The decoder-only transformer."""
+"""The decoder-only transformer, which every family shares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 from torch import Tensor
 
-from shoal.kernels import AttentionPattern, Batch, KVPages
+from shoal.kernels import Batch, KVPages
+from shoal.models.attention import Attention, LatentAttention
+from shoal.models.builder import LayerBuilder
 from shoal.models.config import ModelConfig
-from shoal.models.layers import LayerBuilder
-from shoal.models.rope import rope_table
+from shoal.models.feed_forward import MLP, MixtureOfExperts
+from shoal.models.keys import Keys
+
+FeedForward = Callable[[Tensor], Tensor]
 
 
-class Attention:
-    def __init__(self, config: ModelConfig, build: LayerBuilder, name: str, rope: Tensor) -> None:
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        hidden, head_dim, bias = config.hidden_size, config.head_dim, config.attention_bias
-        widths = {
-            f"{name}.q_proj": heads * head_dim,
-            f"{name}.k_proj": kv_heads * head_dim,
-            f"{name}.v_proj": kv_heads * head_dim,
-        }
-        self.kernels = build.kernels
-        self.qkv = build.linear(hidden, widths, bias=bias)
-        self.output = build.linear(heads * head_dim, {f"{name}.o_proj": hidden}, bias=bias)
-        self.rope = rope
-        kv_head_of = [head // (heads // kv_heads) for head in range(heads)]
-        self.pattern = AttentionPattern.of(kv_head_of, head_dim**-0.5, self.kernels.device)
+class AttentionLayer(Protocol):
+    cached_values: int  # for each token
 
-    def __call__(self, x: Tensor, pages: KVPages, batch: Batch) -> Tensor:
-        queries = self.kernels.rope_and_store(self.qkv(x), self.rope, pages, batch)
-        return self.output(self.kernels.attention(queries, pages, self.pattern, batch))
+    def new_pages(self, pages: int, page_size: int) -> KVPages: ...
+
+    def __call__(self, x: Tensor, rope: Tensor, pages: KVPages, batch: Batch) -> Tensor: ...
 
 
-class MLP:
-    def __init__(self, config: ModelConfig, build: LayerBuilder, name: str) -> None:
-        hidden, width, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-        widths = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
-        self.kernels = build.kernels
-        self.gate_up = build.linear(hidden, widths, bias=bias)
-        self.down = build.linear(width, {f"{name}.down_proj": hidden}, bias=bias)
+def usual_attention(config: ModelConfig, build: LayerBuilder, index: int) -> AttentionLayer:
+    kind = LatentAttention if config.latent else Attention
+    return kind(config, build, f"model.layers.{index}.self_attn", index)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.kernels.swiglu(self.gate_up(x)))
+
+def usual_feed_forward(config: ModelConfig, build: LayerBuilder, index: int) -> FeedForward:
+    if config.experts and index in config.experts.layers:
+        return MixtureOfExperts(config, build, f"model.layers.{index}")
+    return MLP(config, build, f"model.layers.{index}.mlp")
+
+
+@dataclass(frozen=True)
+class Family:
+    """`describe` reads the family's own keys, and returns the shared config with its changes."""
+
+    describe: Callable[[Keys, ModelConfig], ModelConfig]
+    attention: Callable[[ModelConfig, LayerBuilder, int], AttentionLayer] = usual_attention
+    feed_forward: Callable[[ModelConfig, LayerBuilder, int], FeedForward] = usual_feed_forward
+    activations: tuple[str, ...] = ("silu", "swish")  # the values of hidden_act that it computes
+    # A promise that layers of its own only call kernels and take views, so a step can be recorded.
+    only_calls_kernels: bool = False
+
+    @property
+    def has_own_layers(self) -> bool:
+        return (self.attention, self.feed_forward) != (usual_attention, usual_feed_forward)
 
 
 class Block:
-    def __init__(self, config: ModelConfig, build: LayerBuilder, name: str, rope: Tensor) -> None:
-        hidden, epsilon = config.hidden_size, config.rms_norm_eps
-        self.attention_norm = build.add_norm(f"{name}.input_layernorm", hidden, epsilon)
-        self.attention = Attention(config, build, f"{name}.self_attn", rope)
-        self.mlp_norm = build.add_norm(f"{name}.post_attention_layernorm", hidden, epsilon)
-        self.mlp = MLP(config, build, f"{name}.mlp")
+    def __init__(
+        self, family: Family, config: ModelConfig, build: LayerBuilder, index: int
+    ) -> None:
+        name, self.scale = f"model.layers.{index}", config.residual_scale
+        norm = partial(
+            build.add_norm,
+            width=config.hidden_size,
+            epsilon=config.rms_norm_eps,
+            update_scale=self.scale,
+        )
+        self.attention_norm = norm(f"{name}.input_layernorm")
+        self.attention = family.attention(config, build, index)
+        self.after_attention = build.hooks.point(f"{name}.self_attn")
+        self.mlp_norm = norm(f"{name}.post_attention_layernorm")
+        self.mlp = family.feed_forward(config, build, index)
+        self.after_mlp, self.after_block = build.hooks.point(f"{name}.mlp"), build.hooks.point(name)
 
     def __call__(
-        self, residual: Tensor, update: Tensor | None, pages: KVPages, batch: Batch
-    ) -> Tensor:
-        """Returns the MLP's output, which the next norm adds to the residual stream."""
-        update = self.attention(self.attention_norm(residual, update), pages, batch)
-        return self.mlp(self.mlp_norm(residual, update))
+        self, residual: Tensor, update: Tensor | None, rope: Tensor, pages: KVPages, batch: Batch
+    ) -> Tensor | None:
+        """Returns what the next norm must add to the residual stream."""
+        update = self.attention(self.attention_norm(residual, update), rope, pages, batch)
+        update = self.after_mlp(self.mlp(self.mlp_norm(residual, self.after_attention(update))))
+        if not self.after_block:
+            return update
+        self.attention_norm.add(residual, update)
+        self.after_block(residual)
+        return None
 
 
 class Decoder:
-    def __init__(self, config: ModelConfig, build: LayerBuilder, max_model_len: int) -> None:
+    def __init__(
+        self, family: Family, config: ModelConfig, build: LayerBuilder, max_model_len: int
+    ) -> None:
         hidden, vocabulary = config.hidden_size, config.vocab_size
-        rope = rope_table(config.rope_parameters, config.head_dim, max_model_len)
-        rope = rope.to(build.kernels.device)
-        self.config = config
-        self.kernels = build.kernels
-        self.embedding = build.linear(hidden, {"model.embed_tokens": vocabulary})
-        self.blocks = [
-            Block(config, build, f"model.layers.{index}", rope)
-            for index in range(config.num_hidden_layers)
-        ]
-        self.norm = build.add_norm("model.norm", hidden, config.rms_norm_eps)
-        tied = config.tie_word_embeddings
-        self.head = self.embedding if tied else build.linear(hidden, {"lm_head": vocabulary})
+        self.config, self.kernels, self.hooks = config, build.kernels, build.hooks
+        self._can_record = family.only_calls_kernels or not family.has_own_layers
+        self.rope = config.rope.table(config.rotary_dim, max_model_len).to(self.kernels.device)
+        self.embedding = build.embedding("model.embed_tokens", vocabulary, hidden)
+        self.after_embedding = build.hooks.point("model.embed_tokens")
+        self.blocks = [Block(family, config, build, i) for i in range(config.num_hidden_layers)]
+        self.norm = build.add_norm(
+            "model.norm",
+            hidden,
+            config.rms_norm_eps,
+            update_scale=config.residual_scale,
+            gain=config.logit_scale,
+        )
+        has_head = not config.tie_word_embeddings
+        if config.trusts_tensors:
+            has_head = build.has("lm_head.weight", usually=has_head)
+        self.head = build.matrix("lm_head", vocabulary, hidden) if has_head else self.embedding
+        self.after_head = build.hooks.point("lm_head")
+
+    @property
+    def can_record(self) -> bool:
+        return self._can_record and not self.hooks
+
+    @property
+    def cached_values(self) -> int:
+        """For each token, over all layers."""
+        return sum(block.attention.cached_values for block in self.blocks)
 
     def new_cache(self, pages: int, page_size: int) -> list[KVPages]:
-        kv_heads, head_dim = self.config.num_key_value_heads, self.config.head_dim
-        return [self.kernels.new_pages(pages, kv_heads, page_size, head_dim) for _ in self.blocks]
+        return [block.attention.new_pages(pages, page_size) for block in self.blocks]
 
     def __call__(self, batch: Batch, cache: list[KVPages]) -> Tensor:
         """Final hidden states, [tokens, hidden]. Pass the wanted rows on to `logits`."""
-        residual = self.kernels.embed(batch.token_ids, self.embedding.weight)
+        residual = self.kernels.embed(batch.token_ids, self.embedding, self.config.embedding_scale)
+        self.after_embedding(residual)
         update = None
         for block, pages in zip(self.blocks, cache, strict=True):
-            update = block(residual, update, pages, batch)
+            update = block(residual, update, self.rope, pages, batch)
         return self.norm(residual, update)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.logits(hidden, self.head.weight)
+        return self.after_head(self.kernels.logits(hidden, self.head))

@@ -6,6 +6,8 @@ from typing import Any
 
 from shoal.errors import ShoalError
 
+WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")  # best first
+
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     try:
@@ -22,11 +24,13 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that make up the checkpoint, whether or not they exist."""
-    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if whole.exists() or not index.exists():
-        return [whole]
-    match read_json(index):
-        case {"weight_map": dict(file_of)} if file_of:
-            return [folder / name for name in sorted(set(map(str, file_of.values())))]
-    raise ShoalError(f"{index} has no weight_map")
+    """The files that make up the checkpoint. Those that an index lists may not exist."""
+    for name in WEIGHT_NAMES:
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            match read_json(index):
+                case {"weight_map": dict(file_of)} if file_of:
+                    return [folder / shard for shard in sorted(set(map(str, file_of.values())))]
+            raise ShoalError(f"{index} has no weight_map")
+    return [folder / WEIGHT_NAMES[0]]

@@ -7,10 +7,11 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from shoal.errors import ShoalError, first_line
-from shoal.models.config import ModelConfig
-from shoal.models.files import weight_files
+from shoal.models.families import Architecture
+from shoal.models.files import WEIGHT_NAMES, weight_files
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
+# Python files may be a tokenizer's, and run only with trust_remote_code.
+_SMALL_FILES = ["*.json", "*.jinja", "*.py", "merges.txt", "vocab.txt", "tokenizer.model"]
 
 
 def find_model(model: str, *, weights: bool = True) -> Path:
@@ -54,10 +55,13 @@ def _cached(name: str) -> Path | None:
 
 def _download(name: str, weights: bool) -> Path:
     folder = Path(hub.hf_hub_download(name, "config.json")).parent
-    ModelConfig.read(folder)  # refuse an unsupported model before fetching gigabytes
+    Architecture.read(folder)  # refuse an unsupported model before fetching gigabytes
     commit = folder.name
     hub.snapshot_download(name, revision=commit, allow_patterns=_SMALL_FILES, ignore_patterns="*/*")
-    if weights:
-        files = [file.name for file in weight_files(folder)]
+    for whole in WEIGHT_NAMES if weights else ():
+        index = folder / f"{whole}.index.json"
+        files = [file.name for file in weight_files(folder)] if index.exists() else [whole]
         hub.snapshot_download(name, revision=commit, allow_patterns=files)
+        if (folder / files[0]).exists():
+            break
     return folder

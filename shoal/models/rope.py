@@ -1,30 +1,117 @@
-"""The table of rotary position angles."""
+"""Rotary position embeddings, and the ways of stretching them."""
 
 import math
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from shoal.models.config import RopeConfig
+from shoal.models.keys import Keys
+
+KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 
 
-def rope_table(rope: RopeConfig, head_dim: int, positions: int) -> Tensor:
-    """[positions, head_dim] in fp32: each position's cosines, then its sines."""
-    # The angles are rounded to fp32, as they were in training. Taking their cosines in fp64
-    # keeps an entry the same wherever it falls in torch's vectorised loops.
-    angles = torch.outer(torch.arange(positions).float(), _frequencies(rope, head_dim)).double()
-    return torch.cat([angles.cos().float(), angles.sin().float()], dim=1)
+def yarn_gain(factor: float, strength: float = 1) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
-def _frequencies(rope: RopeConfig, head_dim: int) -> Tensor:
-    """Radians for each step in position, for each of the head's pairs."""
-    base: Tensor = 1 / rope.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    if rope.rope_type == "linear":
-        return base / rope.factor
-    if rope.rope_type == "llama3":
-        # Pairs that turn often within the trained length are kept, and the slow ones stretched.
-        turns = rope.original_max_position_embeddings * base / (2 * math.pi)
-        band = rope.high_freq_factor - rope.low_freq_factor
-        kept = ((turns - rope.low_freq_factor) / band).clamp(0, 1)
-        return torch.lerp(base / rope.factor, base, kept)
-    return base
+@dataclass(frozen=True)
+class Rope:
+    kind: str
+    theta: float
+    trained_length: int
+    factor: float = 1
+    gain: float = 1  # multiplies cosines and sines
+    # A pair that turns fewer times than the first within the trained length is stretched, and one
+    # that turns more than the second is kept. For llama3 and YaRN.
+    turns: tuple[float, float] = (1, 32)
+    rounds_band: bool = True
+    score_gain: float = 1  # what latent attention multiplies its scores by
+    short_factors: tuple[float, ...] = ()
+    long_factors: tuple[float, ...] = ()
+
+    @classmethod
+    def read(cls, outer: Keys, positions: int) -> Self:
+        # Before transformers 5, these were split between rope_scaling and the top level.
+        outer.skip("rope_scaling", "rope_parameters")
+        keys = outer.within("rope_scaling" if outer.raw.get("rope_scaling") else "rope_parameters")
+        for each in (outer, keys):
+            each.choose("partial_rotary_factor", (1,), 1)
+        kind = keys.choose("rope_type", KINDS, keys.read("type", str, "default"))
+        theta = keys.read("rope_theta", PositiveFloat, outer.read("rope_theta", PositiveFloat, 1e4))
+        length = "original_max_position_embeddings"
+        trained = outer.read(length, PositiveInt, keys.read(length, PositiveInt, positions))
+        rope = cls(kind, theta, trained)
+        if kind in ("linear", "llama3"):
+            rope = replace(rope, factor=keys.read("factor", PositiveFloat))
+        elif kind != "default":
+            rope = replace(rope, factor=keys.read("factor", PositiveFloat, positions / trained))
+        if kind == "llama3":
+            low, high = (keys.read(f"{end}_freq_factor", PositiveFloat) for end in ("low", "high"))
+            rope = replace(rope, turns=(low, high))
+        rope = rope._with_yarn(keys) if kind == "yarn" else rope
+        rope = rope._with_longrope(keys) if kind == "longrope" else rope
+        keys.check_the_rest()
+        return rope
+
+    @property
+    def reach(self) -> int:
+        """Qwen's instructions for YaRN leave max_position_embeddings at the unstretched length."""
+        return int(self.trained_length * self.factor) if self.kind == "yarn" else 0
+
+    def table(self, dim: int, positions: int) -> Tensor:
+        """[positions, dim] in fp32: each position's cosines, then its sines."""
+        # The angles are rounded to fp32, as they were in training. Taking their cosines in fp64
+        # keeps an entry the same wherever it falls in torch's vectorised loops.
+        frequencies = self._frequencies(dim, positions)
+        angles = torch.outer(torch.arange(positions).float(), frequencies).double()
+        return torch.cat([(part * self.gain).float() for part in (angles.cos(), angles.sin())], 1)
+
+    def _with_yarn(self, keys: Keys) -> Self:
+        own, shared = (keys.read(n, NonNegativeFloat, 0) for n in ("mscale", "mscale_all_dim"))
+        gain = yarn_gain(self.factor)
+        if own and shared:
+            gain = yarn_gain(self.factor, own) / yarn_gain(self.factor, shared)
+        return replace(
+            self,
+            gain=keys.read("attention_factor", PositiveFloat, gain),
+            turns=(
+                keys.read("beta_slow", PositiveFloat, 1),
+                keys.read("beta_fast", PositiveFloat, 32),
+            ),
+            rounds_band=keys.read("truncate", bool, True),
+            score_gain=yarn_gain(self.factor, shared) ** 2,
+        )
+
+    def _with_longrope(self, keys: Keys) -> Self:
+        gain = math.sqrt(1 + math.log(max(self.factor, 1)) / math.log(self.trained_length))
+        return replace(
+            self,
+            gain=keys.read("attention_factor", PositiveFloat, gain),
+            short_factors=keys.read("short_factor", tuple[PositiveFloat, ...]),
+            long_factors=keys.read("long_factor", tuple[PositiveFloat, ...]),
+        )
+
+    def _frequencies(self, dim: int, positions: int) -> Tensor:
+        """Radians for each step in position, for each pair."""
+        base: Tensor = 1 / self.theta ** (torch.arange(0, dim, 2).float() / dim)
+        if self.kind == "longrope":
+            # Chosen once, for the longest sequence: a switch midway would spoil the cached keys.
+            is_long = positions > self.trained_length
+            return base / torch.tensor(self.long_factors if is_long else self.short_factors)
+        kept = torch.zeros(())
+        if self.kind == "llama3":
+            turns, (few, many) = self.trained_length * base / (2 * math.pi), self.turns
+            kept = (turns - few) / (many - few)
+        elif self.kind == "yarn":
+            last, first = (self._pair_that_turns(count, dim) for count in self.turns)
+            if self.rounds_band:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, dim - 1)
+            kept = 1 - (torch.arange(dim // 2) - first) / (last - first or 0.001)
+        return torch.lerp(base / self.factor, base, kept.clamp(0, 1))
+
+    def _pair_that_turns(self, count: float, dim: int) -> float:
+        return dim / 2 * math.log(self.trained_length / (2 * math.pi * count), self.theta)

@@ -38,7 +38,7 @@ class Gateway:
         self._tasks = [asyncio.create_task(fleet.maintain())]
         with StartupBoard().reporting_errors():
             folder = await asyncio.to_thread(find_model, config.model, weights=False)
-            tokenizer = await asyncio.to_thread(Tokenizer.load, folder)
+            tokenizer = await asyncio.to_thread(Tokenizer.load, folder, config.trust_remote_code)
             frontend = Frontend(folder, tokenizer, await fleet.limits())
             self._app = Api(config, frontend, fleet).asgi_app()
             if listen:

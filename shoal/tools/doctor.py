@@ -17,7 +17,8 @@ from shoal.kernels.platforms import Platform, choose_platform
 from shoal.tools.ceilings import arithmetic_rate, memory_bandwidth
 from shoal.tools.cuda_stack import CudaStack
 from shoal.tools.findings import Finding, Verdict
-from shoal.tools.kernel_checks import Sizes, check_kernels
+from shoal.tools.kernel_checks import check_kernels
+from shoal.tools.kernel_scene import Sizes
 
 _GIB = 1 << 30
 
@@ -30,7 +31,11 @@ def examine(config: EngineConfig, *, has_model: bool) -> Iterator[Finding]:
         yield describe_platform(platform)
         if has_model:
             blueprint = Blueprint.draw(config)
-            kernels, dtype, sizes = blueprint.kernels, blueprint.dtype, Sizes.of(blueprint.model)
+            kernels, dtype, sizes = (
+                blueprint.kernels,
+                blueprint.source.dtype,
+                Sizes.of(blueprint.model),
+            )
             yield Finding.of("Model", partial(_describe_model, blueprint))
         else:
             dtype = torch.bfloat16 if config.dtype == "auto" else getattr(torch, config.dtype)

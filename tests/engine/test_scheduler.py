@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from shoal.engine.messages import Request
 from shoal.engine.scheduler import Scheduler
 from shoal.kvstore.hashing import extend_hashes
-from shoal.kvstore.pool import PagePool
+from shoal.kvstore.pool import PagedPool, StaticPool
 
 MAX_PROMPT, MAX_NEW = 14, 10
 
@@ -30,8 +30,10 @@ def expected_tokens(request):
 class Simulation:
     """A model whose 'KV' for a position is the whole prefix up to it, so a wrong page shows."""
 
-    def __init__(self, pages, page_size, max_sequences=8, step_tokens=64, overlaps=False):
-        self.scheduler = Scheduler(pages, page_size, max_sequences, step_tokens)
+    def __init__(
+        self, pages, page_size, max_sequences=8, step_tokens=64, overlaps=False, pool=PagedPool
+    ):
+        self.scheduler = Scheduler(pool(pages), page_size, max_sequences, step_tokens)
         self.page_size, self.max_sequences, self.step_tokens = page_size, max_sequences, step_tokens
         self.memory, self.sequences, self.scored, self.finished = {}, {}, {}, set()
         self.overlaps, self.in_flight, self.truths = overlaps, [], {}
@@ -58,7 +60,8 @@ class Simulation:
         assert sum(len(chunk.token_ids) for chunk in plan) <= self.step_tokens
         going_on, stats = [chunk for chunk in plan if not chunk.is_last], self.scheduler.stats()
         assert stats.running == len(going_on)
-        assert stats.kv_pages_used == len({page for chunk in going_on for page in chunk.pages})
+        held = [self.sequences[chunk.request_id].pages for chunk in going_on]
+        assert stats.kv_pages_used == len({page for pages in held for page in pages})
 
         results = self.compute(plan)
         due, self.in_flight = (self.in_flight, results) if self.overlaps else (results, [])
@@ -106,11 +109,13 @@ arrivals = st.fixed_dictionaries(
         "max_tokens": st.integers(0, MAX_NEW),
         "stop_token_ids": st.sampled_from([frozenset(), frozenset(), frozenset({1})]),
         "prompt_logprobs": st.sampled_from([None, None, 0]),
+        "origin": st.sampled_from(["", "a", "a"]),
     }
 )
 events = st.one_of(arrivals, arrivals, st.just("step"), st.just("step"), st.integers(0, 12))
 
 
+@pytest.mark.parametrize("pool", [PagedPool, StaticPool])
 @pytest.mark.parametrize("overlaps", [False, True])
 @settings(max_examples=500)
 @given(
@@ -121,10 +126,13 @@ events = st.one_of(arrivals, arrivals, st.just("step"), st.just("step"), st.inte
     st.integers(1, 30),
 )
 def test_every_request_is_answered_from_its_own_prefix(
-    overlaps, script, page_size, spare_pages, max_sequences, step_tokens
+    pool, overlaps, script, page_size, spare_pages, max_sequences, step_tokens
 ):
     pages = -(-(MAX_PROMPT + MAX_NEW) // page_size) + spare_pages
-    simulation, aborted = Simulation(pages, page_size, max_sequences, step_tokens, overlaps), set()
+    simulation, aborted = (
+        Simulation(pages, page_size, max_sequences, step_tokens, overlaps, pool),
+        set(),
+    )
     for event in script:
         if event == "step":
             simulation.step()
@@ -143,22 +151,23 @@ def test_every_request_is_answered_from_its_own_prefix(
         wanted = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
         assert simulation.scored[request_id] == list(range(wanted))
     assert simulation.scheduler.stats().kv_pages_used == 0
+    assert pool is PagedPool or simulation.scheduler.stats().preemptions == 0
 
 
 @settings(max_examples=300)
 @given(st.data())
 def test_the_pool_neither_leaks_nor_hands_out_a_held_page(data):
-    pool, holdings, content = PagePool(8), [], {}
+    pool, holdings, content = PagedPool(8), [], {}
     for _ in range(30):
         if holdings and data.draw(st.booleans()):
-            pool.release(holdings.pop(data.draw(st.integers(0, len(holdings) - 1))))
+            pool.drop(holdings.pop(data.draw(st.integers(0, len(holdings) - 1))))
         else:
             hashes = []
             extend_hashes(hashes, data.draw(st.lists(st.integers(0, 1), max_size=5)), 1)
             shared, held = pool.match(hashes), {page for pages in holdings for page in pages}
             assert [content[page] for page in shared] == hashes[: len(shared)]
             new = len(hashes) - len(shared)
-            pages = pool.acquire(shared, new)
+            pages = pool.fork(shared, new)
             assert (pages is None) == (len(held | set(shared)) + new > 8)
             if pages:
                 assert len(set(pages)) == len(hashes)
@@ -169,8 +178,8 @@ def test_the_pool_neither_leaks_nor_hands_out_a_held_page(data):
                 holdings.append(pages)
         assert pool.held == len({page for pages in holdings for page in pages})
     for pages in holdings:
-        pool.release(pages)
-    assert sorted(pool.acquire([], 8)) == list(range(8))
+        pool.drop(pages)
+    assert sorted(pool.fork([], 8)) == list(range(8))
 
 
 def test_requests_that_arrive_together_share_their_prefix():
@@ -218,12 +227,25 @@ def test_a_sequence_is_preempted_while_its_token_is_still_being_sampled():
     assert younger.tokens == expected_tokens(younger.request)
 
 
+def test_a_static_sequence_reserves_one_run_and_forks_only_from_its_own_request():
+    simulation = Simulation(pages=20, page_size=4, pool=StaticPool)
+    first, fork, stranger = (simulation.add([7] * 9, 8, origin=name) for name in "aab")
+    simulation.step()
+    assert (first.pages, fork.pages, stranger.pages) == ([0, 1, 2, 3], [0, 1, 4, 5], [6, 7, 8, 9])
+    simulation.scheduler.remove(first.request.id)
+    assert simulation.scheduler.stats().kv_pages_used == 8  # the fork keeps the prompt
+    simulation.drain()
+    late = simulation.add([7] * 9, origin="a")
+    simulation.step()
+    assert late.cached_tokens == 0
+
+
 def test_eviction_takes_the_tail_of_the_stalest_prefix():
-    pool = PagePool(4)
+    pool = PagedPool(4)
     for names in ([b"a1", b"a2"], [b"b1", b"b2"]):
-        pages = pool.acquire([], 2)
+        pages = pool.fork([], 2)
         for page, name in zip(pages, names, strict=True):
             pool.publish(page, name)
-        pool.release(pages)
-    pool.acquire([], 1)
+        pool.drop(pages)
+    pool.fork([], 1)
     assert (len(pool.match([b"a1", b"a2"])), len(pool.match([b"b1", b"b2"]))) == (1, 2)

@@ -22,20 +22,18 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from shoal import LLM, SamplingParams
-from shoal.kernels import AttentionPattern, Batch, HeadNorm, platforms
+from shoal.kernels import AttentionPattern, Batch, HeadNorm, Packing, Routing, platforms
+from shoal.kernels.triton.kernels import Chip, TritonKernels
 from tests.gpu.plugin import imitation
 from tests.gpu.targets import SHARED_BYTES, TARGETS
+from tests.published import DEEPSEEK_V3, LLAMA_8B
 
-LLAMA_8B_TWO_LAYERS = {
-    "model_type": "llama",
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131_072,
-}
+TWO_LAYERS = {"num_hidden_layers": 2}
+RUNS = [
+    (LLAMA_8B | TWO_LAYERS, False),
+    (LLAMA_8B | TWO_LAYERS, True),
+    (DEEPSEEK_V3 | TWO_LAYERS | {"first_k_dense_replace": 1}, True),
+]
 SETTINGS = [
     {"temperature": 0},
     {"top_k": 40, "top_p": 0.9, "logit_bias": {7: 1}},
@@ -93,21 +91,47 @@ def serve_traffic(llm):
         llm.generate(prompts, params)
 
 
-def launch_other_shapes(kernels):
-    """QK-norm, a window, a bias and other heads, which Llama doesn't have."""
+def empty(*shape, dtype=torch.int32):
+    return torch.empty(shape, dtype=dtype, device="meta")
 
-    def empty(*shape, dtype=torch.int32):
-        return torch.empty(shape, dtype=dtype, device="meta")
 
+def launch_other_attention(kernels, shapes):
+    """QK-norm, a window and other heads, which Llama doesn't have."""
     batch = Batch(empty(99), empty(99), empty(99), empty(4), empty(3, 2048), decodes=2)
-    for heads, kv_heads, head_dim in ((9, 3, 64), (32, 4, 128)):
+    for heads, kv_heads, head_dim in shapes:
         pages = kernels.new_pages(99, kv_heads, 16, head_dim)
         qkv = empty(99, (heads + 2 * kv_heads) * head_dim, dtype=kernels.dtype)
         rope = empty(99, head_dim, dtype=torch.float32)
         queries = kernels.rope_and_store(qkv, rope, pages, batch, HeadNorm(rope[:2], 1e-6))
         owners = [head * kv_heads // heads for head in range(heads)]
         kernels.attention(queries, pages, AttentionPattern.of(owners, 1, "meta", 4096), batch)
-    kernels.linear(qkv, kernels.new_weight(1000, qkv.shape[1], kernels.dtype), qkv[0, :1000])
+
+
+def launch_other_matmuls(kernels, forms):
+    """In both tiles: with a bias, and as Qwen3-30B-A3B's experts."""
+    for form in forms:
+        few, many = (empty(rows, 2048, dtype=kernels.dtype) for rows in (8, 32_768))
+        kernels.linear(few, kernels.new_weight(4096, 2048, form), empty(4096, dtype=kernels.dtype))
+        kernels.grouped_linear(many, kernels.new_weight(1536, 2048, form, 128), empty(129))
+    kernels.route(empty(8, 128, dtype=torch.float32), Routing(8))
+
+
+def launch_the_rest(platform):
+    def kernels(dtype, exact):
+        return TritonKernels(platform, Chip.of(platform), dtype, exact=exact, graphs=False)
+
+    packings = [Packing("int4", 128, is_reordered=True), Packing("int8"), Packing("w8a8")]
+    launch_other_matmuls(kernels(torch.float16, True), [torch.float16, *packings])
+    launch_other_matmuls(kernels(torch.float32, True), [torch.float32])
+    launch_other_attention(kernels(torch.float16, False), [(9, 3, 64)])
+    launch_other_attention(kernels(torch.float32, True), [(32, 4, 128)])
+    # DeepSeek-V2-Lite's decode takes a smaller tile.
+    fast, batch = (
+        kernels(torch.bfloat16, False),
+        Batch(*[empty(1)] * 3, empty(2), empty(1, 2048), 1),
+    )
+    pages, pattern = fast.new_latent_pages(9, 16, 512, 64), AttentionPattern.of([0] * 16, 1, "meta")
+    fast.attention(empty(1, 16, 576, dtype=torch.float16), pages, pattern, batch)
 
 
 def describe(binary):
@@ -118,7 +142,10 @@ def describe(binary):
     instructions = sorted({"".join(parts) for parts in found})
     family = summation = None
     if binary.name == "_matmul":
-        family, summation = f"matmul {source.signature['x']}", [instructions, constants["STEP"]]
+        family, summation = (
+            f"matmul {constants['KIND']} {source.signature['x']}",
+            [instructions, constants["STEP"]],
+        )
     elif binary.name == "_attend" and not binary.metadata.enable_fp_fusion:
         layouts = re.findall(r"^#mma\d* = (.*)", binary.asm["ttgir"], re.M)
         family, summation = (
@@ -145,23 +172,20 @@ def main(target, folder):
     name = "amd" if target.startswith("gfx") else "nvidia"
     hollow = replace(imitation.PLATFORM, name=name, device_type="meta")
     imitation.total_bytes, imitation.shared_bytes = 80 << 30, SHARED_BYTES[target]
-    (folder / "config.json").write_text(json.dumps(LLAMA_8B_TWO_LAYERS))
 
     runs = []
-    for dtype, exact in (("bf16", False), ("bf16", True), ("fp16", True), ("fp32", True)):
-        with mock.patch.object(platforms, "_BUILT_IN", [hollow]):
-            imitation.reset()
-            with Customs():
-                llm = LLM(folder, load_format="dummy", dtype=dtype, exact=exact)
-        if dtype == "bf16":
-            ready = len(compiled)
-            imitation.log.clear()
-            with Customs() as customs:
-                serve_traffic(llm)
-            events = Counter(event for event, _ in imitation.log)
-            runs.append({"late": len(compiled) - ready, **customs.crossings, **events})
-            launch_other_shapes(llm._engine._model.kernels)
-        llm.close()
+    for config, exact in RUNS:
+        (folder / "config.json").write_text(json.dumps(config))
+        imitation.reset()
+        with mock.patch.object(platforms, "_BUILT_IN", [hollow]), Customs():
+            llm = LLM(folder, load_format="dummy", exact=exact)
+        ready = len(compiled)
+        imitation.log.clear()
+        with llm, Customs() as customs:
+            serve_traffic(llm)
+        events = Counter(event for event, _ in imitation.log)
+        runs.append({"late": len(compiled) - ready, **customs.crossings, **events})
+    launch_the_rest(hollow)
     print(json.dumps({"kernels": list(map(describe, compiled.values())), "runs": runs}))
 
 

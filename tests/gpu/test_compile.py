@@ -1,4 +1,4 @@
-"""The engine at Llama-3.1-8B's sizes, compiled for real GPUs. See dry_run.py."""
+"""The engine at Llama-3.1-8B's and DeepSeek-V3's sizes, compiled for real GPUs. See dry_run.py."""
 
 import json
 import os
@@ -55,7 +55,7 @@ def test_the_variants_of_an_exact_kernel_sum_alike(reports, target):
 
 
 def test_no_batch_size_or_length_compiles_anything(reports, target):
-    assert [run["late"] for run in reports[target]["runs"]] == [0, 0]
+    assert [run["late"] for run in reports[target]["runs"]] == [0, 0, 0]
 
 
 def test_a_step_has_one_copy_back_and_one_wait(reports, target):

@@ -7,7 +7,8 @@ import torch
 
 from shoal.kernels.cpu.kernels import CpuKernels, instruction_sets
 from shoal.tools.cuda_stack import CudaStack
-from shoal.tools.kernel_checks import Sizes, check_kernels
+from shoal.tools.kernel_checks import check_kernels
+from shoal.tools.kernel_scene import Sizes
 from tests.serving.helpers import shoal
 
 SOUND = CudaStack((13, 0), (13, 0), (2, 29, 7), (2, 29, 7), nccl_wheels=(13,))
@@ -22,7 +23,7 @@ def test_a_healthy_machine(tiny_folder):
     assert all(
         float(rows[n].split()[0].replace(",", "")) >= 0 for n in ("Memory bandwidth", "Arithmetic")
     )
-    assert sum(row.startswith("ok ") for row in rows.values()) == 16
+    assert sum(row.startswith("ok ") for row in rows.values()) == 25
 
 
 @pytest.mark.skipif(bool(torch.version.cuda), reason="needs the CPU build of torch")
@@ -73,4 +74,10 @@ def test_wrong_and_crashing_kernels_are_named_and_the_rest_still_run():
     findings = check_kernels(Faulty(instruction_sets()[0], 1), torch.bfloat16, Sizes())
     failed = {finding.name: finding.detail for finding in findings if finding.has_failed}
     assert failed.pop("embed") == "RuntimeError: illegal memory access"
-    assert failed.keys() == {"swiglu", "attention, window", "log_softmax", "linear, exactness"}
+    assert failed.keys() == {
+        "swiglu",
+        "attention, window",
+        "log_softmax",
+        "linear, exactness",
+        "int4, exactness",
+    }

@@ -36,8 +36,8 @@ def test_it_runs_to_its_end(gpu_check):
     assert finished.returncode == 0
     verdicts = {row["name"]: row["verdict"] for row in rows}
     assert verdicts["graph replay against eager, exact"] == "ok"
-    assert list(verdicts.values()).count("ok") == 63
-    assert sum("tokens/s" in row["detail"] for row in rows) == 12
+    assert list(verdicts.values()).count("ok") == 98
+    assert sum("tokens/s" in row["detail"] for row in rows) == 16
 
 
 def test_it_goes_on_past_a_crash(gpu_check):
@@ -51,7 +51,7 @@ def test_it_goes_on_past_a_crash(gpu_check):
         "FAILED",
         *["its", "process", "ended", "with", "status", "9"],
     ]
-    assert len(others) == 15
+    assert len(others) == 24
 
 
 def test_without_the_device_it_says_so_and_stops(gpu_check):

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from shoal import LLM, SamplingParams
-from shoal.tools.kernel_checks import Sizes, check_kernels
+from shoal.tools.kernel_checks import check_kernels
+from shoal.tools.kernel_scene import Sizes
 from tests.kernels.conftest import interpreted
 from tests.tiny import logit_error, random_tokens, reference_logits, write_llama
 
@@ -43,7 +44,7 @@ def test_prefill_and_decode_match_transformers(tmp_path, exact, traits):
 def test_each_kernel_in_sixteen_bits_and_past_two_billion_elements(dtype):
     sizes = Sizes(rows=3, context=40, has_far_pages=True)  # the pool is mapped, not touched
     findings = list(check_kernels(interpreted(dtype), dtype, sizes))
-    assert len(findings) == 16
+    assert len(findings) == 25
     assert [finding for finding in findings if finding.verdict != "ok"] == []
 
 

@@ -28,7 +28,7 @@ class Scene:
         count = len(self.qkv) * per_sequence
         order = torch.randperm(count, generator=torch.Generator().manual_seed(1))
         self.table = order.view(len(self.qkv), -1).int()
-        pages = kernels.new_pages(count, self.kv_heads, page_size, self.head_dim)
+        pages = self.empty_pages(kernels, count, page_size)
         pages.keys.fill_(torch.nan)
         pages.values.fill_(torch.nan)
         return pages
@@ -43,9 +43,13 @@ class Scene:
         decodes = len(list(takewhile(lambda span: len(span) == 1, spans.values())))
         batch = Batch(*(torch.tensor(c).int() for c in columns), self.table[list(spans)], decodes)
         qkv = torch.stack([self.qkv[sequence][p] for sequence, p in pairs])
-        return kernels.rope_and_store(
-            qkv.to(kernels.dtype), self.rope, pages, batch, self.norm
-        ), batch
+        return self.write(kernels, qkv.to(kernels.dtype), pages, batch), batch
+
+    def empty_pages(self, kernels, count, page_size):
+        return kernels.new_pages(count, self.kv_heads, page_size, self.head_dim)
+
+    def write(self, kernels, qkv, pages, batch):
+        return kernels.rope_and_store(qkv, self.rope, pages, batch, self.norm)
 
     def step(self, kernels, pages, spans):
         queries, batch = self.store(kernels, pages, spans)

@@ -40,7 +40,7 @@ def test_a_row_has_the_same_bits_in_any_batch(kernels, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_embed_returns_the_rows_exactly(kernels, dtype):
     matrix, ids = torch.randn(101, 37).to(dtype), torch.randperm(101).int()
-    assert torch.equal(kernels.embed(ids, load(kernels, matrix)), matrix[ids].float())
+    assert torch.equal(kernels.embed(ids, load(kernels, matrix), 12), matrix[ids].float() * 12)
 
 
 @pytest.mark.parametrize("width", [1, 7, 16, 577])
@@ -48,8 +48,8 @@ def test_embed_returns_the_rows_exactly(kernels, dtype):
 def test_add_rms_norm(kernels, reference, width, has_update):
     ours, weight = torch.randn(5, width) * 0.01, torch.randn(width)
     theirs, update = ours.clone(), torch.randn(5, width) * 0.01 if has_update else None
-    expected = reference.add_rms_norm(theirs, update, weight, 1e-4)
-    assert_close(kernels.add_rms_norm(ours, update, weight, 1e-4), expected)
+    expected = reference.add_rms_norm(theirs, update, weight, 1e-4, 0.3)
+    assert_close(kernels.add_rms_norm(ours, update, weight, 1e-4, 0.3), expected)
     assert torch.equal(ours, theirs)
 
 

@@ -8,7 +8,7 @@ from shoal import LLM, ShoalError
 from shoal.config import EngineConfig
 from shoal.engine.blueprint import Blueprint
 from shoal.engine.memory import MemoryBudget
-from tests.tiny import edit_json, write_llama
+from tests.tiny import edit_json, write_llama, write_pickles
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -33,7 +33,7 @@ def edit_weights(folder, changes):
         ("lm_head.weight", None, "lacks"),
         ("model.layers.0.self_attn.q_proj.bias", torch.zeros(60), "no place"),
         (UP, torch.zeros(60, 107), "[60, 107], but config.json implies [107, 60]"),
-        (UP, torch.zeros(107, 60, dtype=torch.int8), "I8"),
+        (UP, torch.zeros(107, 60, dtype=torch.int8), "int8"),
     ],
 )
 def test_a_wrong_tensor_is_named(tiny_copy, name, tensor, words):
@@ -68,18 +68,42 @@ def test_a_missing_shard(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        (
+            {"model_type": "gpt2"},
+            "'gpt2' is not supported; Shoal runs these model types: deepseek_v2, ",
+        ),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic"}},
+            "'dynamic' is not supported; only default, linear",
+        ),
+        (
+            {"rope_parameters": {"rope_type": "longrope", "short_factor": [1], "long_factor": [1]}},
+            "must have 5 entries",
+        ),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping: 30.0 is not supported"),
+        ({"sliding_window": 16}, "sliding_window: 16 is not supported"),
+        ({"scale_emb": 12}, "scale_emb"),
+        ({"model_type": "minicpm", "num_experts": 8}, "num_experts"),
+        (
+            {"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 3},
+            "num_experts_per_tok",
+        ),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
     ],
 )
 def test_unsupported_configs(tiny_copy, changes, words):
     edit_json(tiny_copy / "config.json", **changes)
+    (tiny_copy / "model.safetensors").unlink()  # so it is refused before weights are read
     assert words in refusal(tiny_copy)
+
+
+def test_an_unknown_key_is_not_ignored_in_silence(tiny_copy, caplog):
+    edit_json(tiny_copy / "config.json", novel_gate=3, hidden_size=60.0, rope_interleaved=False)
+    LLM(tiny_copy)
+    assert caplog.text.endswith("ignoring unknown keys: novel_gate\n")
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json"])
@@ -115,6 +139,23 @@ def test_dummy_weights_need_only_a_config(tiny_copy):
     first, second = (LLM(tiny_copy, load_format="dummy").logits([5, 6, 7]) for _ in range(2))
     assert torch.equal(first, second)
     assert 0.5 < first.std() < 2
+
+
+@pytest.mark.parametrize("layout", ["one", "sharded", "old"])
+def test_pickled_weights(tiny, tiny_copy, layout):
+    write_pickles(tiny_copy, layout)
+    assert torch.equal(LLM(tiny_copy).logits([5, 6, 7]), tiny.logits([5, 6, 7]))
+
+
+def test_a_pickle_runs_no_code(tiny_copy, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "sprung"), "w")
+
+    (tiny_copy / "model.safetensors").unlink()
+    torch.save({"model.norm.weight": Trap()}, tiny_copy / "pytorch_model.bin")
+    assert "holds more than tensors" in refusal(tiny_copy)
+    assert not (tmp_path / "sprung").exists()
 
 
 def test_context_limits(tiny_folder):

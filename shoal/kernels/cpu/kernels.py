@@ -10,15 +10,18 @@ from shoal.kernels.base import (
     KV_DTYPE,
     AttentionPattern,
     Batch,
+    Dispatch,
     HeadNorm,
     Kernels,
     KVPages,
+    LatentKeys,
+    Routing,
     SamplingRow,
-    Weight,
 )
 from shoal.kernels.cpu._native import Machine, Program, instruction_sets
 from shoal.kernels.cpu.memory import Arena, Workspace
 from shoal.kernels.platforms import CPU, Platform
+from shoal.kernels.weights import Format, Packing, Quantised, Weight
 
 __all__ = ["CpuKernels", "instruction_sets"]
 
@@ -40,35 +43,97 @@ class CpuKernels(Kernels):
     def resident_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
-    def new_weight(self, outputs: int, inputs: int, dtype: torch.dtype) -> Weight:
-        padded = math.ceil(outputs / self._column_multiple) * self._column_multiple
-        return Weight(self._arena.zeros((padded * inputs,), dtype), outputs, inputs)
+    def new_weight(self, outputs: int, inputs: int, form: Format, count: int = 1) -> Weight:
+        rows = count * self._padded(outputs)
+        if not isinstance(form, Packing):
+            return Weight(self._new(form, rows * inputs), outputs, inputs, count)
+        # Each column has 16 bits of every word.
+        codes = self._new(torch.int16, rows * math.ceil(inputs * form.bits / 16))
+        scales = self._new(torch.int32, rows * form.groups(inputs))
+        order = self._new(torch.int32, count, inputs) if form.is_reordered else None
+        return Weight(codes, outputs, inputs, count, form, scales, order)
 
-    def write_weight(self, weight: Weight, first_row: int, rows: Tensor) -> None:
-        rows = rows.to(weight.data.dtype).contiguous()
-        self._call(_typed("pack", weight), rows, weight.data, first_row, *rows.shape)
+    def write_weight(
+        self, weight: Weight, first_row: int, rows: Tensor | Quantised, matrix: int = 0
+    ) -> None:
+        pack, first = _typed("pack", weight), matrix * self._padded(weight.outputs) + first_row
+        if isinstance(rows, Quantised):
+            codes, scales = rows.codes.contiguous(), rows.scale_words().contiguous()
+            sizes = (first, *codes.shape, scales.shape[1])
+            self._call(pack, codes, scales, weight.data, weight.scales, *sizes)
+        else:
+            self._call(
+                pack, rows.to(weight.data.dtype).contiguous(), weight.data, first, *rows.shape
+            )
 
     def new_pages(self, pages: int, kv_heads: int, page_size: int, head_dim: int) -> KVPages:
-        keys = self._arena.zeros((pages, kv_heads, head_dim, page_size), KV_DTYPE)
-        values = self._arena.zeros((pages, kv_heads, page_size, head_dim), KV_DTYPE)
-        return KVPages(keys.mT, values)
+        keys = self._new(KV_DTYPE, pages, kv_heads, head_dim, page_size)
+        return KVPages(keys.mT, self._new(KV_DTYPE, pages, kv_heads, page_size, head_dim))
 
-    def embed(self, token_ids: Tensor, weight: Weight) -> Tensor:
+    def _new(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return self._arena.zeros(shape, dtype)
+
+    def _padded(self, outputs: int) -> int:
+        return math.ceil(outputs / self._column_multiple) * self._column_multiple
+
+    def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1) -> Tensor:
         out = self._empty(token_ids.shape[0], weight.inputs)
-        self._call(_typed("embed", weight), token_ids, weight.data, out, *out.shape)
+        self._call(_typed("embed", weight), token_ids, weight.data, out, *out.shape, float(scale))
         return out
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        out = self._empty(x.shape[0], weight.outputs)
-        self._call(_typed("linear", weight), x, weight.data, bias, out, *x.shape, weight.outputs)
+        return self._multiply(x, weight, bias, None)
+
+    def grouped_linear(self, x: Tensor, weight: Weight, starts: Tensor) -> Tensor:
+        return self._multiply(x, weight, None, starts)
+
+    def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._multiply(x.flatten(0, 1), weight, None, None).view(*x.shape[:2], -1)
+
+    def _multiply(
+        self, x: Tensor, weight: Weight, bias: Tensor | None, starts: Tensor | None
+    ) -> Tensor:
+        rows, packing = x.shape[0], weight.packing
+        if weight.order is not None:
+            plain, x = x, self._empty(*x.shape)
+            self._call("reorder", plain, weight.order, starts, x, *x.shape, weight.count)
+        if packing and packing.kind == "w8a8":
+            plain, x = x, self._empty(rows, math.ceil(weight.inputs / 2) + 1)
+            self._call("round_rows", plain, x, *plain.shape)
+        out = self._empty(rows, weight.outputs)
+        scaling = (weight.scales, packing.group_size(weight.inputs)) if packing else ()
+        sizes = (*x.shape, weight.inputs, weight.outputs, weight.count)
+        self._call(_typed("linear", weight), weight.data, *scaling, x, bias, starts, out, *sizes)
         return out
 
     def add_rms_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float
+        self,
+        residual: Tensor,
+        update: Tensor | None,
+        weight: Tensor,
+        epsilon: float,
+        scale: float = 1,
     ) -> Tensor:
-        out = self._empty(*residual.shape)
-        self._call("add_rms_norm", residual, update, weight, out, *out.shape, float(epsilon))
+        out, reals = self._empty(*residual.shape), (float(epsilon), float(scale))
+        self._call("add_rms_norm", residual, update, weight, out, *out.shape, *reals)
         return out
+
+    def store_latent(
+        self,
+        projected: Tensor,
+        absorbed: Tensor,
+        compressed: Tensor,
+        keys: LatentKeys,
+        rope: Tensor,
+        pages: KVPages,
+        batch: Batch,
+    ) -> Tensor:
+        queries = self._empty(*projected.shape[:2], compressed.shape[1])
+        inputs = (projected, absorbed, compressed, keys.norm_weight, rope)
+        places = (batch.positions, batch.slots, queries, pages.keys)
+        sizes = (*projected.shape, absorbed.shape[2], rope.shape[1], int(keys.is_interleaved))
+        self._call("store_latent", *inputs, *places, *sizes, float(keys.epsilon))
+        return queries
 
     def rope_and_store(
         self, qkv: Tensor, rope: Tensor, pages: KVPages, batch: Batch, norm: HeadNorm | None = None
@@ -87,17 +152,47 @@ class CpuKernels(Kernels):
         self, queries: Tensor, pages: KVPages, pattern: AttentionPattern, batch: Batch
     ) -> Tensor:
         tokens, heads, head_dim = queries.shape
-        _, kv_heads, page_size, _ = pages.keys.shape
-        out = self._empty(tokens, heads * head_dim)
-        inputs = (queries, pages.keys.mT, pages.values, pattern.kv_head_of)
-        layout = (batch.positions, batch.query_starts, batch.page_table)
-        sizes = (*batch.page_table.shape, heads, kv_heads, head_dim, page_size)
-        self._call("attention", *inputs, *layout, out, *sizes, pattern.window, float(pattern.scale))
+        _, kv_heads, page_size, value_dim = pages.values.shape
+        out, table, scale = (
+            self._empty(tokens, heads * value_dim),
+            batch.page_table,
+            float(pattern.scale),
+        )
+        layout = (batch.positions, batch.query_starts, table, out, *table.shape, heads)
+        if pages.is_latent:
+            sizes = (head_dim, value_dim, page_size)
+            self._call("latent_attention", queries, pages.keys, *layout, *sizes, scale)
+        else:
+            inputs = (queries, pages.keys.mT, pages.values, pattern.kv_head_of)
+            sizes = (kv_heads, head_dim, page_size)
+            self._call("attention", *inputs, *layout, *sizes, pattern.window, scale)
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         out = self._empty(gate_up.shape[0], gate_up.shape[1] // 2)
         self._call("swiglu", gate_up, out, *out.shape)
+        return out
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        shape = (logits.shape[0], routing.chosen)
+        ids, weights = self._empty(*shape).view(torch.int32), self._empty(*shape)
+        groups = (routing.groups, routing.kept_groups, routing.judges)
+        rule = (int(routing.is_sigmoid), *groups, int(routing.normalises), float(routing.scale))
+        self._call("route", logits, routing.bias, ids, weights, *logits.shape, shape[1], *rule)
+        return ids, weights
+
+    def dispatch(self, x: Tensor, ids: Tensor, experts: int) -> Dispatch:
+        starts, places = self._empty(experts + 1), self._empty(*ids.shape)
+        rows = self._empty(ids.numel(), x.shape[1])
+        out = Dispatch(rows, starts.view(torch.int32), places.view(torch.int32))
+        self._call("dispatch", x, ids, *out, *x.shape, ids.shape[1], experts)
+        return out
+
+    def combine(
+        self, rows: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None = None
+    ) -> Tensor:
+        out = self._empty(places.shape[0], rows.shape[1])
+        self._call("combine", rows, places, weights, shared, out, *out.shape, places.shape[1])
         return out
 
     def log_softmax(self, logits: Tensor) -> Tensor:
@@ -150,7 +245,8 @@ class CpuKernels(Kernels):
 
 
 def _typed(kernel: str, weight: Weight) -> str:
-    return f"{kernel}_{str(weight.data.dtype).removeprefix('torch.')}"
+    kind = weight.packing.kind if weight.packing else str(weight.data.dtype).removeprefix("torch.")
+    return f"{kernel}_{kind}"
 
 
 def _as_number(argument: Tensor | float | None) -> float:

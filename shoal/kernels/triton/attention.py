@@ -40,10 +40,11 @@ def attention(
     *,
     exact: bool,
 ) -> None:
-    tokens, heads, head_dim = queries.shape
-    _, kv_heads, page_size, _ = pages.keys.shape
+    tokens, heads, key_dim = queries.shape
+    _, kv_heads, page_size, head_dim = pages.values.shape
     (sequences, table_width), decodes = batch.page_table.shape, batch.decodes
     group, padded_dim = pattern.largest_group, max(16, triton.next_power_of_2(head_dim))
+    middling = 64 if padded_dim <= 256 else 32  # rows in a tile, whose sums must fit in registers
     max_splits = count_splits(table_width * page_size)
     sizes = {"HEADS": heads, "DIM": head_dim, "PADDED_DIM": padded_dim, "WINDOW": pattern.window}
 
@@ -51,12 +52,15 @@ def attention(
         tiles: int, rows: int, lanes: int, is_decode: bool, parts: tuple[Tensor | None, ...]
     ) -> None:
         # Page ids take half the stages, so to fetch a block while using another takes five.
-        stages = 5 if rows == 16 or chip.shared_bytes >= 160 << 10 else 3
+        is_roomy = chip.shared_bytes >= 160 << 10 or (rows == 16 and padded_dim <= 256)
+        warps, stages = 8 if rows * padded_dim > 64 * 128 else 4, 5 if is_roomy else 3
         _attend[tiles, kv_heads, lanes](
             *(queries, pages.keys, pages.values, pattern.kv_head_of, batch.positions),
             *(batch.query_starts, batch.page_table, out, *parts),
             *(sequences, table_width, max_splits, pattern.scale * math.log2(math.e)),
             **sizes,
+            TAIL=key_dim - head_dim,
+            PADDED_TAIL=max(16, triton.next_power_of_2(key_dim - head_dim)),
             PADDED_HEADS=triton.next_power_of_2(heads),
             KV_HEADS=kv_heads,
             GROUP=group,
@@ -66,11 +70,11 @@ def attention(
             IS_DECODE=is_decode,
             SPLITS=exact or lanes > 1,
             enable_fp_fusion=not exact,
-            **chip.options(warps=8 if rows == 128 else 4, stages=stages),
+            **chip.options(warps, stages),
         )
 
     if decodes:
-        rows = 64 if exact or group > 16 else 16
+        rows = middling if exact or group > 16 else 16
         tiles = decodes * triton.cdiv(group, rows)
         wanted = _PROGRAMS_PER_MULTIPROCESSOR * chip.multiprocessors * batch.skew
         lanes = min(math.ceil(wanted / (tiles * kv_heads)), max_splits)
@@ -85,7 +89,7 @@ def attention(
             inputs = (batch.positions, sums, mixes, out, max_splits)
             _merge_splits[decodes, heads](*inputs, **sizes, num_warps=1, enable_fp_fusion=False)
     if decodes < sequences:
-        rows = 64 if exact or padded_dim > 128 else 128
+        rows = middling if exact or padded_dim > 128 else 128
         tiles = tokens * group // rows - decodes * group // rows + sequences - decodes
         launch(tiles, rows, 1, False, (None, None))
 
@@ -136,6 +140,8 @@ def _attend(
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
+    TAIL: tl.constexpr,
+    PADDED_TAIL: tl.constexpr,
     PADDED_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -163,8 +169,13 @@ def _attend(
     is_real = (token < tokens) & (member < tl.sum((owners == kv_head).to(tl.int32)))
     head = tl.sum((owners < kv_head).to(tl.int32)) + member
     index = (first_token + token).to(tl.int64) * HEADS + head
-    offsets, inside = index[:, None] * DIM + dim, is_real[:, None] & (dim < DIM)
-    query = tl.load(queries + offsets, inside, other=0.0)
+    queries += index[:, None] * (DIM + TAIL)
+    inside = is_real[:, None] & (dim < DIM)
+    query = tl.load(queries + dim, inside, other=0.0)
+    query_tail = None
+    if TAIL:
+        tail = tl.arange(0, PADDED_TAIL)[None, :]
+        query_tail = tl.load(queries + DIM + tail, is_real[:, None] & (tail < TAIL), other=0.0)
 
     first_position = tl.load(positions + first_token)
     position = first_position + token[:, None]
@@ -182,8 +193,8 @@ def _attend(
             low = tl.maximum(start, split_start(split))
             high = tl.minimum(end, split_start(split + 1))
             span_peak, span_total, span_mixed = attend_span(
-                query, position, keys, values, page_ids, low, high, scale,
-                KV_HEADS, DIM, PAGE, WINDOW, BLOCK,
+                query, query_tail, position, keys, values, page_ids, low, high, scale,
+                KV_HEADS, DIM, TAIL, PAGE, WINDOW, BLOCK,
             )
             if split_sums is None:
                 peak, total, mixed = merge(peak, total, mixed, span_peak, span_total, span_mixed)
@@ -195,12 +206,13 @@ def _attend(
                 tl.store(split_mixes + cells, span_mixed, is_real[:, None])
     else:
         peak, total, mixed = attend_span(
-            query, position, keys, values, page_ids, start, end, scale,
-            KV_HEADS, DIM, PAGE, WINDOW, BLOCK,
+            query, query_tail, position, keys, values, page_ids, start, end, scale,
+            KV_HEADS, DIM, TAIL, PAGE, WINDOW, BLOCK,
         )
     # fmt: on
     if split_sums is None:
-        tl.store(out + offsets, mixed / tl.where(is_real, total, 1.0)[:, None], inside)
+        mean = mixed / tl.where(is_real, total, 1.0)[:, None]
+        tl.store(out + index[:, None] * DIM + dim, mean, inside)
 
 
 @triton.jit(do_not_specialize=["max_splits"])

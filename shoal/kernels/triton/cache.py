@@ -1,10 +1,10 @@
-"""QK-norm, RoPE and the KV write, in one kernel."""
+"""Kernels that normalise and rotate a step's heads, and write its keys and values to the cache."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels.base import KV_DTYPE, Batch, HeadNorm, KVPages
+from shoal.kernels.base import KV_DTYPE, Batch, HeadNorm, KVPages, LatentKeys
 
 _HEADS_PER_PROGRAM = 8
 
@@ -26,6 +26,38 @@ def rope_and_store(
         BLOCK_DIM=triton.next_power_of_2(head_dim),
     )
     return queries
+
+
+def store_latent(
+    projected: Tensor,
+    absorbed: Tensor,
+    compressed: Tensor,
+    keys: LatentKeys,
+    rope: Tensor,
+    pages: KVPages,
+    batch: Batch,
+) -> Tensor:
+    (tokens, heads, latent), rotary = absorbed.shape, rope.shape[1]
+    queries = absorbed.new_empty(tokens, heads, latent + rotary, dtype=KV_DTYPE)
+    _store_latent[tokens, heads + 1](
+        *(projected, absorbed, compressed, keys.norm_weight, rope, batch.positions, batch.slots),
+        *(queries, pages.keys, keys.epsilon),
+        HEADS=heads,
+        HEAD_WIDTH=projected.shape[2],
+        LATENT=latent,
+        ROTARY=rotary,
+        IS_INTERLEAVED=keys.is_interleaved,
+        BLOCK_LATENT=triton.next_power_of_2(latent),
+        BLOCK_PAIRS=triton.next_power_of_2(rotary // 2),
+        num_warps=1,
+    )
+    return queries
+
+
+@triton.jit
+def _saturate(x: tl.tensor) -> tl.tensor:
+    """To fp16's range: an infinite value would turn a masked position's zero weight into NaN."""
+    return tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x))
 
 
 @triton.jit
@@ -65,12 +97,75 @@ def _rope_and_store(
     angles = rope + tl.load(positions + token).to(tl.int64) * DIM + pair
     rotated = x * tl.load(angles) + tl.where(dim < DIM // 2, -y, y) * tl.load(angles + DIM // 2)
 
-    # Saturates: an infinite value would turn the zero weight of a masked position into NaN.
-    result = tl.where(is_value, plain, rotated)
-    result = tl.where(result > 65504.0, 65504.0, tl.where(result < -65504.0, -65504.0, result))
+    result = _saturate(tl.where(is_value, plain, rotated))
     slot = tl.load(slots + token).to(tl.int64)
     kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
     cached = ((slot // PAGE * KV_HEADS + kv_head) * PAGE + slot % PAGE) * DIM + dim
     tl.store(queries + (token * HEADS + head) * DIM + dim, result, inside & is_query)
     tl.store(keys + cached, result, inside & ~is_query & ~is_value)
     tl.store(values + cached, result, inside & is_value)
+
+
+@triton.jit
+def _write_latent_row(
+    target: tl.tensor,
+    latent: tl.tensor,
+    turning: tl.tensor,
+    angles: tl.tensor,
+    LATENT: tl.constexpr,
+    ROTARY: tl.constexpr,
+    IS_INTERLEAVED: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+) -> None:
+    dim, pair = tl.arange(0, latent.shape[0]), tl.arange(0, BLOCK_PAIRS)
+    inside = pair < ROTARY // 2
+    firsts = turning + pair * (2 if IS_INTERLEAVED else 1)
+    a = tl.load(firsts, inside).to(tl.float32)
+    b = tl.load(firsts + (1 if IS_INTERLEAVED else ROTARY // 2), inside).to(tl.float32)
+    cos, sin = tl.load(angles + pair, inside), tl.load(angles + ROTARY // 2 + pair, inside)
+    tl.store(target + dim, _saturate(latent), dim < LATENT)
+    tl.store(target + LATENT + pair, _saturate(a * cos - b * sin), inside)
+    tl.store(target + LATENT + ROTARY // 2 + pair, _saturate(b * cos + a * sin), inside)
+
+
+@triton.jit
+def _store_latent(
+    projected: tl.tensor,
+    absorbed: tl.tensor,
+    compressed: tl.tensor,
+    norm_weight: tl.tensor,
+    rope: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    epsilon: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_WIDTH: tl.constexpr,
+    LATENT: tl.constexpr,
+    ROTARY: tl.constexpr,
+    IS_INTERLEAVED: tl.constexpr,
+    BLOCK_LATENT: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+) -> None:
+    """A program takes one head of one token. The one past the last head takes the key."""
+    token, head, dim = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK_LATENT)
+    angles = rope + tl.load(positions + token).to(tl.int64) * ROTARY
+    if head < HEADS:
+        row = token * HEADS + head
+        x = tl.load(absorbed + row * LATENT + dim, dim < LATENT).to(tl.float32)
+        target, turning = (
+            queries + row * (LATENT + ROTARY),
+            projected + (row + 1) * HEAD_WIDTH - ROTARY,
+        )
+        _write_latent_row(target, x, turning, angles, LATENT, ROTARY, IS_INTERLEAVED, BLOCK_PAIRS)
+    else:
+        source = compressed + token * (LATENT + ROTARY)
+        key = tl.load(source + dim, dim < LATENT, other=0.0).to(tl.float32)
+        key *= tl.rsqrt(tl.sum(key * key) / LATENT + epsilon) * tl.load(
+            norm_weight + dim, dim < LATENT
+        )
+        slot = cache + tl.load(slots + token).to(tl.int64) * (LATENT + ROTARY)
+        _write_latent_row(
+            slot, key, source + LATENT, angles, LATENT, ROTARY, IS_INTERLEAVED, BLOCK_PAIRS
+        )

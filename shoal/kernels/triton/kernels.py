@@ -10,18 +10,22 @@ from torch import Tensor
 from shoal.kernels.base import (
     AttentionPattern,
     Batch,
+    Dispatch,
     HeadNorm,
     Kernels,
     KVPages,
+    LatentKeys,
+    Routing,
     SamplingRow,
-    Weight,
 )
 from shoal.kernels.graphs import GraphRecorder
 from shoal.kernels.platforms import Platform
 from shoal.kernels.transfers import upload
-from shoal.kernels.triton import attention, cache, matmul, rowwise, sample
+from shoal.kernels.triton import attention, cache, mixture, rowwise, sample
 from shoal.kernels.triton import logits as over_logits
 from shoal.kernels.triton.chip import Chip
+from shoal.kernels.triton.matmul import matmul
+from shoal.kernels.weights import Weight
 
 
 class TritonKernels(Kernels):
@@ -38,26 +42,49 @@ class TritonKernels(Kernels):
         self.is_exact = exact
         self._graphs = GraphRecorder(platform)
 
-    def embed(self, token_ids: Tensor, weight: Weight) -> Tensor:
-        return rowwise.embed(token_ids, weight.data)
+    def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1) -> Tensor:
+        return rowwise.embed(token_ids, weight.data, scale)
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        if self.is_exact:
-            return matmul.matmul(x, weight.data, bias, self.dtype, self._chip)
+        if self.is_exact or weight.packing:
+            return matmul(x, weight, self.dtype, self._chip, bias=bias)
         return F.linear(x, weight.data, bias)
 
     def logits(self, x: Tensor, weight: Weight) -> Tensor:
         if self.dtype == torch.float32:
             return self.linear(x, weight)
         # Rounded to 16 bits, the likeliest logits would often tie. Only cuBLAS can be told not to.
-        if self.platform.name == "nvidia" and not self.is_exact:
+        if self.platform.name == "nvidia" and not (self.is_exact or weight.packing):
             return torch.mm(x, weight.data.T, out_dtype=torch.float32)
-        return matmul.matmul(x, weight.data, None, torch.float32, self._chip)
+        return matmul(x, weight, torch.float32, self._chip)
+
+    def grouped_linear(self, x: Tensor, weight: Weight, starts: Tensor) -> Tensor:
+        return matmul(x, weight, self.dtype, self._chip, starts=starts)
+
+    def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
+        return matmul(x.flatten(0, 1), weight, self.dtype, self._chip).view(*x.shape[:2], -1)
 
     def add_rms_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float
+        self,
+        residual: Tensor,
+        update: Tensor | None,
+        weight: Tensor,
+        epsilon: float,
+        scale: float = 1,
     ) -> Tensor:
-        return rowwise.add_rms_norm(residual, update, weight, epsilon, self.dtype)
+        return rowwise.add_rms_norm(residual, update, weight, epsilon, scale, self.dtype)
+
+    def store_latent(
+        self,
+        projected: Tensor,
+        absorbed: Tensor,
+        compressed: Tensor,
+        keys: LatentKeys,
+        rope: Tensor,
+        pages: KVPages,
+        batch: Batch,
+    ) -> Tensor:
+        return cache.store_latent(projected, absorbed, compressed, keys, rope, pages, batch)
 
     def rope_and_store(
         self, qkv: Tensor, rope: Tensor, pages: KVPages, batch: Batch, norm: HeadNorm | None = None
@@ -67,12 +94,23 @@ class TritonKernels(Kernels):
     def attention(
         self, queries: Tensor, pages: KVPages, pattern: AttentionPattern, batch: Batch
     ) -> Tensor:
-        out = torch.empty_like(queries, dtype=self.dtype)
+        out = queries.new_empty(*queries.shape[:2], pages.values.shape[3], dtype=self.dtype)
         attention.attention(queries, pages, pattern, batch, out, self._chip, exact=self.is_exact)
         return out.flatten(1)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         return rowwise.swiglu(gate_up)
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        return mixture.route(logits, routing)
+
+    def dispatch(self, x: Tensor, ids: Tensor, experts: int) -> Dispatch:
+        return mixture.dispatch(x, ids, experts)
+
+    def combine(
+        self, rows: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None = None
+    ) -> Tensor:
+        return mixture.combine(rows, places, weights, shared)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return over_logits.log_softmax(logits)

@@ -8,20 +8,27 @@ from torch import Tensor
 _BLOCK = 1024
 
 
-def embed(token_ids: Tensor, table: Tensor) -> Tensor:
+def embed(token_ids: Tensor, table: Tensor, scale: float) -> Tensor:
     tokens, width = len(token_ids), table.shape[1]
     out = table.new_empty(tokens, width, dtype=torch.float32)
-    _embed[tokens, triton.cdiv(width, _BLOCK)](token_ids, table, out, width, _BLOCK)
+    _embed[tokens, triton.cdiv(width, _BLOCK)](token_ids, table, out, float(scale), width, _BLOCK)
     return out
 
 
 def add_rms_norm(
-    residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float, dtype: torch.dtype
+    residual: Tensor,
+    update: Tensor | None,
+    weight: Tensor,
+    epsilon: float,
+    scale: float,
+    dtype: torch.dtype,
 ) -> Tensor:
     rows, width = residual.shape
     out, block = torch.empty_like(residual, dtype=dtype), triton.next_power_of_2(width)
     warps = min(max(block // 256, 1), 16)
-    _add_rms_norm[(rows,)](residual, update, weight, out, epsilon, width, block, num_warps=warps)
+    _add_rms_norm[(rows,)](
+        residual, update, weight, out, epsilon, float(scale), width, block, num_warps=warps
+    )
     return out
 
 
@@ -34,13 +41,18 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 @triton.jit
 def _embed(
-    token_ids: tl.tensor, table: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    token_ids: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     token = tl.load(token_ids + row).to(tl.int64)
     values = tl.load(table + token * WIDTH + columns, columns < WIDTH)
-    tl.store(out + row * WIDTH + columns, values.to(tl.float32), columns < WIDTH)
+    tl.store(out + row * WIDTH + columns, values.to(tl.float32) * scale, columns < WIDTH)
 
 
 @triton.jit
@@ -50,6 +62,7 @@ def _add_rms_norm(
     weight: tl.tensor,
     out: tl.tensor,
     epsilon: tl.tensor,
+    scale: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -57,9 +70,9 @@ def _add_rms_norm(
     inside = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     gain = tl.load(weight + columns, inside)  # early, so that it arrives with the row
-    x = tl.load(residual + offsets, inside, other=0.0)
+    x = tl.load(residual + offsets, inside, other=0.0).to(tl.float32)
     if update is not None:
-        x += tl.load(update + offsets, inside, other=0.0).to(tl.float32)
+        x += tl.load(update + offsets, inside, other=0.0).to(tl.float32) * scale
         tl.store(residual + offsets, x, inside)
     tl.store(out + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * gain, inside)
 

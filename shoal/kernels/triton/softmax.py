@@ -57,6 +57,7 @@ def merge(
 @triton.jit
 def attend_span(
     query: tl.tensor,  # [rows, padded head_dim]
+    query_tail: tl.tensor,  # [rows, padded TAIL], for a latent cache; else None
     position: tl.tensor,  # [rows, 1]
     keys: tl.tensor,  # at this KV head's place in page 0, like `values`
     values: tl.tensor,
@@ -66,6 +67,7 @@ def attend_span(
     scale: tl.tensor,  # times log2(e)
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    TAIL: tl.constexpr,  # a latent key's rotary part, which follows its value
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -75,15 +77,21 @@ def attend_span(
     for block in range(start, end, BLOCK):
         seen = block + tl.arange(0, BLOCK)
         page = tl.load(page_ids + seen // PAGE, seen < end, other=0).to(tl.int64)
-        offsets = ((page * (KV_HEADS * PAGE) + seen % PAGE) * DIM)[:, None] + dim
+        offsets = ((page * (KV_HEADS * PAGE) + seen % PAGE) * (DIM + TAIL))[:, None]
         is_cached = (seen < end)[:, None] & (dim < DIM)
-        key = tl.load(keys + offsets, is_cached, other=0.0)
-        value = tl.load(values + offsets, is_cached, other=0.0)
+        key = tl.load(keys + offsets + dim, is_cached, other=0.0)
+        scores = dot(query, tl.trans(key), tl.zeros((query.shape[0], BLOCK), tl.float32), None)
+        if TAIL:
+            tail = tl.arange(0, query_tail.shape[1])[None, :]
+            has_tail = (seen < end)[:, None] & (tail < TAIL)
+            key_tail = tl.load(keys + offsets + DIM + tail, has_tail, other=0.0)
+            scores, value = dot(query_tail, tl.trans(key_tail), scores, None), key
+        else:
+            value = tl.load(values + offsets + dim, is_cached, other=0.0)
 
         is_visible = seen[None, :] <= position
         if WINDOW is not None:
             is_visible &= seen[None, :] > position - WINDOW
-        scores = dot(query, tl.trans(key), tl.zeros((query.shape[0], BLOCK), tl.float32), None)
         scores = tl.where(is_visible, scores * scale, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)

@@ -50,9 +50,10 @@ struct Context {
     }
   }
 
-  // mixed[Rows, head_dim] += weights[Rows, length] @ values, a page at a time.
+  // mixed[Rows, width] += weights[Rows, length] @ values, a page at a time.
   template <int Rows>
-  void mix(const float* weights, int64_t weights_stride, float* mixed, int64_t mixed_stride) const {
+  void mix(const float* weights, int64_t weights_stride, int64_t width, float* mixed,
+           int64_t mixed_stride) const {
     constexpr int kVectors = Tile<Rows>::kVectors;
     const int64_t page_size = pages.page_size, head_dim = pages.head_dim;
     const int64_t last_page = (length - 1) / page_size;
@@ -60,7 +61,7 @@ struct Context {
       const uint16_t* values = pages.values(page_ids[page], head);
       const uint16_t* ahead = pages.values(page_ids[std::min(page + kPagesAhead, last_page)], head);
       const int64_t start = page * page_size, depth = std::min(page_size, length - start);
-      for (int64_t d = 0; d < head_dim; d += kVectors * kLanes) {
+      for (int64_t d = 0; d < width; d += kVectors * kLanes) {
         const auto at = [&](int r, int v) { return mixed + r * mixed_stride + d + v * kLanes; };
         Tile<Rows> tile;
         tile.each([&](int r, int v, Vec& sum) SHOAL_INLINE { sum = load(at(r, v)); });
@@ -81,41 +82,56 @@ struct Context {
   static constexpr int64_t kPagesAhead = 2;
 };
 
-// Row r reads its query at queries[offsets[r]], sees the positions from starts[r] up to ends[r],
-// and writes the same offset of `out`.
+constexpr int64_t kOverhang = kMaxTileVectors * kLanes;
+
+// Rows of scores. Row r sees the positions from starts[r] up to ends[r], and its result belongs at
+// offsets[r].
+struct Scored {
+  float* scores;
+  int64_t stride;
+  const int64_t *starts, *ends, *offsets;
+};
+
+// The first `width` dimensions of the values, weighted by the softmax of the scores. `mixed` is room
+// to work in.
 template <int Rows>
-void attend(const Context& context, const float* queries, const int64_t* offsets,
-            const int64_t* starts, const int64_t* ends, float scale, float* out) {
-  constexpr int64_t kOverhang = kMaxTileVectors * kLanes;
-  const int64_t head_dim = context.pages.head_dim, mixed_stride = round_up(head_dim, kOverhang);
-  const int64_t scores_stride = round_up(context.length, kLanes) + kOverhang;
-  float* mixed = scratch(Rows * (mixed_stride + scores_stride + head_dim));
-  float *scores = mixed + Rows * mixed_stride, *gathered = scores + Rows * scores_stride;
-
-  for (int r = 0; r < Rows; ++r) {
-    std::copy_n(queries + offsets[r], head_dim, gathered + r * head_dim);
-  }
-  context.score<Rows>(gathered, scores, scores_stride);
-
-  float totals[Rows];
+void average(const Context& context, const Scored& rows, float scale, int64_t width, float* mixed,
+             float* out) {
   // Whole vectors at absolute positions, so that a position's lane in the sum never varies.
   const int64_t low = context.first_page * context.pages.page_size / kLanes * kLanes;
   const int64_t high = round_up(context.length, kLanes), span = high - low;
+  float totals[Rows];
   for (int r = 0; r < Rows; ++r) {
-    float* row = scores + r * scores_stride;
-    std::fill(row + low, row + starts[r], -kInfinity);
-    std::fill(row + ends[r], row + high, -kInfinity);
+    float* row = rows.scores + r * rows.stride;
+    std::fill(row + low, row + rows.starts[r], -kInfinity);
+    std::fill(row + rows.ends[r], row + high, -kInfinity);
     totals[r] = exponentiate(row + low, span, largest(row + low, span), scale, row + low);
   }
 
-  std::fill_n(mixed, Rows * mixed_stride, 0.f);
-  context.mix<Rows>(scores, scores_stride, mixed, mixed_stride);
+  const int64_t stride = round_up(width, kOverhang);
+  std::fill_n(mixed, Rows * stride, 0.f);
+  context.mix<Rows>(rows.scores, rows.stride, width, mixed, stride);
   for (int r = 0; r < Rows; ++r) {
-    for (int64_t d = 0; d < head_dim; d += kLanes) {
-      const Vec mean = load(mixed + r * mixed_stride + d) / splat(totals[r]);
-      store_some(out + offsets[r] + d, head_dim - d, mean);
+    for (int64_t d = 0; d < width; d += kLanes) {
+      const Vec mean = load(mixed + r * stride + d) / splat(totals[r]);
+      store_some(out + rows.offsets[r] + d, width - d, mean);
     }
   }
+}
+
+// A row's query lies at the same offset as its result.
+template <int Rows>
+void attend(const Context& context, const float* queries, const int64_t* offsets,
+            const int64_t* starts, const int64_t* ends, float scale, float* out) {
+  const int64_t head_dim = context.pages.head_dim, mixed_stride = round_up(head_dim, kOverhang);
+  const int64_t stride = round_up(context.length, kLanes) + kOverhang;
+  float* mixed = scratch(Rows * (mixed_stride + stride + head_dim));
+  float *scores = mixed + Rows * mixed_stride, *gathered = scores + Rows * stride;
+  for (int r = 0; r < Rows; ++r) {
+    std::copy_n(queries + offsets[r], head_dim, gathered + r * head_dim);
+  }
+  context.score<Rows>(gathered, scores, stride);
+  average<Rows>(context, {scores, stride, starts, ends, offsets}, scale, head_dim, mixed, out);
 }
 
 inline std::vector<RowGroup> group_rows(const int32_t* query_starts, int32_t sequences,

@@ -19,7 +19,7 @@ namespace {
 std::vector<const OpTable*> runnable_tables() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return {};
-  if (!__builtin_cpu_supports("avx512f")) return {&avx2::table};
+  if (!__builtin_cpu_supports("avx512bw")) return {&avx2::table};
   return {&avx512::table, &avx2::table};
 #else
   return {&neon::table};

@@ -25,8 +25,11 @@
 // clang-format on
 
 #include "attention.h"
+#include "experts.h"
+#include "latent.h"
 #include "linear.h"
 #include "logits.h"
+#include "quantised.h"
 #include "rowwise.h"
 #include "sample.h"
 
@@ -36,15 +39,30 @@ constexpr Op kOps[] = {
     op<pack<BFloat16>>("pack_bfloat16"),
     op<pack<Float16>>("pack_float16"),
     op<pack<Float32>>("pack_float32"),
+    op<pack_codes<Int4>>("pack_int4"),
+    op<pack_codes<Int8>>("pack_int8"),
+    op<pack_codes<Int8>>("pack_w8a8"),
+    op<pack_codes<Fp8>>("pack_fp8"),
     op<embed<BFloat16>>("embed_bfloat16"),
     op<embed<Float16>>("embed_float16"),
     op<embed<Float32>>("embed_float32"),
     op<linear<BFloat16>>("linear_bfloat16"),
     op<linear<Float16>>("linear_float16"),
     op<linear<Float32>>("linear_float32"),
+    op<linear_codes<Int4>>("linear_int4"),
+    op<linear_codes<Int8>>("linear_int8"),
+    op<linear_codes<Fp8>>("linear_fp8"),
+    op<linear_integers>("linear_w8a8"),
+    op<round_rows>("round_rows"),
+    op<reorder>("reorder"),
     op<add_rms_norm>("add_rms_norm"),
     op<rope_and_store>("rope_and_store"),
     op<attention>("attention"),
+    op<store_latent>("store_latent"),
+    op<latent_attention>("latent_attention"),
+    op<route>("route"),
+    op<dispatch>("dispatch"),
+    op<combine>("combine"),
     op<swiglu>("swiglu"),
     op<log_softmax>("log_softmax"),
     op<top_k>("top_k"),

@@ -19,13 +19,13 @@ inline void rms_norm(const float* row, const float* weight, int64_t width, float
   }
 }
 
-// residual += update, unless that is null; then out = RMSNorm(residual) * weight.
+// residual += update * scale, unless that is null; then out = RMSNorm(residual) * weight.
 inline void add_rms_norm(Pool& pool, float* residual, const float* update, const float* weight,
-                         float* out, int64_t rows, int64_t width, float epsilon) {
+                         float* out, int64_t rows, int64_t width, float epsilon, float scale) {
   pool.run(rows, [&](int64_t row) {
     float* stream = residual + row * width;
     for (int64_t i = 0; update && i < width; i += kLanes) {
-      const Vec added = load_some(update + row * width + i, width - i);
+      const Vec added = load_some(update + row * width + i, width - i) * splat(scale);
       store_some(stream + i, width - i, load_some(stream + i, width - i) + added);
     }
     rms_norm(stream, weight, width, epsilon, out + row * width);

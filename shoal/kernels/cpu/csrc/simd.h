@@ -1,4 +1,7 @@
-// Vector helpers, written once on the four primitives that each header in isa/ provides.
+// Vector helpers, written once on the five primitives that each header in isa/ provides.
+//
+// One of those, multiply_pairs, reads its vectors as int16 in the range of int8, and returns each
+// lane's two products added, as int32.
 #pragma once
 
 namespace shoal::SHOAL_ISA {
@@ -7,6 +10,9 @@ namespace shoal::SHOAL_ISA {
 #define SHOAL_UNROLL _Pragma("GCC unroll 8")
 
 typedef uint32_t Bits __attribute__((vector_size(sizeof(Vec))));
+typedef int32_t Ints __attribute__((vector_size(sizeof(Vec))));
+typedef int16_t Shorts __attribute__((vector_size(sizeof(Vec))));
+typedef int16_t HalfShorts __attribute__((vector_size(sizeof(Vec) / 2)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 

@@ -38,32 +38,39 @@ struct BFloat16 {
   }
 };
 
-// Copies source[rows, inputs] into outputs first, first + 1, ... of a zeroed packed weight.
-template <class Format, class Stored = typename Format::Stored>
-void pack(Pool& pool, const Stored* source, Stored* packed, int64_t first, int64_t rows,
-          int64_t inputs) {
+// Calls copy(row, panel, column in the panel) for outputs first, first + 1, ...
+template <class Copy>
+void each_output(Pool& pool, int64_t first, int64_t rows, const Copy& copy) {
   const int64_t end = first + rows, first_panel = first / kPanelColumns;
   pool.run(ceil_div(end, kPanelColumns) - first_panel, [&](int64_t task) {
-    const int64_t start = (first_panel + task) * kPanelColumns;
+    const int64_t panel = first_panel + task, start = panel * kPanelColumns;
     for (int64_t n = std::max(start, first); n < std::min(start + kPanelColumns, end); ++n) {
-      Stored* column = packed + start * inputs + Format::place(n - start);
-      const Stored* row = source + (n - first) * inputs;
-      for (int64_t k = 0; k < inputs; ++k) column[k * kPanelColumns] = row[k];
+      copy(n - first, panel, n - start);
     }
   });
 }
 
-// out[i] = weight[ids[i]]. Reading from the packed form lets a tied head be stored once.
+// Copies source[rows, inputs] into outputs first, first + 1, ... of a zeroed packed weight.
+template <class Format, class Stored = typename Format::Stored>
+void pack(Pool& pool, const Stored* source, Stored* packed, int64_t first, int64_t rows,
+          int64_t inputs) {
+  each_output(pool, first, rows, [&](int64_t row, int64_t panel, int64_t column) {
+    Stored* to = packed + panel * kPanelColumns * inputs + Format::place(column);
+    for (int64_t k = 0; k < inputs; ++k) to[k * kPanelColumns] = source[row * inputs + k];
+  });
+}
+
+// out[i] = weight[ids[i]] * scale. Reading the packed form lets a tied head be stored once.
 template <class Format, class Stored = typename Format::Stored>
 void embed(Pool& pool, const int32_t* ids, const Stored* packed, float* out, int64_t tokens,
-           int64_t width) {
+           int64_t width, float scale) {
   pool.run(tokens, [&](int64_t token) {
     const int64_t column = ids[token] % kPanelColumns;
     const Stored* panel = packed + (ids[token] - column) * width;
     for (int64_t k = 0; k < width; ++k) {
       Vec row[2];
       Format::decode(panel + k * kPanelColumns, row);
-      out[token * width + k] = row[column / kLanes][column % kLanes];
+      out[token * width + k] = row[column / kLanes][column % kLanes] * scale;
     }
   });
 }

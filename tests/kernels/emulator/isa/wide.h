@@ -31,4 +31,10 @@ inline void store_half(uint16_t* to, Vec x) {
   for (int i : {0, 1}) _mm_storeu_si128((__m128i*)to + i, _mm256_cvtps_ph(Halves{x}.half[i], 0));
 }
 
+inline Vec multiply_pairs(Vec a, Vec b) {
+  Halves x{a}, y{b};
+  for (int i : {0, 1}) x.half[i] = (__m256)_mm256_madd_epi16((__m256i)x.half[i], (__m256i)y.half[i]);
+  return x.whole;
+}
+
 }  // namespace shoal::SHOAL_ISA

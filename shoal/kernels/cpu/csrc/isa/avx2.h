@@ -20,4 +20,6 @@ inline void store_half(uint16_t* to, Vec x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline Vec multiply_pairs(Vec a, Vec b) { return (Vec)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
 }  // namespace shoal::SHOAL_ISA

@@ -2,7 +2,7 @@
 
 #include <immintrin.h>
 
-SHOAL_BEGIN_TARGET("avx512f,avx2,fma,f16c")
+SHOAL_BEGIN_TARGET("avx512f,avx512bw,avx2,fma,f16c")
 
 namespace shoal::SHOAL_ISA {
 
@@ -20,5 +20,7 @@ inline void store_half(uint16_t* to, Vec x) {
   const __m256i halves = _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), halves);
 }
+
+inline Vec multiply_pairs(Vec a, Vec b) { return (Vec)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
 }  // namespace shoal::SHOAL_ISA

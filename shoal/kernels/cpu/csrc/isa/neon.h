@@ -16,4 +16,8 @@ inline Vec load_half(const uint16_t* from) {
 
 inline void store_half(uint16_t* to, Vec x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
+inline Vec multiply_pairs(Vec a, Vec b) {
+  return (Vec)vpaddlq_s16(vmulq_s16((int16x8_t)a, (int16x8_t)b));
+}
+
 }  // namespace shoal::SHOAL_ISA

@@ -1,0 +1,66 @@
+"""Perplexity and memory of a model in each quantisation. docs/models.md has the results.
+
+Each runs in a process of its own, so that its resident memory can be read.
+"""
+
+import argparse
+import math
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import psutil
+
+from shoal import LLM, SamplingParams
+from shoal.config import EngineConfig
+from shoal.engine.blueprint import Blueprint
+from shoal.engine.engine import Engine
+from shoal.tools.convert import convert
+
+WINDOWS, WINDOW_TOKENS = 8, 512
+
+
+def measure(model: str, quantization: str | None, text: str) -> tuple[float, float, float]:
+    """Perplexity; the weights' bytes as calculated; and the growth of the process on loading."""
+    blueprint = Blueprint.draw(
+        EngineConfig(model=model, quantization=quantization, max_model_len=2)
+    )
+    before = psutil.Process().memory_info().rss
+    engine = Engine(blueprint)
+    growth = psutil.Process().memory_info().rss - before
+    del engine
+
+    with LLM(model, quantization=quantization) as llm:
+        tokens = llm.encode(text[: WINDOWS * WINDOW_TOKENS * 6])
+        windows = [tokens[n * WINDOW_TOKENS : (n + 1) * WINDOW_TOKENS] for n in range(WINDOWS)]
+        results = llm.generate(windows, SamplingParams(max_tokens=0, prompt_logprobs=0))
+    logprobs = [entry.logprob for result in results for entry in result.prompt_logprobs]
+    return math.exp(-sum(logprobs) / len(logprobs)), blueprint.weight_bytes, growth
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "text", type=Path, help="its start is scored, and its second half calibrates"
+    )
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    options = parser.parse_args()
+    text = options.text.read_text(encoding="utf-8")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        sample, calibrated = Path(scratch, "sample.txt"), Path(scratch, "model")
+        sample.write_text(text[len(text) // 2 :], encoding="utf-8")
+        convert(EngineConfig(model=options.model, quantization="int4"), calibrated, sample)
+        rows = {str(kind): (options.model, kind) for kind in (None, "int8", "w8a8", "fp8", "int4")}
+        print(
+            "| Quantisation | Perplexity | Weights | Memory taken on loading |\n|---|---|---|---|"
+        )
+        for name, row in (rows | {"int4, calibrated": (str(calibrated), None)}).items():
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                perplexity, weights, growth = process.submit(measure, *row, text).result()
+            print(f"| {name} | {perplexity:.2f} | {weights / 1e6:.0f} MB | {growth / 1e6:.0f} MB |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shoal.cli.options import ModelArgument
+from shoal.config import EngineConfig
+
+
+def convert(
+    model: ModelArgument,
+    folder: Annotated[Path, typer.Argument(help="A new folder for the result.")],
+    dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "auto",
+    quantization: Annotated[str | None, typer.Option(help="int8, int4, fp8 or w8a8.")] = None,
+    calibration: Annotated[
+        Path | None, typer.Option(help="For int4: typical text, to see which inputs matter most.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the model's own tokenizer code.")
+    ] = False,
+) -> None:
+    """Write a model as safetensors, in another type or quantised."""
+    options = {"dtype": dtype, "quantization": quantization, "trust_remote_code": trust_remote_code}
+    config = EngineConfig.parse({"model": model} | options)
+
+    from shoal.tools.convert import convert
+
+    size = convert(config, folder, calibration)
+    print(f"Wrote {size / 1e6:,.0f} MB of weights to {folder}")

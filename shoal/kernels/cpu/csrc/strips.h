@@ -1,0 +1,78 @@
+// How a matmul is cut into tasks, whatever its weights' format.
+//
+// A task takes one panel from each half of the weight. A thread that works through its tasks then
+// reads two long streams, which draws more from memory than one does.
+#pragma once
+
+#include "weights.h"
+
+namespace shoal::SHOAL_ISA {
+
+// A band of x's rows stays in the L2 cache while the weights stream past it. It has a least
+// height, since each band reads the weights anew.
+constexpr int64_t kBandBytes = 256 << 10, kMinBandRows = 48;
+
+// out = x @ weight.T + bias, where the weight may be a stack of `count` matrices. With `starts`,
+// matrix m takes the rows from starts[m] up to starts[m + 1]. Without, row r takes matrix r % count.
+struct Matmul {
+  const float* x;         // [rows, x_width], of which the first `inputs` columns count
+  const float* bias;      // [outputs], or null
+  const int32_t* starts;  // [count + 1], or null
+  float* out;             // [rows, outputs]
+  int64_t rows, x_width, inputs, outputs, count;
+};
+
+// One task: some rows, times two panels.
+struct Strip {
+  const float *x, *bias;
+  float* out;
+  int64_t rows, x_stride, out_stride, inputs, outputs;
+  int64_t panels[2];   // counted through the whole stack
+  int64_t columns[2];  // the first of each panel
+
+  // Writes the first or second vector of a panel.
+  SHOAL_INLINE void put(int64_t row, int panel, int vector, Vec sum) const {
+    const int64_t n = columns[panel] + vector * kLanes;
+    if (bias) sum += load_some(bias + n, outputs - n);
+    store_some(out + row * out_stride + n, outputs - n, sum);
+  }
+
+  // Calls run(height, first row, first panel, number of the tile) to cover the strip with tiles.
+  template <class Run>
+  SHOAL_INLINE void each_tile(Run run) const {
+    for (int64_t t = 0, tiles = ceil_div(rows, kMaxTileRows); t < tiles; ++t) {
+      const int64_t begin = rows * t / tiles, end = rows * (t + 1) / tiles;
+      with_constant_rows(end - begin, [&](auto height) {
+        for (int p = 0; p < 2; p += Tile<height()>::kVectors / 2) run(height, begin, p, t);
+      });
+    }
+  }
+};
+
+template <class Task>
+void each_strip(Pool& pool, const Matmul& m, const Task& task) {
+  struct Band {
+    int64_t matrix, first_row, rows;
+  };
+  const int64_t step = m.starts ? 1 : m.count;  // from one of a matrix's rows to the next
+  std::vector<Band> bands;
+  for (int64_t matrix = 0; matrix < m.count; ++matrix) {
+    const int64_t first = m.starts ? m.starts[matrix] : matrix;
+    const int64_t rows = m.starts ? m.starts[matrix + 1] - first : m.rows / m.count;
+    const int64_t parts = ceil_div(rows, std::max(kBandBytes / (4 * m.inputs), kMinBandRows));
+    for (int64_t part = 0; part < parts; ++part) {
+      const int64_t begin = rows * part / parts, end = rows * (part + 1) / parts;
+      bands.push_back({matrix, first + begin * step, end - begin});
+    }
+  }
+  const int64_t pairs = ceil_div(m.outputs, kPairColumns);
+  pool.run(bands.size() * pairs, [&](int64_t index) {
+    const Band& band = bands[index / pairs];
+    const int64_t pair = index % pairs, panel = band.matrix * 2 * pairs + pair;
+    task(Strip{m.x + band.first_row * m.x_width, m.bias, m.out + band.first_row * m.outputs,
+               band.rows, m.x_width * step, m.outputs * step, m.inputs, m.outputs,
+               {panel, panel + pairs}, {pair * kPanelColumns, (pair + pairs) * kPanelColumns}});
+  });
+}
+
+}  // namespace shoal::SHOAL_ISA

@@ -1,0 +1,59 @@
+"""What some quantised weights need done to their activations first."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_BLOCK = 1024
+
+
+def reorder(x: Tensor, order: Tensor, starts: Tensor | None) -> Tensor:
+    """x[r, order[m]], where m is the matrix that `starts` gives row r, or else 0."""
+    (count, width), out = order.shape, torch.empty_like(x)
+    sizes = (width, count, triton.next_power_of_2(count), _BLOCK)
+    _reorder[len(x), triton.cdiv(width, _BLOCK)](x, order, starts, out, *sizes)
+    return out
+
+
+def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row in int8, and its scale."""
+    rows, width = x.shape
+    out, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
+    block = triton.next_power_of_2(width)
+    _round_rows[(rows,)](x, out, scales, width, block, num_warps=min(max(block // 256, 1), 16))
+    return out, scales
+
+
+@triton.jit
+def _reorder(
+    x: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    PADDED_COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    if starts is not None:
+        each = tl.arange(0, PADDED_COUNT)
+        is_past = (each < COUNT) & (tl.load(starts + each + 1, each < COUNT) <= row)
+        order += tl.sum(is_past.to(tl.int32)) * WIDTH
+    sources = tl.load(order + columns, columns < WIDTH, other=0)
+    tl.store(out + row * WIDTH + columns, tl.load(x + row * WIDTH + sources), columns < WIDTH)
+
+
+@triton.jit
+def _round_rows(
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    values = tl.load(x + offsets, columns < WIDTH, other=0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values)), 1e-30) / 127
+    # Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
+    shifted = (values / scale + 12582912.0).to(tl.int32, bitcast=True)
+    tl.store(out + offsets, shifted.to(tl.int8), columns < WIDTH)
+    tl.store(scales + tl.program_id(0), scale + tl.sum(values * 0))  # NaN, if any isn't finite

@@ -1,0 +1,168 @@
+"""A mixture of experts, apart from its matmuls: choosing, sorting by expert, and adding up."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shoal.kernels.base import Dispatch, Routing
+
+_BLOCK = 1024
+
+
+def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    tokens, experts = logits.shape
+    weights = logits.new_empty(tokens, routing.chosen)
+    ids = torch.empty_like(weights, dtype=torch.int32)
+    size = experts // routing.groups
+    _route[(tokens,)](
+        *(logits, routing.bias, ids, weights, float(routing.scale)),
+        CHOSEN=routing.chosen,
+        IS_SIGMOID=routing.is_sigmoid,
+        NORMALISES=routing.normalises,
+        GROUPS=routing.groups,
+        KEPT_GROUPS=routing.kept_groups,
+        JUDGES=routing.judges,
+        SIZE=size,
+        PADDED_GROUPS=triton.next_power_of_2(routing.groups),
+        PADDED_SIZE=triton.next_power_of_2(size),
+        num_warps=1,
+    )
+    return ids, weights
+
+
+def dispatch(x: Tensor, ids: Tensor, experts: int) -> Dispatch:
+    choices, width = ids.numel(), x.shape[1]
+    out = Dispatch(x.new_empty(choices, width), ids.new_empty(experts + 1), torch.empty_like(ids))
+    _sort_choices[(experts + 1,)](ids, out.starts, out.places, choices, _BLOCK)
+    _spread[choices, triton.cdiv(width, _BLOCK)](
+        x, out.places, out.rows, ids.shape[1], width, _BLOCK
+    )
+    return out
+
+
+def combine(rows: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
+    (tokens, chosen), width = places.shape, rows.shape[1]
+    out = rows.new_empty(tokens, width)
+    grid = (tokens, triton.cdiv(width, _BLOCK))
+    _combine[grid](rows, places, weights, shared, out, chosen, width, _BLOCK)
+    return out
+
+
+@triton.jit
+def _best(values: tl.tensor, ids: tl.tensor, is_open: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Marks the COUNT largest of the open values, in each row. The lowest id wins a tie."""
+    values = tl.where(values == values, values, float("-inf"))  # so that a NaN still chooses
+    left = is_open
+    for _ in range(COUNT):
+        peak = tl.max(tl.where(left, values, float("-inf")), 1, keep_dims=True)
+        left &= ids != tl.min(tl.where(left & (values == peak), ids, 1 << 30), 1, keep_dims=True)
+    return is_open & ~left
+
+
+@triton.jit
+def _route(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    scale: tl.tensor,
+    CHOSEN: tl.constexpr,
+    IS_SIGMOID: tl.constexpr,
+    NORMALISES: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
+    JUDGES: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+) -> None:
+    token, place = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_GROUPS * PADDED_SIZE)[None, :]
+    expert = place // PADDED_SIZE * SIZE + place % PADDED_SIZE
+    is_open = (place // PADDED_SIZE < GROUPS) & (place % PADDED_SIZE < SIZE)
+    x = tl.load(logits + token * (GROUPS * SIZE) + expert, is_open, other=float("-inf"))
+    if IS_SIGMOID:
+        scores = tl.sigmoid(x)
+    else:
+        scores = tl.exp(x - tl.max(x))
+        scores /= tl.sum(scores)
+    ranks = scores
+    if bias is not None:
+        ranks += tl.load(bias + expert, is_open, other=0.0)
+
+    if GROUPS > 1:
+        runs = tl.reshape(ranks, PADDED_GROUPS, PADDED_SIZE)
+        members, group = (
+            tl.reshape(is_open, PADDED_GROUPS, PADDED_SIZE),
+            tl.arange(0, PADDED_GROUPS)[None, :],
+        )
+        judges = _best(runs, tl.reshape(place, PADDED_GROUPS, PADDED_SIZE), members, JUDGES)
+        kept = _best(
+            tl.sum(tl.where(judges, runs, 0.0), 1)[None, :], group, group < GROUPS, KEPT_GROUPS
+        )
+        is_open = tl.reshape(
+            members & tl.reshape(kept, PADDED_GROUPS, 1), 1, PADDED_GROUPS * PADDED_SIZE
+        )
+
+    is_chosen = _best(ranks, place, is_open, CHOSEN)
+    if NORMALISES:
+        scores /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
+    offsets = token * CHOSEN + tl.cumsum(is_chosen.to(tl.int32), 1) - 1
+    tl.store(ids + offsets, expert, is_chosen)
+    tl.store(weights + offsets, scores * scale, is_chosen)
+
+
+@triton.jit(do_not_specialize=["choices"])
+def _sort_choices(
+    ids: tl.tensor, starts: tl.tensor, places: tl.tensor, choices: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """A program counts the choices of all earlier experts, then numbers its own from there."""
+    expert, row = tl.program_id(0), 0
+    for first in range(0, choices, BLOCK):
+        each = first + tl.arange(0, BLOCK)
+        row += tl.sum((tl.load(ids + each, each < choices, other=expert) < expert).to(tl.int32))
+    tl.store(starts + expert, row)
+    for first in range(0, choices, BLOCK):
+        each = first + tl.arange(0, BLOCK)
+        is_own = tl.load(ids + each, each < choices, other=-1) == expert
+        tl.store(places + each, row + tl.cumsum(is_own.to(tl.int32), 0) - 1, is_own)
+        row += tl.sum(is_own.to(tl.int32))
+
+
+@triton.jit
+def _spread(
+    x: tl.tensor,
+    places: tl.tensor,
+    rows: tl.tensor,
+    CHOSEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    choice, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + choice // CHOSEN * WIDTH + columns, columns < WIDTH)
+    tl.store(
+        rows + tl.load(places + choice).to(tl.int64) * WIDTH + columns, values, columns < WIDTH
+    )
+
+
+@triton.jit
+def _combine(
+    rows: tl.tensor,
+    places: tl.tensor,
+    weights: tl.tensor,
+    shared: tl.tensor,
+    out: tl.tensor,
+    CHOSEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside, total = columns < WIDTH, tl.zeros((BLOCK,), tl.float32)
+    if shared is not None:
+        total += tl.load(shared + token * WIDTH + columns, inside).to(tl.float32)
+    for choice in tl.static_range(CHOSEN):
+        row = rows + tl.load(places + token * CHOSEN + choice).to(tl.int64) * WIDTH
+        total += tl.load(weights + token * CHOSEN + choice) * tl.load(row + columns, inside).to(
+            tl.float32
+        )
+    tl.store(out + token * WIDTH + columns, total, inside)

@@ -1,0 +1,95 @@
+"""Weights, as floats or as quantised codes."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+GROUP_MULTIPLE = 16  # a group is a multiple of this, or else the whole row
+_ZERO_POINT_MASK = 31
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A weight is its code's value times a scale, which `group` consecutive inputs share.
+
+    int4 codes are unsigned, and lose their group's zero point first. fp8 is e4m3. w8a8 is int8
+    with one group, and multiplies in integers: each row of activations is rounded to int8 too.
+    """
+
+    kind: Literal["int4", "int8", "w8a8", "fp8"]
+    group: int | None = None  # None for the whole row
+    is_reordered: bool = False  # whether the inputs have been sorted into their groups
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.kind == "int4" else 8
+
+    def group_size(self, inputs: int) -> int:
+        return min(self.group or inputs, inputs)
+
+    def groups(self, inputs: int) -> int:
+        return math.ceil(inputs / self.group_size(inputs))
+
+    def row_bytes(self, inputs: int) -> int:
+        return math.ceil(inputs * self.bits / 8) + 4 * self.groups(inputs)
+
+
+Format = torch.dtype | Packing
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """Rows of a matrix, on their way between a checkpoint's layout and a kernel set's."""
+
+    packing: Packing
+    codes: Tensor  # [rows, inputs] in uint8, one to a byte
+    scales: Tensor  # [rows, groups] in fp32
+    zeros: Tensor | None = None  # [rows, groups], for int4
+    order: Tensor | None = None  # [inputs]: the input that each column of codes belongs to
+
+    @classmethod
+    def from_words(
+        cls, packing: Packing, codes: Tensor, words: Tensor, order: Tensor | None
+    ) -> Self:
+        if packing.kind != "int4":
+            return cls(packing, codes, words.view(torch.float32), None, order)
+        scales = (words & ~_ZERO_POINT_MASK).view(torch.float32)
+        return cls(packing, codes, scales, words & _ZERO_POINT_MASK, order)
+
+    def to(self, device: torch.device) -> Self:
+        tensors = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return type(self)(self.packing, **tensors)
+
+    def scale_words(self) -> Tensor:
+        """As int32, with any zero point in the last five bits. No 16-bit scale uses those."""
+        words = self.scales.contiguous().view(torch.int32)
+        return words if self.zeros is None else words & ~_ZERO_POINT_MASK | self.zeros.int()
+
+    def values(self) -> Tensor:
+        """The matrix in fp32, with its inputs in their own order."""
+        inputs = self.codes.shape[1]
+        group_of = torch.arange(inputs, device=self.codes.device) // self.packing.group_size(inputs)
+        if self.zeros is None:
+            levels = self.codes.view(
+                torch.float8_e4m3fn if self.packing.kind == "fp8" else torch.int8
+            )
+        else:
+            levels = self.codes.int() - self.zeros[:, group_of]
+        values = levels.float() * self.scales[:, group_of]
+        return values if self.order is None else values[:, self.order.argsort()]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """`count` matrices of [outputs, inputs]. The layouts are their kernel set's own business."""
+
+    data: Tensor
+    outputs: int
+    inputs: int
+    count: int = 1
+    packing: Packing | None = None
+    scales: Tensor | None = None  # as `Quantised.scale_words`
+    order: Tensor | None = None  # [count, inputs] in int32, as `Quantised.order`

@@ -1,0 +1,155 @@
+"""Activation-aware scaling, before weights are rounded to int4.
+
+Rounding hurts most on the inputs whose activations are large. So those inputs' weights are scaled
+up, and whatever produces the inputs is scaled down to match. Unrounded, the model is the same.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from shoal.engine.blueprint import Blueprint
+from shoal.engine.params import SamplingParams
+from shoal.engine.tokenizer import Tokenizer
+from shoal.errors import ShoalError
+from shoal.kernels import Packing
+from shoal.llm import LLM
+from shoal.models.checkpoint import Checkpoint
+from shoal.models.quantise import PACKINGS, quantise
+from shoal.terminal import progress_bar
+
+_WINDOWS, _WINDOW_TOKENS, _LEAST_TOKENS = 16, 256, 64
+_KEPT_TOKENS = 512  # of the activations at each point
+_TRIED_ROWS = 512  # of the weights that read them
+_STRENGTHS = [step / 10 for step in range(10)]  # 0 is no scaling
+
+
+@dataclass
+class Rescaling:
+    """Factors for tensors' columns and rows, by tensor."""
+
+    columns: dict[str, Tensor] = field(default_factory=dict)
+    rows: dict[str, Tensor] = field(default_factory=dict)
+
+    def apply(self, name: str, tensor: Tensor) -> Tensor:
+        if name in self.columns:
+            tensor = tensor * self.columns[name]
+        if name in self.rows:
+            tensor = tensor * self.rows[name].view(-1, *[1] * (tensor.ndim - 1))
+        return tensor
+
+
+@dataclass(frozen=True)
+class _Junction:
+    """Activations at a hook point, each of which is one output of the producer."""
+
+    point: str
+    producer: str  # a module
+    readers: list[str]  # every matrix that takes them
+    output_of: Tensor  # for each activation; several query heads read one value head
+
+
+def calibrate(blueprint: Blueprint, text_file: Path) -> Rescaling:
+    checkpoint, packing = blueprint.weights, PACKINGS["int4"]
+    assert isinstance(checkpoint, Checkpoint)
+    if blueprint.architecture.family.has_own_layers:
+        raise ShoalError("calibration doesn't know this family's own layers")
+    junctions = list(_junctions(blueprint, checkpoint))
+    activations = _observe(blueprint, _windows(blueprint, text_file), junctions)
+    rescaling = Rescaling()
+    with checkpoint.reading(), progress_bar("Choosing scales") as progress:
+        for done, junction in enumerate(junctions):
+            progress(done / len(junctions))
+            readers = junction.readers[:: len(junction.readers) // 8 + 1]
+            weights = torch.cat([checkpoint.files[name].read(name).float() for name in readers])
+            weights = weights[:: len(weights) // _TRIED_ROWS + 1]
+            scales = _best_scales(activations[junction.point], weights, junction.output_of, packing)
+            rescaling.columns |= dict.fromkeys(junction.readers, scales[junction.output_of])
+            rescaling.rows |= {
+                f"{junction.producer}.{part}": 1 / scales for part in ("weight", "bias")
+            }
+    return rescaling
+
+
+def _junctions(blueprint: Blueprint, checkpoint: Checkpoint) -> Iterator[_Junction]:
+    model = blueprint.model
+    every = torch.arange(model.hidden_size)
+    heads = torch.arange(model.num_attention_heads * model.head_dim).view(-1, model.head_dim)
+    group = model.num_attention_heads // model.num_key_value_heads
+    values = heads[: model.num_key_value_heads].repeat_interleave(group, dim=0).flatten()
+    for index in range(model.num_hidden_layers):
+        layer = f"model.layers.{index}."
+        names = [name for name in checkpoint.files if name.startswith(layer)]
+        for norm, readers in (
+            ("input_layernorm", r"self_attn\.([qkv]_proj|q_a_proj|kv_a_proj_with_mqa)"),
+            ("post_attention_layernorm", r"(gate|gate_proj|up_proj|w1|w3)"),
+        ):
+            matches = [name for name in names if re.search(rf"\.{readers}\.weight$", name)]
+            yield _Junction(layer + norm, layer + norm, matches, every)
+        if not model.latent:
+            attention = f"{layer}self_attn"
+            yield _Junction(
+                f"{attention}.heads", f"{attention}.v_proj", [f"{attention}.o_proj.weight"], values
+            )
+        if (down := f"{layer}mlp.down_proj.weight") in names:
+            inner = torch.arange(model.intermediate_size)
+            yield _Junction(f"{layer}mlp.activation", f"{layer}mlp.up_proj", [down], inner)
+
+
+def _windows(blueprint: Blueprint, text_file: Path) -> list[list[int]]:
+    """Spread evenly over the text."""
+    try:
+        raw = text_file.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise ShoalError(f"can't read {text_file}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ShoalError(f"{text_file} is not UTF-8 text, at byte {error.start}") from None
+    if not (tokenizer := Tokenizer.load(blueprint.folder, blueprint.config.trust_remote_code)):
+        raise ShoalError("calibration needs the model's tokenizer")
+    text, length = text.replace("\r\n", "\n"), min(_WINDOW_TOKENS, blueprint.model.max_positions)
+    stride = max(len(text) // _WINDOWS, 4 * length)
+    passages = (text[start : start + 16 * length] for start in range(0, len(text), stride))
+    windows = [tokenizer.encode(passage)[:length] for passage in passages][:_WINDOWS]
+    if sum(map(len, windows)) < _LEAST_TOKENS:
+        raise ShoalError(f"{text_file} is too short: calibration needs {_LEAST_TOKENS} tokens")
+    return windows
+
+
+def _observe(
+    blueprint: Blueprint, windows: list[list[int]], junctions: list[_Junction]
+) -> dict[str, Tensor]:
+    seen, stride = defaultdict(list), sum(map(len, windows)) // _KEPT_TOKENS + 1
+
+    def keep(name: str, x: Tensor) -> None:
+        seen[name].append(
+            x[min(stride, len(x)) - 1 :: stride].cpu().clone()
+        )  # not the first, an outlier
+
+    options = blueprint.config.model_dump(exclude={"model", "quantization"})
+    with LLM(blueprint.folder, **options) as llm, progress_bar("Calibrating") as progress:
+        for junction in junctions:
+            llm.hooks.register(junction.point, keep)
+        for done, window in enumerate(windows):
+            progress(done / len(windows))
+            llm.generate(window, SamplingParams(max_tokens=0))
+    return {name: torch.cat(pieces) for name, pieces in seen.items()}
+
+
+def _best_scales(x: Tensor, weights: Tensor, output_of: Tensor, packing: Packing) -> Tensor:
+    """A power of each output's mean size: whichever leaves the least error after rounding."""
+    x, outputs = x.float(), int(output_of.max()) + 1
+    sizes = torch.zeros(outputs).index_add(0, output_of, x.abs().mean(dim=0))
+    sizes = sizes.clamp(min=float(sizes.max()) * 1e-4 + 1e-12)
+    sizes /= (sizes.max() * sizes.min()).sqrt()
+
+    def error(scales: Tensor) -> float:
+        rounded = quantise(weights * scales[output_of], packing).values() / scales[output_of]
+        return float((x @ (rounded - weights).T).square().sum())
+
+    return min((sizes**strength for strength in _STRENGTHS), key=error)

@@ -1,0 +1,187 @@
+"""`shoal convert`: a checkpoint as safetensors, if asked in a layout of compressed-tensors."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from shoal.config import EngineConfig
+from shoal.engine.blueprint import Blueprint
+from shoal.errors import ShoalError
+from shoal.kernels import Packing
+from shoal.models.checkpoint import Checkpoint
+from shoal.models.files import read_json
+from shoal.models.layouts import FLOATS, Scaled
+from shoal.models.quantise import quantise
+from shoal.terminal import progress_bar
+from shoal.tools.calibration import Rescaling, calibrate
+
+SHARD_BYTES = 2 << 30
+_WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".index.json")
+
+
+def convert(config: EngineConfig, folder: Path, calibration: Path | None = None) -> int:
+    """Write `config.model` to a new folder, which appears only when whole. Returns its bytes."""
+    if calibration and config.quantization != "int4":
+        raise ShoalError("calibration is only for --quantization int4")
+    blueprint = Blueprint.draw(config)
+    folder = folder.expanduser().resolve()
+    if folder.is_relative_to(blueprint.folder.resolve()):
+        raise ShoalError(f"{folder} is the model's own folder, or inside it: name another")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ShoalError(f"{folder} already exists: remove it, or name another")
+    modules = _modules_to_round(blueprint)
+    with _appearing_whole(folder) as draft:
+        rescaling = calibrate(blueprint, calibration) if calibration else Rescaling()
+        size = _write_shards(_tensors(blueprint, modules, rescaling), draft)
+        for file in blueprint.folder.iterdir():
+            if file.is_file() and not file.name.endswith(_WEIGHT_ENDINGS):
+                shutil.copyfile(file, draft / file.name)
+        (draft / "config.json").write_text(json.dumps(_config(blueprint, modules), indent=2) + "\n")
+    return size
+
+
+def _modules_to_round(blueprint: Blueprint) -> set[str]:
+    if not (packing := blueprint.source.packing):
+        return set()
+    quantisable = blueprint.outline.quantisable
+    if None in quantisable.values():
+        raise ShoalError(
+            "this model stacks its experts in one tensor, for which there is no standard quantised "
+            "layout; pass --quantization when you load it instead"
+        )
+    # Other engines need whole groups.
+    if modules := {
+        n for n, size in quantisable.items() if size and not size % (packing.group or 1)
+    }:
+        return modules
+    raise ShoalError(f"no matrix of this model has a multiple of {packing.group} inputs")
+
+
+def _layout(packing: Packing) -> Scaled:
+    # Readers take plain int8 rows to mean that activations are rounded too.
+    is_in_words = packing.kind in ("int4", "int8")
+    return Scaled(packing, is_in_words=is_in_words, has_zeros=packing.kind == "int4")
+
+
+def _tensors(
+    blueprint: Blueprint, modules: set[str], rescaling: Rescaling
+) -> Iterator[dict[str, Tensor]]:
+    checkpoint, source = blueprint.weights, blueprint.source
+    assert isinstance(checkpoint, Checkpoint)
+    with checkpoint.reading(), progress_bar("Converting") as progress:
+        for done, (name, file) in enumerate(checkpoint.files.items()):
+            progress(done / len(checkpoint.files))
+            if name == "lm_head.weight" and not any(
+                name in s.tensors for s in blueprint.outline.slots
+            ):
+                continue  # a copy of the embedding
+            tensor, module = rescaling.apply(name, file.read(name)), name.removesuffix(".weight")
+            # Scales and the routing bias keep their precision.
+            if tensor.dtype in FLOATS and not ("scale" in name or "e_score" in name):
+                tensor = tensor.to(source.dtype)
+                if not tensor.isfinite().all():
+                    raise ShoalError(f"{name} has values that aren't finite in {source.dtype}")
+            if module not in modules or not source.packing:
+                yield {name: tensor.clone()}  # a pickle's tensors may share memory
+                continue
+            stored = _layout(source.packing).encode(quantise(tensor, source.packing))
+            stored["weight_scale"] = stored["weight_scale"].to(source.dtype)
+            yield {f"{module}.{part}": value.contiguous() for part, value in stored.items()}
+
+
+def _write_shards(modules: Iterator[dict[str, Tensor]], folder: Path) -> int:
+    shards: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    total = pending_bytes = 0
+
+    def flush() -> None:
+        save_file(pending, folder / str(len(shards)), metadata={"format": "pt"})
+        shards.append(list(pending))
+        pending.clear()
+
+    for tensors in modules:
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        if pending and pending_bytes + size > SHARD_BYTES:
+            flush()
+            pending_bytes = 0
+        pending |= tensors
+        total, pending_bytes = total + size, pending_bytes + size
+    flush()
+
+    file_of: dict[str, str] = {}
+    for index, names in enumerate(shards):
+        part = f"-{index + 1:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        file = (folder / str(index)).rename(folder / f"model{part}.safetensors")
+        file.chmod(folder.stat().st_mode & 0o666)  # safetensors makes its files private
+        file_of |= dict.fromkeys(names, file.name)
+    if len(shards) > 1:
+        content = {"metadata": {"total_size": total}, "weight_map": file_of}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(content, indent=2) + "\n")
+    return total
+
+
+def _config(blueprint: Blueprint, modules: set[str]) -> dict[str, Any]:
+    config, packing = read_json(blueprint.folder / "config.json"), blueprint.source.packing
+    for key in config.keys() & {"dtype", "torch_dtype"} or {"dtype"}:
+        config[key] = str(blueprint.source.dtype).removeprefix("torch.")
+    if not packing:
+        return config
+    layout = _layout(packing)
+    weights = {
+        "type": "float" if packing.kind == "fp8" else "int",
+        "num_bits": packing.bits,
+        "symmetric": not layout.has_zeros,
+        "strategy": "group" if packing.group else "channel",
+        "group_size": packing.group,
+        "dynamic": False,
+    }
+    by_token = {
+        "type": "int",
+        "num_bits": 8,
+        "symmetric": True,
+        "strategy": "token",
+        "dynamic": True,
+    }
+    group = {"targets": ["Linear"], "weights": weights}
+    matrices = (
+        name.removesuffix(".weight")
+        for slot in blueprint.outline.slots
+        for name, spec in slot.tensors.items()
+        if len(spec.shape) == 2 and name != "model.embed_tokens.weight"
+    )
+    config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "format": f"{'pack' if layout.is_in_words else weights['type']}-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {
+            "group_0": group | {"input_activations": by_token if packing.kind == "w8a8" else None}
+        },
+        "ignore": sorted({"lm_head", *matrices} - modules),
+    }
+    return config
+
+
+@contextmanager
+def _appearing_whole(folder: Path) -> Iterator[Path]:
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+            (draft := Path(scratch, "draft")).mkdir()
+            yield draft
+            for file in draft.iterdir():
+                with file.open("rb") as written:
+                    os.fsync(written.fileno())
+            draft.rename(folder)
+    except (OSError, SafetensorError) as error:
+        raise ShoalError(
+            f"can't write {folder}: {getattr(error, 'strerror', None) or error}"
+        ) from None

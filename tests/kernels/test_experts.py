@@ -1,0 +1,48 @@
+"""Routing, dispatch and combine."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from shoal.kernels import Routing
+
+V3 = Routing(8, is_sigmoid=True, groups=8, kept_groups=4, judges=2, scale=2.5)
+
+
+@pytest.mark.parametrize(
+    ("experts", "routing"),
+    [
+        (1, Routing(1)),
+        (5, Routing(5, normalises=False)),
+        (128, Routing(8)),
+        (15, Routing(4, groups=3, kept_groups=2, normalises=False, scale=16)),
+        (256, V3),
+    ],
+)
+def test_route(kernels, reference, experts, routing):
+    logits = torch.randn(5, experts)
+    logits[0] = logits[0].round()  # ties
+    if routing.is_sigmoid:
+        routing, logits = replace(routing, bias=torch.randn(experts) / 4), logits[1:]
+    assert_close(kernels.route(logits, routing), reference.route(logits, routing))
+
+
+@pytest.mark.parametrize("routing", [Routing(3), replace(V3, chosen=3)])
+def test_logits_that_are_not_finite_still_choose_real_experts(kernels, routing):
+    ids, weights = kernels.route(torch.full((1, 32), torch.nan), routing)
+    assert 0 <= ids.min() <= ids.max() < 32
+    assert weights.isnan().all()
+
+
+@pytest.mark.parametrize(("tokens", "chosen", "experts"), [(1, 1, 1), (9, 3, 7), (2, 2, 30)])
+@pytest.mark.parametrize("has_shared", [False, True])
+def test_dispatch_and_combine(kernels, reference, tokens, chosen, experts, has_shared):
+    x, weights = torch.randn(tokens, 37), torch.rand(tokens, chosen)
+    ids = torch.rand(tokens, experts).argsort()[:, :chosen].sort().values.int()
+    rows, starts, places = sent = kernels.dispatch(x, ids, experts)
+    assert_close(tuple(sent), tuple(reference.dispatch(x, ids, experts)), rtol=0, atol=0)
+    assert ((starts[ids] <= places) & (places < starts[ids + 1])).all()
+    arguments = (torch.randn_like(rows), places, weights, x if has_shared else None)
+    assert_close(kernels.combine(*arguments), reference.combine(*arguments))

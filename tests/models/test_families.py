@@ -1,0 +1,118 @@
+"""Each family against transformers, on small random checkpoints."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from shoal import LLM, SamplingParams
+from tests.gpu.test_runner import bits, varied_requests
+from tests.models.zoo import FAMILIES, KERNELS, VARIANTS, build, errors, save
+from tests.tiny import edit_json, logit_error, random_tokens, reference_logits
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        *((name, kernels) for name in FAMILIES for kernels in KERNELS),
+        *((name, "cpu") for name in VARIANTS),
+    ],
+)
+def test_prefill_and_decode_match_transformers(tmp_path, caplog, name, kernels):
+    model = build(name)
+    assert max(errors(save(name, model, tmp_path), model, kernels)) < 0.005
+    assert "unknown keys" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["mixtral", "granitemoe", "qwen3_moe", "deepseek_v3"])
+def test_experts_under_the_names_that_transformers_uses_in_memory(tmp_path, name):
+    model = build(name)
+    assert (
+        max(errors(save(name, model, tmp_path, save_original_format=False), model, "cpu")) < 0.005
+    )
+
+
+def test_the_hubs_spellings_and_deepseeks_extra_layer(tmp_path):
+    model = build("deepseek_v3")
+    folder = save("deepseek_v3", model, tmp_path)
+    rope = dict(model.config.rope_parameters)
+    rope["type"] = rope.pop("rope_type")
+    hub = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope, "rope_parameters": None}
+    hub |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+    hub |= {"head_dim": None, "rope_interleave": None, "num_nextn_predict_layers": 1}
+    edit_json(folder / "config.json", **hub)
+    extra = {"model.layers.2.eh_proj.weight": torch.ones(3)}
+    save_file(
+        {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()} | extra,
+        folder / "model.safetensors",
+    )
+    assert max(errors(folder, model, "cpu")) < 0.005
+
+
+def test_longrope_takes_its_short_factors_when_the_context_is_short(tmp_path):
+    model, prompt = build("jiuge, longrope"), random_tokens(12)
+    folder, expected = save("jiuge, longrope", model, tmp_path), reference_logits(model, prompt)
+    assert logit_error(LLM(folder, max_model_len=12).logits(prompt), expected) < 0.005
+    assert logit_error(LLM(folder, max_model_len=13).logits(prompt), expected) > 0.005
+
+
+def test_yarn_lengthens_the_context(tmp_path):
+    folder = save("qwen3, yarn", build("qwen3, yarn"), tmp_path)
+    edit_json(folder / "config.json", max_position_embeddings=32)
+    assert LLM(folder).max_model_len == 256
+
+
+def test_a_latent_page_holds_only_the_latent_and_the_rotary_key(tmp_path):
+    engine = LLM(save("deepseek_v3", build("deepseek_v3"), tmp_path))._engine
+    assert engine.pool.page_bytes == 16 * 2 * (26 + 6) * 2
+    [pages, _] = engine._runner._cache
+    assert (pages.keys.shape[1:], pages.values.data_ptr()) == ((1, 16, 32), pages.keys.data_ptr())
+
+
+@pytest.mark.parametrize(
+    ("name", "quantization"),
+    [
+        ("mistral", "int8"),
+        ("granitemoe", None),
+        ("qwen3_moe", "int4"),
+        ("deepseek_v3", None),
+        ("deepseek_v3", "fp8"),
+        ("mixtral", "w8a8"),
+    ],
+)
+def test_answers_are_exact(tmp_path, name, quantization):
+    folder, (prompts, params) = save(name, build(name), tmp_path), varied_requests(24)
+    llm = LLM(folder, quantization=quantization)
+    alone = [
+        llm.reset_cache() or llm.generate(*pair)[0] for pair in zip(prompts, params, strict=True)
+    ]
+    assert bits(llm.generate(prompts, params)) == bits(alone)
+    cramped = LLM(
+        folder,
+        quantization=quantization,
+        kv_cache_tokens=45,
+        page_size=3,
+        max_num_batched_tokens=5,
+        threads=3,
+    )
+    assert bits(cramped.generate(prompts, params)) == bits(alone)
+    assert cramped.stats().preemptions > 0
+
+
+def test_answers_are_exact_on_triton_with_graphs(imitation, tmp_path):
+    pytest.importorskip("triton")
+    model = build(
+        "deepseek_v3",
+        num_hidden_layers=1,
+        first_k_dense_replace=0,
+        num_attention_heads=1,
+        num_key_value_heads=1,
+    )
+    folder, prompt = save("deepseek_v3", model, tmp_path), random_tokens(3)
+    llm = LLM(folder, exact=True, quantization="int4", max_num_seqs=2, max_num_batched_tokens=6)
+    params = SamplingParams(max_tokens=3, seed=1, logprobs=0)
+    result = llm.generate([[9], prompt], params)[1]
+    assert ("replay", "main") in imitation.log
+    [again] = llm.generate(
+        prompt + result.token_ids, SamplingParams(max_tokens=0, prompt_logprobs=0)
+    )
+    assert again.prompt_logprobs[-3:] == result.logprobs

@@ -1,0 +1,250 @@
+"""Quantised checkpoints, and quantising at load."""
+
+import os
+from collections import defaultdict
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from torch.overrides import TorchFunctionMode
+
+from shoal import LLM, ShoalError
+from shoal.models.keys import Keys
+from shoal.models.schemes import read_scheme
+from tests.models.packers import FORMATS, compressed, quantise_checkpoint
+from tests.models.zoo import FAMILIES, KERNELS, build, errors, save
+from tests.tiny import edit_json, load_reference, logit_error, random_tokens, reference_logits
+
+# Every pair runs on the C++ kernels. The others take each family and each format at least once,
+# unless EXHAUSTIVE is set.
+CASES = [
+    (name, form, kernels)
+    for row, name in enumerate(FAMILIES)
+    for column, form in enumerate(FORMATS)
+    for kernels in KERNELS
+    if kernels == "cpu" or (row + 2) % len(FORMATS) == column or os.environ.get("EXHAUSTIVE")
+]
+
+
+def write(name, form, folder, but=()):
+    """The quantised checkpoint, and transformers with the weights that it stands for."""
+    model = build(name)
+    meant = quantise_checkpoint(save(name, model, folder / "quantised"), form, but)
+    model.save_pretrained(folder / "meant")
+    save_file(meant, folder / "meant/model.safetensors")
+    return folder / "quantised", load_reference(folder / "meant")
+
+
+class RoundedActivations(TorchFunctionMode):
+    """W8A8 in transformers: each quantised matrix gets its input in int8, by token."""
+
+    def __init__(self, model, is_quantised):
+        super().__init__()
+        weights = (tensor for name, tensor in model.named_parameters() if is_quantised(name))
+        self.storages = {tensor.untyped_storage().data_ptr() for tensor in weights}
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is F.linear and args[1].untyped_storage().data_ptr() in self.storages:
+            step = args[0].abs().amax(dim=-1, keepdim=True) / 127
+            args = ((args[0] / step).round() * step, *args[1:])
+        return function(*args, **kwargs or {})
+
+
+def w8a8_errors(name, folder, reference, kernels):
+    """Rounding to int8 magnifies the fp16 cache's tiny error to whole steps: some percent.
+
+    So attention's result is compared on its own, and transformers then goes on from ours.
+    """
+    heads, found = defaultdict(list), []
+
+    def swap(point, _, inputs):
+        ours = torch.cat(heads[point])
+        found.append(logit_error(ours, inputs[0][0]))
+        return (ours[None],)
+
+    for index, layer in enumerate(reference.model.layers):
+        point = f"model.layers.{index}.self_attn.heads"
+        layer.self_attn.o_proj.register_forward_pre_hook(partial(swap, point))
+
+    def listen(llm):
+        heads.clear()
+        found.clear()
+        llm.hooks.register("*.heads", lambda point, x: heads[point].append(x.clone()))
+
+    def is_quantised(weight):
+        is_stacked = name == "granitemoe" and "experts" in weight
+        return "_proj" in weight and "kv_b_proj" not in weight and not is_stacked
+
+    def forward(tokens, plain=reference.forward):
+        with RoundedActivations(reference, is_quantised):
+            return plain(tokens)
+
+    reference.forward = forward
+    return errors(folder, reference, kernels, listen, found.copy)
+
+
+@pytest.mark.parametrize(("name", "form", "kernels"), CASES)
+def test_logits_match_transformers_on_the_same_weights(tmp_path, name, form, kernels):
+    folder, reference = write(name, form, tmp_path)
+    measure = partial(w8a8_errors, name) if form == "w8a8" else errors
+    assert max(measure(folder, reference, kernels)) < 0.005
+
+
+def words(*values):
+    return torch.tensor(values, dtype=torch.int64).int()
+
+
+HALVES = [-3.5, -2.5, -1.5, -0.5, 0.5, 1.5, 2.5, 3.5]
+E4M3 = torch.tensor([[0x00, 0x01, 0x07, 0x08, 0x38, 0x7E, 0x85, 0xC4]], dtype=torch.uint8)
+BYTES = torch.tensor([[-128, -127, -1, 0, 1, 2, 100, 127]], dtype=torch.int8)
+# Each format's config, some stored tensors, and the [outputs, inputs] that they mean.
+CONSTANTS = {
+    "awq": (
+        FORMATS["awq"][1],
+        {
+            "qweight": words([0x86427531]),
+            "qzeros": words([0x13572468]),
+            "scales": torch.full((1, 8), 0.5),
+        },
+        [[value] for value in HALVES],
+    ),
+    "gptq": (
+        FORMATS["gptq"][1],
+        {
+            "qweight": words([0x87654321, 0xF0000000]),
+            "qzeros": words([0xF3]),
+            "scales": torch.tensor([[0.5, 2]]),
+        },
+        [[-1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2], [-32] * 7 + [-2]],
+    ),
+    "gptq v2": (
+        FORMATS["gptq"][1] | {"checkpoint_format": "gptq_v2"},
+        {"qweight": words([0x87654321]), "qzeros": words([0x3]), "scales": torch.tensor([[1.0]])},
+        [[-2, -1, 0, 1, 2, 3, 4, 5]],
+    ),
+    "gptq, act order": (
+        FORMATS["gptq"][1] | {"desc_act": True},
+        {
+            "qweight": words(*[[0x99999999]] * 4),
+            "qzeros": words([7], [6]),
+            "scales": torch.tensor([[1.0], [10]]),
+            "g_idx": words(*[1, 0] * 16),
+        },
+        [[20, 1] * 16],
+    ),
+    "int4, symmetric": (
+        FORMATS["int4, symmetric"][1],
+        {"weight_packed": words([0xFEDC3210]), "weight_scale": torch.tensor([[0.25]])},
+        [[-2, -1.75, -1.5, -1.25, 1, 1.25, 1.5, 1.75]],
+    ),
+    "int4": (
+        FORMATS["int4"][1],
+        {
+            "weight_packed": words([0x21], [0xF0]),
+            "weight_scale": torch.tensor([[1.0], [2]]),
+            "weight_zero_point": words([0xA3]),
+        },
+        [[-2, -1], [-20, 10]],
+    ),
+    "int8 in words": (
+        compressed("pack-quantized", num_bits=8, strategy="channel"),
+        {"weight_packed": words([0xFF817F00]), "weight_scale": torch.tensor([[2.0]])},
+        [[-256, -2, 2, 254]],
+    ),
+    "w8a8": (
+        FORMATS["w8a8"][1],
+        {"weight": BYTES, "weight_scale": torch.tensor([[0.5]])},
+        [[-64, -63.5, -0.5, 0, 0.5, 1, 50, 63.5]],
+    ),
+    "fp8": (
+        FORMATS["fp8"][1],
+        {"weight": E4M3.view(torch.float8_e4m3fn), "weight_scale_inv": torch.tensor([[4.0]])},
+        [[0, 2**-7, 7 * 2**-7, 2**-4, 4, 1792, -5 * 2**-7, -12]],
+    ),
+}
+
+
+def decode_constant(name):
+    config, stored, meant = CONSTANTS[name]
+    meant = torch.tensor(meant).float()
+    layout = read_scheme(Keys({"quantization_config": config}, "config.json")).general
+    return layout.decode(stored, *meant.shape), meant
+
+
+@pytest.mark.parametrize("name", CONSTANTS)
+def test_fixed_constants(name):
+    rows, meant = decode_constant(name)
+    assert torch.equal(rows.values(), meant)
+
+
+def test_the_tensors_say_which_modules_are_quantised(tmp_path):
+    folder, reference = write("deepseek_v3", "awq", tmp_path, but=("kv_a_proj_with_mqa", "o_proj"))
+    assert max(errors(folder, reference, "cpu")) < 0.005
+    with pytest.raises(ShoalError, match=r"q_proj and .*k_proj run as one"):
+        LLM(write("mistral", "awq", tmp_path, but=("k_proj",))[0])
+
+
+def test_biases_that_a_quantiser_adds(tmp_path):
+    folder, reference = write("mixtral", "gptq", tmp_path)
+    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    for name in [name for name in tensors if name.endswith(".scales")]:
+        tensors[name.replace(".scales", ".bias")] = torch.zeros(tensors[name].shape[1])
+    save_file(tensors, folder / "model.safetensors")
+    assert max(errors(folder, reference, "cpu")) < 0.005
+    tensors["model.layers.1.block_sparse_moe.experts.3.w2.bias"] += 1
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ShoalError, match=r"experts\.3\.w2\.bias is not zero"):
+        LLM(folder)
+
+
+@pytest.mark.parametrize("change", [lambda groups: groups.flip(0), lambda groups: groups * 0])
+def test_groups_that_cannot_be_followed(tmp_path, change):
+    folder, name = write("mistral", "gptq v2, act order", tmp_path)[0], "model.layers.0.mlp.up_proj"
+    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    save_file(
+        tensors | {f"{name}.g_idx": change(tensors[f"{name}.g_idx"])}, folder / "model.safetensors"
+    )
+    with pytest.raises(ShoalError, match=f"{name}: .*g_idx"):
+        LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (
+            {"quant_method": "bitsandbytes"},
+            "'bitsandbytes' is not supported; only awq, gptq, fp8, ",
+        ),
+        ({"quant_method": "awq", "version": "gemv"}, "version: 'gemv' is not supported; only gemm"),
+        ({"quant_method": "gptq", "bits": 3}, "bits: 3 is not supported; only 4"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 24}, "only multiples of 16"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt: 'e5m2' is not supported"),
+        (compressed("nvfp4-pack-quantized", num_bits=4), "format: 'nvfp4-pack-quantized' is not"),
+        (compressed("int-quantized", num_bits=8, symmetric=False), "symmetric: False is not"),
+    ],
+)
+def test_other_schemes_are_refused_before_weights_are_read(tiny_copy, config, message):
+    (tiny_copy / "model.safetensors").unlink()
+    edit_json(tiny_copy / "config.json", quantization_config=config)
+    with pytest.raises(ShoalError, match=message):
+        LLM(tiny_copy)
+
+
+@pytest.mark.parametrize(
+    ("kind", "most"), [("int8", 0.02), ("fp8", 0.1), ("w8a8", 0.04), ("int4", 0.25)]
+)
+def test_quantising_at_load(tmp_path, kind, most):
+    model, prompt = build("granitemoe"), random_tokens(30)
+    folder = save("granitemoe", model, tmp_path)
+    logits = LLM(folder, quantization=kind).logits(prompt)
+    assert most / 20 < logit_error(logits, reference_logits(model, prompt)) < most
+    if kind != "w8a8":
+        plain = LLM(folder, quantization=kind, kernels="reference").logits(prompt)
+        assert logit_error(logits, plain) < 0.005
+
+
+def test_a_quantised_checkpoint_is_not_quantised_again(tmp_path):
+    with pytest.raises(ShoalError, match="already quantised"):
+        LLM(write("mistral", "awq", tmp_path)[0], quantization="int8")
