@@ -50,6 +50,11 @@ class Blueprint:
         if config.quantization and architecture.scheme:
             raise ShoalError(f"{config.model} is already quantised: leave out quantization")
         weights = Checkpoint(folder) if config.has_weights else RandomWeights(folder)
+        if architecture.config.tie_word_embeddings and isinstance(weights, Checkpoint):
+            is_tied = not weights.has_a_head_of_its_own()
+            architecture = replace(
+                architecture, config=replace(architecture.config, tie_word_embeddings=is_tied)
+            )
         source = _source(config, architecture, weights)
         outline = Outline.of(architecture, source)
         if isinstance(weights, Checkpoint):

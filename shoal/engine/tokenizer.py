@@ -44,7 +44,8 @@ class Tokenizer:
     @classmethod
     def load(cls, folder: Path, trust_remote_code: bool = False) -> Self | None:
         """None if the folder has no tokenizer."""
-        has_code = "auto_map" in read_json(folder / "tokenizer_config.json", optional=True)
+        settings = read_json(folder / "tokenizer_config.json", optional=True)
+        has_code = "auto_map" in settings
         if not has_code and not any((folder / name).exists() for name in _FILES):
             return None
         if has_code and not trust_remote_code:
@@ -59,9 +60,13 @@ class Tokenizer:
                 config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             except ValueError:  # a family that transformers lacks. Its model code is never run
                 config = PreTrainedConfig()
-            return cls(
-                AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=has_code)
+            inner: Any = AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=has_code
             )
+            # Since version 5, transformers drops this flag, which is all that gives DeepSeek a BOS.
+            if settings.get("add_bos_token") and "Llama" in str(settings.get("tokenizer_class")):
+                inner.add_bos_token = True
+            return cls(inner)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ShoalError(f"can't load the tokenizer in {folder}: {first_line(error)}") from None
 

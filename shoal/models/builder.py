@@ -33,14 +33,16 @@ class Slot:
     def elements(self) -> int:
         return sum(math.prod(spec.shape) for spec in self.tensors.values())
 
-    def pieces(self) -> Iterator[slice | None]:
-        """Runs of rows to fill it by, so that loading needs little memory. None is the whole."""
-        if not self.is_divisible:
-            yield None
-            return
-        [(rows, *others)] = (spec.shape for spec in self.tensors.values())
-        step = max(1, _PIECE_ELEMENTS // math.prod(others))
-        yield from (slice(first, min(first + step, rows)) for first in range(0, rows, step))
+    def pieces(self) -> list[slice | None]:
+        """The runs of rows to fill it by. None is the whole."""
+        first = next(iter(self.tensors.values()))
+        return [*row_pieces(first.shape)] if self.is_divisible else [None]
+
+
+def row_pieces(shape: tuple[int, ...]) -> Iterator[slice]:
+    """Runs of rows so short that working through a tensor needs little memory."""
+    rows, step = shape[0], max(1, _PIECE_ELEMENTS // math.prod(shape[1:]))
+    return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ class LayerBuilder:
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
         """A head or a router, which is quantised only if the checkpoint has it so."""
+        self._allow_zero_bias(name, outputs)
         return self._matrices(inputs, [{name: outputs}], precise=True)
 
     def embedding(self, name: str, tokens: int, width: int) -> Weight:
@@ -93,8 +96,7 @@ class LayerBuilder:
     def stack(self, inputs: int, matrices: list[dict[str, int]]) -> Weight:
         """Matrices of one shape, each fused from its named projections. They have no bias."""
         for name, size in (part for outputs in matrices for part in outputs.items()):
-            if self._source.scheme and self.has(f"{name}.bias", usually=False):
-                self._add(f"{name}.bias", (size,), partial(_check_is_zero, f"{name}.bias"))
+            self._allow_zero_bias(name, size)
         return self._matrices(inputs, matrices, precise=False)
 
     def stored_stack(self, name: str, count: int, outputs: int, inputs: int) -> Weight:
@@ -120,6 +122,7 @@ class LayerBuilder:
                 self._place(stacks[0], head, 0, 0, keys.T)
                 self._place(stacks[1], head, 0, 0, values)
 
+        self._allow_zero_bias(name, heads * sum(widths))
         self._add_matrix(name, heads * sum(widths), inputs, self._layout(name, False), place)
         self.slots[-1] = replace(self.slots[-1], is_divisible=False)
         return stacks
@@ -160,6 +163,24 @@ class LayerBuilder:
             self.quantisable |= dict.fromkeys(layouts, inputs)
         return weight
 
+    def _allow_zero_bias(self, module: str, size: int) -> None:
+        if self._source.scheme and self.has(name := f"{module}.bias", usually=False):
+            self._expect(
+                name,
+                Spec((size,)),
+                lambda: torch.zeros(size),
+                "is not zero, and only zero is supported there",
+            )
+
+    def _expect(self, name: str, spec: Spec, values: Callable[[], Tensor], problem: str) -> None:
+        """A tensor that has no effect, provided that it has these values."""
+
+        def check(_: int, stored: Tensor) -> None:
+            if (stored.cpu() != values()).any():
+                raise ShoalError(f"{name} {problem}")
+
+        self.slots.append(Slot({name: spec}, check, is_divisible=False))
+
     def _layout(self, module: str, precise: bool) -> Layout | None:
         layout = self._source.scheme.layout_of(module) if self._source.scheme else None
         mark = layout and f"{module}.{next(iter(layout.tensors(1, 1)))}"
@@ -177,7 +198,10 @@ class LayerBuilder:
     ) -> None:
         if layout is None:
             return self._add(f"{module}.weight", (outputs, inputs), place)
-        specs = layout.tensors(outputs, inputs)
+        specs, group = layout.tensors(outputs, inputs), layout.packing.group_size(inputs)
+        if "g_idx" not in specs and self.has(name := f"{module}.g_idx", usually=False):
+            in_order = Spec((inputs,), (torch.int32,)), lambda: torch.arange(inputs) // group
+            self._expect(name, *in_order, "is out of order, but the config doesn't say desc_act")
 
         def write(_: int, *tensors: Tensor) -> None:
             try:
@@ -203,8 +227,3 @@ class LayerBuilder:
 
 def _write_vector(vector: Tensor, gain: float, first: int, values: Tensor) -> None:
     vector[first : first + len(values)] = values.float() * gain
-
-
-def _check_is_zero(name: str, _: int, values: Tensor) -> None:
-    if values.any():
-        raise ShoalError(f"{name} is not zero, and an expert's bias is not supported")

@@ -12,7 +12,7 @@ import torch
 from shoal.errors import ShoalError
 from shoal.kernels.platforms import Platform
 from shoal.kernels.transfers import streaming_to
-from shoal.models.builder import Slot
+from shoal.models.builder import Slot, row_pieces
 from shoal.models.families import Architecture
 from shoal.models.files import weight_files
 from shoal.models.layouts import FLOATS
@@ -45,6 +45,18 @@ class Checkpoint:
             if "scale" not in name:
                 elements[file.headers[name].dtype] += math.prod(file.headers[name].shape)
         return max(FLOATS, key=elements.__getitem__)
+
+    def has_a_head_of_its_own(self) -> bool:
+        """Fine-tuning may untie a head and leave the config saying otherwise."""
+        names = ("model.embed_tokens.weight", "lm_head.weight")
+        if not all(name in self.files for name in names):
+            return False
+        first, second = (self.files[name].headers[name] for name in names)
+        with self.reading():
+            return first != second or any(
+                not torch.equal(*(self.files[name].read(name, rows) for name in names))
+                for rows in row_pieces(first.shape)
+            )
 
     def check(self, slots: list[Slot], architecture: Architecture) -> None:
         """Raise unless the tensors here are exactly those that `slots` asks for."""

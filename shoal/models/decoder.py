@@ -91,7 +91,13 @@ class Decoder:
         self.config, self.kernels, self.hooks = config, build.kernels, build.hooks
         self._can_record = family.only_calls_kernels or not family.has_own_layers
         self.rope = config.rope.table(config.rotary_dim, max_model_len).to(self.kernels.device)
-        self.embedding = build.embedding("model.embed_tokens", vocabulary, hidden)
+        # Of a tied pair, some quantisers keep only the head.
+        has_own = (
+            build.has("model.embed_tokens.weight", usually=True) or not config.tie_word_embeddings
+        )
+        self.embedding = build.embedding(
+            "model.embed_tokens" if has_own else "lm_head", vocabulary, hidden
+        )
         self.after_embedding = build.hooks.point("model.embed_tokens")
         self.blocks = [Block(family, config, build, i) for i in range(config.num_hidden_layers)]
         self.norm = build.add_norm(
@@ -102,7 +108,7 @@ class Decoder:
             gain=config.logit_scale,
         )
         has_head = not config.tie_word_embeddings
-        if config.trusts_tensors:
+        if config.trusts_tensors and has_own:
             has_head = build.has("lm_head.weight", usually=has_head)
         self.head = build.matrix("lm_head", vocabulary, hidden) if has_head else self.embedding
         self.after_head = build.hooks.point("lm_head")

@@ -37,8 +37,8 @@ def qwen2(keys: Keys, base: ModelConfig) -> ModelConfig:
 
 
 def qwen3(keys: Keys, base: ModelConfig) -> ModelConfig:
-    base = replace(base, head_dim=keys.read("head_dim", PositiveInt, 128), has_qk_norm=True)
-    return _with_qwen_windows(keys, llama(keys, base), usual_first_layer=28)
+    base = replace(base, head_dim=keys.read("head_dim", PositiveInt, 128))
+    return _with_qwen_windows(keys, _with_qk_norm(keys, base), usual_first_layer=28)
 
 
 def granite(keys: Keys, base: ModelConfig) -> ModelConfig:
@@ -98,7 +98,7 @@ def qwen3_moe(keys: Keys, base: ModelConfig) -> ModelConfig:
         layers=frozenset(layers - keys.read("mlp_only_layers", set[int], set())),
     )
     keys.skip("max_window_layers")  # its window, if any, is on every layer
-    base = replace(llama(keys, base), has_qk_norm=True, experts=experts)
+    base = replace(_with_qk_norm(keys, base), experts=experts)
     return _with_qwen_windows(keys, base, usual_first_layer=None)
 
 
@@ -165,6 +165,11 @@ def _experts(keys: Keys, base: ModelConfig) -> Experts:
     return Experts(count, base.intermediate_size, Routing(chosen), layers)
 
 
+def _with_qk_norm(keys: Keys, base: ModelConfig) -> ModelConfig:
+    keys.choose("use_qk_norm", (True,), True)
+    return replace(llama(keys, base), has_qk_norm=True)
+
+
 def _with_qwen_windows(keys: Keys, base: ModelConfig, usual_first_layer: int | None) -> ModelConfig:
     window = keys.read_nullable("sliding_window", NonNegativeInt, 4096)
     first = usual_first_layer and keys.read("max_window_layers", int, usual_first_layer)
@@ -229,7 +234,8 @@ class Architecture:
     def read(cls, folder: Path) -> Self:
         path = folder / "config.json"
         keys = Keys(read_json(path), str(path))
-        family = find_family(keys.read("model_type", str, None))
+        is_minicpm = keys.raw.get("architectures") == ["MiniCPMForCausalLM"]  # some have no type
+        family = find_family(keys.read("model_type", str, "minicpm" if is_minicpm else None))
         keys.choose("hidden_act", family.activations, family.activations[0])
         config = family.describe(keys, ModelConfig.read(keys))
         pairs, odd = divmod(config.rotary_dim, 2)

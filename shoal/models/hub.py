@@ -11,7 +11,7 @@ from shoal.models.families import Architecture
 from shoal.models.files import WEIGHT_NAMES, weight_files
 
 # Python files may be a tokenizer's, and run only with trust_remote_code.
-_SMALL_FILES = ["*.json", "*.jinja", "*.py", "merges.txt", "vocab.txt", "tokenizer.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.py", "merges.txt", "vocab.txt", "*.model"]
 
 
 def find_model(model: str, *, weights: bool = True) -> Path:

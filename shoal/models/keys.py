@@ -22,7 +22,7 @@ _HARMLESS_ENDINGS = ("_token_id", "_dropout", "_pdrop", "_loss_coef")
 # Keys that change the mathematics in some family, with the value at which they don't.
 _NEUTRAL_VALUES = {
     **dict.fromkeys(("alibi", "use_qk_norm", "qk_layernorm", "rope_interleaved"), False),
-    **dict.fromkeys(("attention_bias", "mlp_bias", "use_sliding_window"), False),
+    **dict.fromkeys(("attention_bias", "mlp_bias", "qkv_bias", "use_sliding_window"), False),
     **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling"), 1),
     **dict.fromkeys(("logit_scale", "scale_emb", "moe_layer_freq", "rotary_pct"), 1),
     **dict.fromkeys(("num_experts", "num_local_experts", "shared_expert_intermediate_size"), 0),
@@ -64,8 +64,11 @@ class Keys:
             raise self.error(name, f"{value!r} is not supported; only {listed}")
         return value
 
-    def within(self, name: str) -> "Keys":
-        return Keys(self.read(name, dict[str, Any], {}), f"{self._where}: {name}")
+    def within(self, *names: str) -> "Keys":
+        """The keys of these objects together. A later object's win."""
+        raw = {k: v for name in names for k, v in self.read(name, dict[str, Any], {}).items()}
+        where = next((name for name in reversed(names) if self.raw.get(name)), names[0])
+        return Keys(raw, f"{self._where}: {where}")
 
     def skip(self, *names: str) -> None:
         """Say that these have no effect here."""

@@ -35,11 +35,12 @@ class Rope:
     @classmethod
     def read(cls, outer: Keys, positions: int) -> Self:
         # Before transformers 5, these were split between rope_scaling and the top level.
-        outer.skip("rope_scaling", "rope_parameters")
-        keys = outer.within("rope_scaling" if outer.raw.get("rope_scaling") else "rope_parameters")
+        keys = outer.within("rope_parameters", "rope_scaling")
         for each in (outer, keys):
             each.choose("partial_rotary_factor", (1,), 1)
-        kind = keys.choose("rope_type", KINDS, keys.read("type", str, "default"))
+        keys.skip("type", "rope_type")
+        is_older = keys.raw.get("type") and keys.raw.get("rope_type", "default") == "default"
+        kind = keys.choose("type" if is_older else "rope_type", KINDS, "default")
         theta = keys.read("rope_theta", PositiveFloat, outer.read("rope_theta", PositiveFloat, 1e4))
         length = "original_max_position_embeddings"
         trained = outer.read(length, PositiveInt, keys.read(length, PositiveInt, positions))
@@ -74,6 +75,7 @@ class Rope:
         gain = yarn_gain(self.factor)
         if own and shared:
             gain = yarn_gain(self.factor, own) / yarn_gain(self.factor, shared)
+        gain *= keys.read("attn_factor", PositiveFloat, 1)  # from YaRN's own code
         return replace(
             self,
             gain=keys.read("attention_factor", PositiveFloat, gain),

@@ -41,7 +41,9 @@ def read_scheme(config: Keys) -> Scheme | None:
 def _awq(keys: Keys) -> Scheme:
     keys.choose("bits", (4,), 4)
     keys.choose("zero_point", (True,), True)
-    keys.choose("version" if "version" in keys.raw else "format", ("gemm", "GEMM"), "gemm")
+    name = "version" if "version" in keys.raw else "format"
+    if keys.read(name, str, "gemm").lower() != "gemm":
+        keys.choose(name, ("gemm",))
     return Scheme(Awq(Packing("int4", _group(keys, "group_size", 128))))
 
 

@@ -11,6 +11,7 @@ from shoal.engine.answer import Answer
 from shoal.engine.frontend import Frontend
 from shoal.engine.messages import Limits, Request, Update
 from shoal.engine.tokenizer import Tokenizer
+from tests.tiny import copy_tokenizer, edit_json
 
 
 @pytest.fixture(scope="module")
@@ -109,3 +110,14 @@ def test_text_is_cut_at_the_first_stop_however_it_is_grouped(byte_level, parts, 
     pieces, whole = stream(byte_level, tokens, group, stop=stops)
     assert "".join(pieces) == whole.text == expected
     assert (whole.token_ids, whole.finish_reason) == (tokens[:count], reason)
+
+
+def test_a_bos_that_only_the_tokenizers_config_asks_for(smollm_folder, tmp_path):
+    copy_tokenizer(smollm_folder, tmp_path)
+    plain = Tokenizer.load(tmp_path).encode("Two fish")
+    edit_json(
+        tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", add_bos_token=True
+    )
+    tokenizer = Tokenizer.load(tmp_path)
+    assert tokenizer.encode("Two fish") == [1, *plain]
+    assert tokenizer.encode("Two fish", add_special_tokens=False) == plain

@@ -172,5 +172,5 @@ def test_weights_stream_in_on_their_own_stream(tiny, imitation, tmp_path):
 
 def test_reference_kernels_keep_sixteen_bits_on_an_accelerator(tiny, imitation, tiny_folder):
     llm, prompt = LLM(tiny_folder, kernels="reference", dtype="fp16", **SMALL), random_tokens(30)
-    assert llm._engine._model.head.weight.data.dtype == torch.float16
+    assert llm._engine._model.head.data.dtype == torch.float16
     assert logit_error(llm.logits(prompt), tiny.logits(prompt)) < 0.005

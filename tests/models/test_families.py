@@ -1,12 +1,14 @@
 """Each family against transformers, on small random checkpoints."""
 
+import math
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from shoal import LLM, SamplingParams
 from tests.gpu.test_runner import bits, varied_requests
-from tests.models.zoo import FAMILIES, KERNELS, VARIANTS, build, errors, save
+from tests.models.zoo import FAMILIES, KERNELS, VARIANTS, YARN, build, errors, save
 from tests.tiny import edit_json, logit_error, random_tokens, reference_logits
 
 
@@ -46,6 +48,34 @@ def test_the_hubs_spellings_and_deepseeks_extra_layer(tmp_path):
         folder / "model.safetensors",
     )
     assert max(errors(folder, model, "cpu")) < 0.005
+
+
+def test_yarn_added_by_hand_to_a_config_from_transformers(tmp_path):
+    name, stretch = (
+        "qwen3, yarn",
+        {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32},
+    )
+    model = build(name, rope_parameters=YARN | {"attention_factor": 1.0})
+    plain = {"rope_type": "default", "rope_theta": YARN["rope_theta"]}
+    stretch["attn_factor"] = 1 / (1 + 0.1 * math.log(8))
+    edit_json(
+        save(name, model, tmp_path) / "config.json",
+        rope_parameters=plain,
+        rope_scaling=stretch,
+        use_qk_norm=True,
+        qkv_bias=False,
+    )
+    assert max(errors(tmp_path, model, "cpu")) < 0.005
+
+
+def test_minicpm_without_a_model_type(tmp_path):
+    model = build("minicpm")
+    edit_json(
+        save("minicpm", model, tmp_path) / "config.json",
+        model_type=None,
+        architectures=["MiniCPMForCausalLM"],
+    )
+    assert max(errors(tmp_path, model, "cpu")) < 0.005
 
 
 def test_longrope_takes_its_short_factors_when_the_context_is_short(tmp_path):

@@ -147,6 +147,19 @@ def test_pickled_weights(tiny, tiny_copy, layout):
     assert torch.equal(LLM(tiny_copy).logits([5, 6, 7]), tiny.logits([5, 6, 7]))
 
 
+def test_a_tied_head_under_either_name_or_both(tmp_path):
+    folder = write_llama(tmp_path, tie_word_embeddings=True)
+    expected = LLM(folder).logits([5, 6])
+    table = load_file(folder / "model.safetensors")["model.embed_tokens.weight"].clone()
+    edit_weights(folder, {"lm_head.weight": table})
+    model = LLM(folder)._engine._model
+    assert model.head is model.embedding
+    edit_weights(folder, {"lm_head.weight": table * 2})  # untied by fine-tuning
+    assert torch.equal(LLM(folder).logits([5, 6]), expected * 2)
+    edit_weights(folder, {"lm_head.weight": table, "model.embed_tokens.weight": None})
+    assert torch.equal(LLM(folder).logits([5, 6]), expected)
+
+
 def test_a_pickle_runs_no_code(tiny_copy, tmp_path):
     class Trap:
         def __reduce__(self):

@@ -199,6 +199,13 @@ def test_biases_that_a_quantiser_adds(tmp_path):
         LLM(folder)
 
 
+def test_an_order_that_the_config_does_not_declare(tmp_path):
+    folder = write("mistral", "gptq v2, act order", tmp_path)[0]
+    edit_json(folder / "config.json", quantization_config=FORMATS["gptq"][1])
+    with pytest.raises(ShoalError, match="g_idx is out of order"):
+        LLM(folder)
+
+
 @pytest.mark.parametrize("change", [lambda groups: groups.flip(0), lambda groups: groups * 0])
 def test_groups_that_cannot_be_followed(tmp_path, change):
     folder, name = write("mistral", "gptq v2, act order", tmp_path)[0], "model.layers.0.mlp.up_proj"

@@ -65,7 +65,8 @@ struct Context {
         const auto at = [&](int r, int v) { return mixed + r * mixed_stride + d + v * kLanes; };
         Tile<Rows> tile;
         tile.each([&](int r, int v, Vec& sum) SHOAL_INLINE { sum = load(at(r, v)); });
-        tile.accumulate(weights + start, weights_stride, depth, [&](int64_t p, Vec* b) SHOAL_INLINE {
+        const float* own = weights + start;
+        tile.accumulate(own, weights_stride, depth, [&](int64_t p, Vec* b) SHOAL_INLINE {
           SHOAL_UNROLL
           for (int v = 0; v < kVectors; ++v) {
             const int64_t offset = p * head_dim + d + v * kLanes;
@@ -92,8 +93,8 @@ struct Scored {
   const int64_t *starts, *ends, *offsets;
 };
 
-// The first `width` dimensions of the values, weighted by the softmax of the scores. `mixed` is room
-// to work in.
+// The first `width` dimensions of the values, weighted by the softmax of the scores. `mixed` is
+// room to work in.
 template <int Rows>
 void average(const Context& context, const Scored& rows, float scale, int64_t width, float* mixed,
              float* out) {
@@ -168,8 +169,9 @@ inline void attention(Pool& pool, const float* queries, uint16_t* keys, uint16_t
       ends[r] = positions[token] + 1;
       starts[r] = window ? std::max(ends[r] - window, int64_t{0}) : 0;
     }
-    const Context context{pages, page_table + group.sequence * table_stride,
-                          kv_head_of[group.first_head], starts[0] / page_size, ends[group.rows - 1]};
+    const int32_t* page_ids = page_table + group.sequence * table_stride;
+    const Context context{pages, page_ids, kv_head_of[group.first_head], starts[0] / page_size,
+                          ends[group.rows - 1]};
     with_constant_rows(group.rows, [&](auto rows) {
       attend<rows()>(context, queries, offsets, starts, ends, scale, out);
     });

@@ -13,7 +13,7 @@ namespace shoal::SHOAL_ISA {
 constexpr int64_t kBandBytes = 256 << 10, kMinBandRows = 48;
 
 // out = x @ weight.T + bias, where the weight may be a stack of `count` matrices. With `starts`,
-// matrix m takes the rows from starts[m] up to starts[m + 1]. Without, row r takes matrix r % count.
+// matrix m takes the rows from starts[m] up to starts[m + 1]. Without, row r takes r % count.
 struct Matmul {
   const float* x;         // [rows, x_width], of which the first `inputs` columns count
   const float* bias;      // [outputs], or null

@@ -33,7 +33,9 @@ inline void store_half(uint16_t* to, Vec x) {
 
 inline Vec multiply_pairs(Vec a, Vec b) {
   Halves x{a}, y{b};
-  for (int i : {0, 1}) x.half[i] = (__m256)_mm256_madd_epi16((__m256i)x.half[i], (__m256i)y.half[i]);
+  for (int i : {0, 1}) {
+    x.half[i] = (__m256)_mm256_madd_epi16((__m256i)x.half[i], (__m256i)y.half[i]);
+  }
   return x.whole;
 }
 
