@@ -74,11 +74,12 @@ def main() -> None:
     if options.section:
         return write_section(*options.section, options)
 
+    patience = 2 if options.toy else 1  # the interpreter is slow, and may share its cores
     began, checked, timed = time.monotonic(), [], []
     for sections, seconds in STAGES:
         chosen = [section for section in sections if section.startswith(options.only)]
         with ThreadPoolExecutor() as threads:
-            results = threads.map(partial(run_section, deadline=began + seconds), chosen)
+            results = threads.map(partial(run_section, deadline=began + seconds * patience), chosen)
         for section, findings in zip(chosen, results, strict=True):
             (timed if section.startswith("speed") else checked).extend(findings)
         if "machine" in chosen and any(row.name == "Set-up" for row in checked):

@@ -4,4 +4,5 @@ import os
 
 # Set here, since transformers imports Triton, which reads this once.
 os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning would starve the other worker
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
