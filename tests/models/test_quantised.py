@@ -75,7 +75,8 @@ def w8a8_errors(name, folder, reference, kernels):
 
     def is_quantised(weight):
         is_stacked = name == "granitemoe" and "experts" in weight
-        return "_proj" in weight and "kv_b_proj" not in weight and not is_stacked
+        is_matrix = "_proj" in weight or "router" in weight  # the packers take Granite's router too
+        return is_matrix and "kv_b_proj" not in weight and not is_stacked
 
     def forward(tokens, plain=reference.forward):
         with RoundedActivations(reference, is_quantised):
