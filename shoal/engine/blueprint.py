@@ -1,4 +1,4 @@
-"""Everything that can be known, and refused, before a weight is read or a device is opened."""
+"""Everything that can be known, and refused, before the model is loaded or a device is opened."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property

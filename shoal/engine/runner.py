@@ -80,8 +80,9 @@ class Runner:
 
     def _defeats_graphs(self, plan: list[Chunk]) -> bool:
         """A graph shares out attention evenly, and would leave all waiting on one long context."""
-        is_long = max(chunk.end for chunk in plan) > _LONG_CONTEXT_TOKENS
-        return bool(self._sizes) and is_long and _skew(plan) > _MOST_SKEW
+        if not self._sizes:
+            return False
+        return max(chunk.end for chunk in plan) > _LONG_CONTEXT_TOKENS and _skew(plan) > _MOST_SKEW
 
     def _run_once(self, batch: Batch) -> Tensor:
         step = partial(self._model, batch, self._cache)

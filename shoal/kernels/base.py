@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.kernels.platforms import Platform
-from shoal.kernels.weights import Format, Packing, Quantised, Weight
+from shoal.kernels.weights import Format, Packing, Quantised, Weight, join_nibbles
 
 KV_DTYPE = torch.float16
 
@@ -148,11 +147,7 @@ class Kernels(ABC):
         if isinstance(rows, Quantised):
             assert weight.scales is not None
             weight.scales[:, first : first + len(rows.codes)] = rows.scale_words().T
-            codes = rows.codes
-            if rows.packing.bits == 4:
-                codes = F.pad(codes, (0, weight.inputs % 2))
-                codes = codes[:, ::2] | codes[:, 1::2] << 4
-            rows = codes
+            rows = join_nibbles(rows.codes) if rows.packing.bits == 4 else rows.codes
         weight.data[first : first + len(rows)] = rows
 
     def new_pages(self, pages: int, kv_heads: int, page_size: int, head_dim: int) -> KVPages:

@@ -20,7 +20,7 @@ from shoal.kernels.base import (
     SamplingRow,
 )
 from shoal.kernels.platforms import CPU, Platform
-from shoal.kernels.weights import Quantised, Weight
+from shoal.kernels.weights import Quantised, Weight, split_nibbles
 
 _MOST_SCORES = 1 << 26  # attention takes its queries in slabs, to bound memory
 
@@ -53,7 +53,7 @@ class ReferenceKernels(Kernels):
         if packing is None or weight.scales is None:
             return F.linear(x, data, bias)
         if packing.bits == 4:
-            data = torch.stack([data & 15, data >> 4], dim=2).flatten(1)[:, : weight.inputs]
+            data = split_nibbles(data)[:, : weight.inputs]
         order = None if weight.order is None else weight.order[matrix]
         values = Quantised.from_words(packing, data, weight.scales[:, rows].T, order).values()
         if packing.kind == "w8a8":

@@ -5,10 +5,21 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 GROUP_MULTIPLE = 16  # a group is a multiple of this, or else the whole row
 _ZERO_POINT_MASK = 31
+
+
+def join_nibbles(codes: Tensor) -> Tensor:
+    """Each row's 4-bit codes, two to a byte, the first in the low half."""
+    codes = F.pad(codes, (0, codes.shape[1] % 2))
+    return codes[:, ::2] | codes[:, 1::2] << 4
+
+
+def split_nibbles(octets: Tensor) -> Tensor:
+    return torch.stack([octets & 15, octets >> 4], dim=2).flatten(1)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shoal.errors import ShoalError
 from shoal.kernels import Packing, Quantised
+from shoal.kernels.weights import join_nibbles, split_nibbles
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _WORDS = (torch.int32,)
@@ -137,12 +138,12 @@ class Scaled(Layout):
 def unpack(words: Tensor, bits: int) -> Tensor:
     """Each row's int32 words as uint8 fields, the least significant first."""
     octets = words.flatten().view(torch.uint8).view(len(words), -1)
-    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], dim=2).flatten(1)
+    return octets if bits == 8 else split_nibbles(octets)
 
 
 def _pack(fields: Tensor, bits: int) -> Tensor:
     fields = F.pad(fields, (0, -fields.shape[1] % (32 // bits)))
-    octets = fields if bits == 8 else fields[:, ::2] | fields[:, 1::2] << 4
+    octets = fields if bits == 8 else join_nibbles(fields)
     return octets.flatten().view(torch.int32).view(len(fields), -1)
 
 
