@@ -1,5 +1,6 @@
 """Each operation in plain PyTorch: the definition that the fast kernels are tested against."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -22,7 +23,8 @@ from shoal.kernels.base import (
 from shoal.kernels.platforms import CPU, Platform
 from shoal.kernels.weights import Quantised, Weight, split_nibbles
 
-_MOST_SCORES = 1 << 26  # attention takes its queries in slabs, to bound memory
+# Attention takes its queries in slabs, and the grouped matmul its matrices, to bound memory.
+_MOST_SCORES, _MOST_WEIGHTS = 1 << 26, 1 << 22
 
 
 class ReferenceKernels(Kernels):
@@ -35,31 +37,30 @@ class ReferenceKernels(Kernels):
         return F.embedding(token_ids, weight.data).float() * scale
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        return self._multiply(x, weight, 0, bias)
+        if not weight.packing:
+            return F.linear(x, weight.data, bias)
+        [product] = _multiply(x[None], weight, slice(1))
+        return (product if bias is None else product + bias).to(self.dtype)
 
     def grouped_linear(self, x: Tensor, weight: Weight, starts: Tensor) -> Tensor:
-        parts = enumerate(x.split(starts.diff().tolist()))
-        return torch.cat([self._multiply(rows, weight, m) for m, rows in parts if len(rows)])
+        """A batched matmul over tiles of rows, whose shapes don't depend on `starts`."""
+        height = math.ceil(len(x) / weight.count)
+        rows = torch.arange(len(x), dtype=starts.dtype, device=self.device)
+        matrix_of = torch.searchsorted(starts[1:-1], rows, right=True)
+        # Each matrix's rows begin a new tile, which leaves it at most one that isn't full.
+        heights = (starts.diff() + height - 1) // height * height
+        places = (heights.cumsum(0) - heights - starts[:-1])[matrix_of] + rows
+        tiles = min(len(x), 2 * weight.count)
+        padded = x.new_zeros(tiles * height, x.shape[1]).index_copy_(0, places, x)
+        matrices = matrix_of.new_zeros(tiles).scatter_(0, places // height, matrix_of)
+        slab = max(1, _MOST_WEIGHTS // (weight.outputs * weight.inputs))
+        slabs = zip(padded.view(tiles, height, -1).split(slab), matrices.split(slab), strict=True)
+        products = torch.cat([_multiply(part, weight, chosen) for part, chosen in slabs])
+        return products.flatten(0, 1)[places].to(self.dtype)
 
     def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
         matrices = weight.data.unflatten(0, (weight.count, -1))
         return torch.einsum("thk,hnk->thn", x[..., : weight.inputs], matrices).contiguous()
-
-    def _multiply(
-        self, x: Tensor, weight: Weight, matrix: int, bias: Tensor | None = None
-    ) -> Tensor:
-        rows = slice(matrix * weight.outputs, (matrix + 1) * weight.outputs)
-        data, packing = weight.data[rows], weight.packing
-        if packing is None or weight.scales is None:
-            return F.linear(x, data, bias)
-        if packing.bits == 4:
-            data = split_nibbles(data)[:, : weight.inputs]
-        order = None if weight.order is None else weight.order[matrix]
-        values = Quantised.from_words(packing, data, weight.scales[:, rows].T, order).values()
-        if packing.kind == "w8a8":
-            step = x.float().abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
-            x = (x / step).round() * step
-        return F.linear(x.float(), values, None if bias is None else bias.float()).to(self.dtype)
 
     def add_rms_norm(
         self,
@@ -178,6 +179,24 @@ class ReferenceKernels(Kernels):
         # On the host, since some accelerators have no fp64.
         tokens = [_sample_row(*pair) for pair in zip(logits.cpu(), settings, strict=True)]
         return torch.tensor(tokens, dtype=torch.int32, device=self.device)
+
+
+def _multiply(x: Tensor, weight: Weight, matrices: Tensor | slice) -> Tensor:
+    """Each tile of `x`, [tiles, rows, inputs], times its own one of the weight's matrices."""
+    data, packing = weight.data.unflatten(0, (weight.count, -1))[matrices], weight.packing
+    if packing is None or weight.scales is None:
+        return x @ data.mT
+    codes, x = data.flatten(0, 1), x.float()
+    if packing.bits == 4:
+        codes = split_nibbles(codes)[:, : weight.inputs]
+    words = weight.scales.T.unflatten(0, (weight.count, -1))[matrices].flatten(0, 1)
+    values = Quantised.from_words(packing, codes, words).values().unflatten(0, (len(x), -1))
+    if weight.order is not None:
+        x = x.gather(2, weight.order[matrices].long()[:, None].expand_as(x))
+    if packing.kind == "w8a8":
+        step = x.abs().amax(dim=2, keepdim=True).clamp(min=1e-30) / 127
+        x = (x / step).round() * step
+    return x @ values.mT
 
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:

@@ -62,13 +62,11 @@ class Quantised:
     order: Tensor | None = None  # [inputs]: the input that each column of codes belongs to
 
     @classmethod
-    def from_words(
-        cls, packing: Packing, codes: Tensor, words: Tensor, order: Tensor | None
-    ) -> Self:
+    def from_words(cls, packing: Packing, codes: Tensor, words: Tensor) -> Self:
         if packing.kind != "int4":
-            return cls(packing, codes, words.view(torch.float32), None, order)
+            return cls(packing, codes, words.view(torch.float32))
         scales = (words & ~_ZERO_POINT_MASK).view(torch.float32)
-        return cls(packing, codes, scales, words & _ZERO_POINT_MASK, order)
+        return cls(packing, codes, scales, words & _ZERO_POINT_MASK)
 
     def to(self, device: torch.device) -> Self:
         tensors = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}

@@ -61,8 +61,7 @@ class LayerBuilder:
         self.hooks = Hooks()
         self.slots: list[Slot] = []
         self.weights: list[Weight] = []
-        # What `packing` would round: each module with its inputs, or None for a stored stack.
-        self.quantisable: dict[str, int | None] = {}
+        self.quantisable: dict[str, int] = {}  # the tensors that `packing` rounds, and their inputs
         self._source = source
 
     def has(self, name: str, *, usually: bool) -> bool:
@@ -102,7 +101,7 @@ class LayerBuilder:
     def stored_stack(self, name: str, count: int, outputs: int, inputs: int) -> Weight:
         """Matrices that the checkpoint keeps in one tensor."""
         weight = self._new(outputs, inputs, self._source.packing or self._source.dtype, count)
-        self.quantisable[name] = None
+        self.quantisable[name] = inputs
 
         def write(first: int, matrices: Tensor) -> None:
             for index, rows in enumerate(matrices, first):
@@ -160,7 +159,7 @@ class LayerBuilder:
                 self._add_matrix(name, size, inputs, layouts[name], place)
                 offset += size
         if not precise:
-            self.quantisable |= dict.fromkeys(layouts, inputs)
+            self.quantisable |= {f"{module}.weight": inputs for module in layouts}
         return weight
 
     def _allow_zero_bias(self, module: str, size: int) -> None:

@@ -91,6 +91,6 @@ class MixtureOfExperts:
 def _as_stored(experts: Experts, build: LayerBuilder, layer: str) -> Experts:
     """transformers can also save the names that it uses in memory."""
     for block, router in (("mlp", "gate"), ("block_sparse_moe", "router")):
-        if build.has(f"{layer}.{block}.experts.gate_up_proj", usually=False):
+        if build.has(f"{layer}.{block}.{router}.weight", usually=False):
             return replace(experts, block=block, router=router, stacked=Experts.stacked)
     return experts

@@ -17,7 +17,7 @@ from shoal.models.families import Architecture
 class Outline:
     slots: list[Slot]
     weights: list[Weight]
-    quantisable: dict[str, int | None]  # as in `LayerBuilder`
+    quantisable: dict[str, int]  # as in `LayerBuilder`
     cached_values: int  # for each token
 
     @classmethod

@@ -26,6 +26,7 @@ from shoal.terminal import progress_bar
 _WINDOWS, _WINDOW_TOKENS, _LEAST_TOKENS = 16, 256, 64
 _KEPT_TOKENS = 512  # of the activations at each point
 _TRIED_ROWS = 512  # of the weights that read them
+_READERS_OF_THE_MLP_NORM = r"(gate|router|router\.layer|(gate|up|gate_up)_proj|w1|w3|input_linear)"
 _STRENGTHS = [step / 10 for step in range(10)]  # 0 is no scaling
 
 
@@ -66,8 +67,8 @@ def calibrate(blueprint: Blueprint, text_file: Path) -> Rescaling:
         for done, junction in enumerate(junctions):
             progress(done / len(junctions))
             readers = junction.readers[:: len(junction.readers) // 8 + 1]
-            weights = torch.cat([checkpoint.files[name].read(name).float() for name in readers])
-            weights = weights[:: len(weights) // _TRIED_ROWS + 1]
+            weights = torch.cat([checkpoint.files[n].read(n).flatten(0, -2) for n in readers])
+            weights = weights[:: len(weights) // _TRIED_ROWS + 1].float()
             scales = _best_scales(activations[junction.point], weights, junction.output_of, packing)
             rescaling.columns |= dict.fromkeys(junction.readers, scales[junction.output_of])
             rescaling.rows |= {
@@ -87,9 +88,9 @@ def _junctions(blueprint: Blueprint, checkpoint: Checkpoint) -> Iterator[_Juncti
         names = [name for name in checkpoint.files if name.startswith(layer)]
         for norm, readers in (
             ("input_layernorm", r"self_attn\.([qkv]_proj|q_a_proj|kv_a_proj_with_mqa)"),
-            ("post_attention_layernorm", r"(gate|gate_proj|up_proj|w1|w3)"),
+            ("post_attention_layernorm", _READERS_OF_THE_MLP_NORM),
         ):
-            matches = [name for name in names if re.search(rf"\.{readers}\.weight$", name)]
+            matches = [name for name in names if re.search(rf"\.{readers}(\.weight)?$", name)]
             yield _Junction(layer + norm, layer + norm, matches, every)
         if not model.latent:
             attention = f"{layer}self_attn"
@@ -127,9 +128,8 @@ def _observe(
     seen, stride = defaultdict(list), sum(map(len, windows)) // _KEPT_TOKENS + 1
 
     def keep(name: str, x: Tensor) -> None:
-        seen[name].append(
-            x[min(stride, len(x)) - 1 :: stride].cpu().clone()
-        )  # not the first, an outlier
+        first = min(stride, len(x)) - 1  # not a window's first token, which is an outlier
+        seen[name].append(x[first::stride].cpu().clone())
 
     options = blueprint.config.model_dump(exclude={"model", "quantization"})
     with LLM(blueprint.folder, **options) as llm, progress_bar("Calibrating") as progress:

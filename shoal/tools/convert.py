@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -18,6 +20,7 @@ from shoal.engine.blueprint import Blueprint
 from shoal.errors import ShoalError
 from shoal.kernels import Packing
 from shoal.models.checkpoint import Checkpoint
+from shoal.models.config import Experts
 from shoal.models.files import read_json
 from shoal.models.layouts import FLOATS, Scaled
 from shoal.models.quantise import quantise
@@ -38,31 +41,24 @@ def convert(config: EngineConfig, folder: Path, calibration: Path | None = None)
         raise ShoalError(f"{folder} is the model's own folder, or inside it: name another")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ShoalError(f"{folder} already exists: remove it, or name another")
-    modules = _modules_to_round(blueprint)
+    rounded = _tensors_to_round(blueprint)
     with _appearing_whole(folder) as draft:
         rescaling = calibrate(blueprint, calibration) if calibration else Rescaling()
-        size = _write_shards(_tensors(blueprint, modules, rescaling), draft)
+        size = _write_shards(_tensors(blueprint, rounded, rescaling), draft)
         for file in blueprint.folder.iterdir():
             if file.is_file() and not file.name.endswith(_WEIGHT_ENDINGS):
                 shutil.copyfile(file, draft / file.name)
-        (draft / "config.json").write_text(json.dumps(_config(blueprint, modules), indent=2) + "\n")
+        (draft / "config.json").write_text(json.dumps(_config(blueprint, rounded), indent=2) + "\n")
     return size
 
 
-def _modules_to_round(blueprint: Blueprint) -> set[str]:
+def _tensors_to_round(blueprint: Blueprint) -> set[str]:
     if not (packing := blueprint.source.packing):
         return set()
-    quantisable = blueprint.outline.quantisable
-    if None in quantisable.values():
-        raise ShoalError(
-            "this model stacks its experts in one tensor, for which there is no standard quantised "
-            "layout; pass --quantization when you load it instead"
-        )
+    sizes = blueprint.outline.quantisable
     # Other engines need whole groups.
-    if modules := {
-        n for n, size in quantisable.items() if size and not size % (packing.group or 1)
-    }:
-        return modules
+    if names := {name for name, inputs in sizes.items() if not inputs % (packing.group or 1)}:
+        return names
     raise ShoalError(f"no matrix of this model has a multiple of {packing.group} inputs")
 
 
@@ -73,29 +69,49 @@ def _layout(packing: Packing) -> Scaled:
 
 
 def _tensors(
-    blueprint: Blueprint, modules: set[str], rescaling: Rescaling
+    blueprint: Blueprint, rounded: set[str], rescaling: Rescaling
 ) -> Iterator[dict[str, Tensor]]:
     checkpoint, source = blueprint.weights, blueprint.source
     assert isinstance(checkpoint, Checkpoint)
+    used = {name for slot in blueprint.outline.slots for name in slot.tensors}
     with checkpoint.reading(), progress_bar("Converting") as progress:
         for done, (name, file) in enumerate(checkpoint.files.items()):
             progress(done / len(checkpoint.files))
-            if name == "lm_head.weight" and not any(
-                name in s.tensors for s in blueprint.outline.slots
-            ):
+            if name == "lm_head.weight" and name not in used:
                 continue  # a copy of the embedding
-            tensor, module = rescaling.apply(name, file.read(name)), name.removesuffix(".weight")
+            tensor = rescaling.apply(name, file.read(name))
             # Scales and the routing bias keep their precision.
             if tensor.dtype in FLOATS and not ("scale" in name or "e_score" in name):
                 tensor = tensor.to(source.dtype)
                 if not tensor.isfinite().all():
                     raise ShoalError(f"{name} has values that aren't finite in {source.dtype}")
-            if module not in modules or not source.packing:
-                yield {name: tensor.clone()}  # a pickle's tensors may share memory
-                continue
-            stored = _layout(source.packing).encode(quantise(tensor, source.packing))
-            stored["weight_scale"] = stored["weight_scale"].to(source.dtype)
-            yield {f"{module}.{part}": value.contiguous() for part, value in stored.items()}
+            for part, matrix in _unstacked(blueprint, name, tensor).items():
+                if name in rounded and source.packing:
+                    yield _encode(part.removesuffix(".weight"), matrix, source.packing)
+                else:
+                    yield {part: matrix.clone()}  # a pickle's tensors may share memory
+
+
+def _unstacked(blueprint: Blueprint, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """A quantised checkpoint has a module for each projection of each expert."""
+    if not blueprint.source.packing or tensor.ndim < 3 or name not in blueprint.outline.quantisable:
+        return {name: tensor}
+    experts = blueprint.model.experts
+    assert experts
+    block, stack = re.split(r"\.(?=experts\.|\w+_linear)", name)
+    is_down = stack in (experts.stacked[1], Experts.stacked[1])
+    projections = experts.projections[2:] if is_down else experts.projections[:2]
+    return {
+        f"{block}.experts.{index}.{projection}.weight": matrix
+        for index, fused in enumerate(tensor)
+        for projection, matrix in zip(projections, fused.chunk(len(projections)), strict=True)
+    }
+
+
+def _encode(module: str, matrix: Tensor, packing: Packing) -> dict[str, Tensor]:
+    stored = _layout(packing).encode(quantise(matrix, packing))
+    stored["weight_scale"] = stored["weight_scale"].to(matrix.dtype)
+    return {f"{module}.{part}": value.contiguous() for part, value in stored.items()}
 
 
 def _write_shards(modules: Iterator[dict[str, Tensor]], folder: Path) -> int:
@@ -129,7 +145,7 @@ def _write_shards(modules: Iterator[dict[str, Tensor]], folder: Path) -> int:
     return total
 
 
-def _config(blueprint: Blueprint, modules: set[str]) -> dict[str, Any]:
+def _config(blueprint: Blueprint, rounded: set[str]) -> dict[str, Any]:
     config, packing = read_json(blueprint.folder / "config.json"), blueprint.source.packing
     for key in config.keys() & {"dtype", "torch_dtype"} or {"dtype"}:
         config[key] = str(blueprint.source.dtype).removeprefix("torch.")
@@ -152,11 +168,12 @@ def _config(blueprint: Blueprint, modules: set[str]) -> dict[str, Any]:
         "dynamic": True,
     }
     group = {"targets": ["Linear"], "weights": weights}
-    matrices = (
-        name.removesuffix(".weight")
+    plain = (
+        part.removesuffix(".weight")
         for slot in blueprint.outline.slots
         for name, spec in slot.tensors.items()
-        if len(spec.shape) == 2 and name != "model.embed_tokens.weight"
+        if len(spec.shape) > 1 and name not in rounded and name != "model.embed_tokens.weight"
+        for part in _unstacked(blueprint, name, torch.empty(spec.shape, device="meta"))
     )
     config["quantization_config"] = {
         "quant_method": "compressed-tensors",
@@ -165,7 +182,7 @@ def _config(blueprint: Blueprint, modules: set[str]) -> dict[str, Any]:
         "config_groups": {
             "group_0": group | {"input_activations": by_token if packing.kind == "w8a8" else None}
         },
-        "ignore": sorted({"lm_head", *matrices} - modules),
+        "ignore": sorted({"lm_head", *plain}),
     }
     return config
 

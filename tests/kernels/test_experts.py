@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from shoal.kernels import Routing
+from shoal.kernels import Packing, Routing
+from shoal.kernels.platforms import CPU
+from shoal.kernels.reference import ReferenceKernels
 
 V3 = Routing(8, is_sigmoid=True, groups=8, kept_groups=4, judges=2, scale=2.5)
 
@@ -46,3 +48,16 @@ def test_dispatch_and_combine(kernels, reference, tokens, chosen, experts, has_s
     assert ((starts[ids] <= places) & (places < starts[ids + 1])).all()
     arguments = (torch.randn_like(rows), places, weights, x if has_shared else None)
     assert_close(kernels.combine(*arguments), reference.combine(*arguments))
+
+
+@pytest.mark.parametrize("sizes", [[0, 0, 1, 0, 2], [9, 0, 0, 0, 0], [1, 7, 1, 1, 1], [4] * 5])
+def test_the_reference_grouped_matmul_reads_nothing_back(reference, sizes):
+    x, starts = torch.randn(sum(sizes), 6), torch.tensor([0, *sizes]).cumsum(0).int()
+    weight = reference.new_weight(4, 6, torch.float32, count=5)
+    matrices = weight.data.normal_().view(5, 4, 6)
+    expected = torch.cat([rows @ matrices[m].T for m, rows in enumerate(x.split(sizes))])
+    assert_close(reference.grouped_linear(x, weight, starts), expected)
+
+    hollow = ReferenceKernels(replace(CPU, device_type="meta"))  # where any read raises
+    weight = hollow.new_weight(4, 6, Packing("int4", 16, is_reordered=True), count=5)
+    assert hollow.grouped_linear(x.to("meta"), weight, starts.to("meta")).shape == expected.shape

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch.overrides import TorchFunctionMode
+from transformers import DynamicCache
 
 from shoal import LLM, ShoalError
 from shoal.models.keys import Keys
@@ -91,6 +92,20 @@ def test_logits_match_transformers_on_the_same_weights(tmp_path, name, form, ker
     folder, reference = write(name, form, tmp_path)
     measure = partial(w8a8_errors, name) if form == "w8a8" else errors
     assert max(measure(folder, reference, kernels)) < 0.005
+
+
+class HalfCache(DynamicCache):
+    def update(self, keys, values, *arguments, **options):
+        return super().update(keys.half().float(), values.half().float(), *arguments, **options)
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen3, yarn", "jiuge, longrope", "qwen3_moe"])
+def test_w8a8_end_to_end_against_transformers_with_an_fp16_cache(tmp_path, name):
+    folder, reference = write(name, "w8a8", tmp_path)
+    prompt = random_tokens(70)
+    with torch.no_grad(), RoundedActivations(reference, lambda weight: "_proj" in weight):
+        [theirs] = reference(torch.tensor([prompt]), past_key_values=HalfCache()).logits
+    assert logit_error(LLM(folder).logits(prompt), theirs) < 0.005
 
 
 def words(*values):

@@ -62,6 +62,25 @@ def test_quantised_layouts_are_the_standard_ones(tmp_path, kind):
     assert logit_error(weights_only, reference_logits(theirs, PROMPT)) < 0.005
 
 
+@pytest.mark.parametrize(
+    ("name", "is_as_published", "width"),
+    [("granitemoe", True, 64), ("granitemoe", False, 40), ("mixtral", False, 64)],
+)
+def test_stacked_experts_become_modules_of_their_own(tmp_path, name, is_as_published, width):
+    model = build(name, hidden_size=96, intermediate_size=width)
+    source = save(name, model, tmp_path / "source", save_original_format=is_as_published)
+    result = convert(source, tmp_path / "result", quantization="int8")
+    assert torch.equal(LLM(result).logits(PROMPT), LLM(source, quantization="int8").logits(PROMPT))
+    if name == "granitemoe":
+        scales = load_file(result / "model.safetensors")[
+            "model.layers.1.block_sparse_moe.experts.4.up_proj.weight_scale"
+        ]
+        assert scales.shape == (width, 1)
+    if width % 32:  # then only the down projections stay as they are
+        result = convert(source, tmp_path / "mixed", quantization="int4")
+        assert logit_error(LLM(result).logits(PROMPT), reference_logits(model, PROMPT)) < 0.25
+
+
 def test_matrices_without_whole_groups_stay_as_they_are(tmp_path):
     result = convert(
         write_llama(tmp_path / "source", hidden_size=96), tmp_path / "result", quantization="int4"
@@ -71,7 +90,7 @@ def test_matrices_without_whole_groups_stay_as_they_are(tmp_path):
     assert logit_error(LLM(result).logits(PROMPT), reference_logits(result, PROMPT)) < 0.005
 
 
-@pytest.mark.parametrize("name", ["qwen2, window off", "mixtral", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["qwen2, window off", "granitemoe", "mixtral", "deepseek_v3"])
 def test_calibrations_scales_leave_the_unrounded_model_the_same(
     tmp_path, smollm_folder, pytestconfig, name
 ):
@@ -148,9 +167,3 @@ def test_bad_calibration_text(smollm_folder, tmp_path, content, words):
 def test_what_cannot_be_converted(tiny_folder, tmp_path):
     with pytest.raises(ShoalError, match="only for --quantization int4"):
         convert(tiny_folder, tmp_path / "result", tmp_path / "text", quantization="int8")
-    with pytest.raises(ShoalError, match="stacks its experts"):
-        convert(
-            save("granitemoe", build("granitemoe"), tmp_path / "moe"),
-            tmp_path / "result",
-            quantization="int8",
-        )
