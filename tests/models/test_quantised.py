@@ -101,11 +101,14 @@ class HalfCache(DynamicCache):
 
 @pytest.mark.parametrize("name", ["mistral", "qwen3, yarn", "jiuge, longrope", "qwen3_moe"])
 def test_w8a8_end_to_end_against_transformers_with_an_fp16_cache(tmp_path, name):
+    """One rounding that falls the other way can cost a prompt a percent, hence the median."""
     folder, reference = write(name, "w8a8", tmp_path)
-    prompt = random_tokens(70)
-    with torch.no_grad(), RoundedActivations(reference, lambda weight: "_proj" in weight):
-        [theirs] = reference(torch.tensor([prompt]), past_key_values=HalfCache()).logits
-    assert logit_error(LLM(folder).logits(prompt), theirs) < 0.005
+    llm, found = LLM(folder), []
+    for prompt in (random_tokens(70, seed) for seed in range(5)):
+        with torch.no_grad(), RoundedActivations(reference, lambda weight: "_proj" in weight):
+            [theirs] = reference(torch.tensor([prompt]), past_key_values=HalfCache()).logits
+        found.append(logit_error(llm.logits(prompt), theirs))
+    assert sorted(found)[2] < 1e-4
 
 
 def words(*values):
