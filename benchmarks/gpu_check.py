@@ -24,7 +24,7 @@ from shoal.tools.findings import Finding
 STAGES = [
     (["machine"], 70),
     (["kernels bf16", "kernels bf16 exact", "kernels fp16 exact", "kernels fp32 exact"], 175),
-    (["accuracy", "replay"], 250),
+    (["accuracy", "replay", "ranks"], 250),
     (["speed"], 310),
     (["speed exact"], 360),
     (["speed int4"], 415),
@@ -47,7 +47,7 @@ def run_section(section: str, deadline: float) -> list[Finding]:
 
 
 def write_section(section: str, path: str, options: argparse.Namespace) -> None:
-    from gpu import checks, shapes, speed
+    from gpu import checks, ranks, shapes, speed
 
     name, *words = section.split()
     setup = shapes.Setup(options.device, shapes.TOY if options.toy else shapes.LLAMA_8B)
@@ -56,6 +56,7 @@ def write_section(section: str, path: str, options: argparse.Namespace) -> None:
         "kernels": checks.kernels,
         "accuracy": checks.accuracy,
         "replay": checks.replay,
+        "ranks": ranks.measure,
         "speed": speed.measure,
     }
     with open(path, "w") as results:

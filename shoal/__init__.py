@@ -3,20 +3,30 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shoal.errors import RequestError, ShoalError
+from shoal.errors import GroupError, RequestError, ShoalError
 
 if TYPE_CHECKING:
     from shoal.engine.params import SamplingParams
     from shoal.llm import LLM, Result
-    from shoal.models.hooks import log_statistics
+    from shoal.models.hooks import firing_rank, log_statistics
 
-__all__ = ["LLM", "RequestError", "Result", "SamplingParams", "ShoalError", "log_statistics"]
+__all__ = [
+    "LLM",
+    "GroupError",
+    "RequestError",
+    "Result",
+    "SamplingParams",
+    "ShoalError",
+    "firing_rank",
+    "log_statistics",
+]
 
 # Imported on first use, so that `shoal --help` and `shoal bench --url` don't wait for torch.
 _HOMES = {
     "LLM": "shoal.llm",
     "Result": "shoal.llm",
     "SamplingParams": "shoal.engine.params",
+    "firing_rank": "shoal.models.hooks",
     "log_statistics": "shoal.models.hooks",
 }
 

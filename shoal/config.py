@@ -10,9 +10,9 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    NonNegativeInt,
     PositiveInt,
     ValidationError,
-    ValidationInfo,
     field_validator,
 )
 
@@ -27,20 +27,26 @@ _DTYPE_ALIASES = {
     "float": "float32",
     "fp32": "float32",
 }
-# Options whose other values belong to features that Shoal doesn't have yet.
-_ONLY_VALUES = {
-    "tp": (1,),
-    "ep": (0, 1),
-}
 
 
 class EngineConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     model: str = Field(min_length=1, description="A Hugging Face name or a folder.")
-    tp: PositiveInt = Field(1, description="Tensor-parallel ranks. Only 1 so far.")
-    ep: int = Field(0, description="Expert actors. None so far.")
+    tp: Annotated[int, Field(ge=1, le=1024)] = Field(1, description="Tensor-parallel ranks.")
+    ep: Annotated[int, Field(ge=0, le=1024)] = Field(
+        0, description="Expert actors, beside the ranks. With 0, the ranks hold the experts."
+    )
+    redundant_experts: NonNegativeInt = Field(
+        0, description="Spare slots in each layer. With any, busy experts are copied and moved."
+    )
+    collective_timeout: Annotated[float, Field(gt=0, le=86_400)] = Field(
+        120, description="The seconds that one actor may keep the others waiting."
+    )
     device: str = Field("auto", description="Where the model runs, such as cpu, nvidia or amd.")
+    devices: tuple[NonNegativeInt, ...] | None = Field(
+        None, description="The GPUs of this host to use, such as 2,3. By default, any."
+    )
     kernels: Literal["auto", "reference", "cpu", "triton"] = Field(
         "auto", description="The kernel set. Only 'auto' falls back to 'reference'."
     )
@@ -80,7 +86,7 @@ class EngineConfig(BaseModel):
         False, description="Run the tokenizer code that the model brings."
     )
     threads: Annotated[int, Field(ge=1, le=1024)] | None = Field(
-        None, description="Threads for the C++ kernels. By default, one for each usable core."
+        None, description="Threads for the C++ kernels. By default, an even share of the cores."
     )
 
     @classmethod
@@ -99,6 +105,11 @@ class EngineConfig(BaseModel):
             raise ShoalError(f"option {problem['loc'][0]}: {reason}") from None
 
     @property
+    def members(self) -> int:
+        """The actors that one copy of the model runs on."""
+        return self.tp + self.ep
+
+    @property
     def has_weights(self) -> bool:
         return self.load_format != "dummy"
 
@@ -108,12 +119,17 @@ class EngineConfig(BaseModel):
         name = str(dtype).removeprefix("torch.")
         return _DTYPE_ALIASES.get(name, name)
 
-    @field_validator(*_ONLY_VALUES)
+    @field_validator("devices", mode="before")
     @classmethod
-    def _refuse_unbuilt(cls, value: object, info: ValidationInfo) -> object:
-        if value not in _ONLY_VALUES[str(info.field_name)]:
-            raise ValueError(f"{value!r} is not supported in this version")
-        return value
+    def _accept_commas(cls, devices: object) -> object:
+        return str(devices).split(",") if isinstance(devices, str | int) else devices
+
+    @field_validator("devices")
+    @classmethod
+    def _refuse_repeats(cls, devices: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if devices and len(set(devices)) < len(devices):
+            raise ValueError("a device is named twice")
+        return devices
 
 
 class ServeConfig(EngineConfig):

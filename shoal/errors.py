@@ -21,6 +21,10 @@ class GenerationError(ShoalError):
     """A valid request that the engine failed to finish. Over HTTP, a 500."""
 
 
+class GroupError(ShoalError):
+    """One of a model's actors has failed, so all of them have ended."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

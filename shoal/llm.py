@@ -1,11 +1,11 @@
-"""The Python interface: a model in this process, with no Ray and no server."""
+"""The Python interface: a model with no server, and on one device with no Ray either."""
 
 import os
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self, SupportsIndex, cast, overload
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias, cast, overload
 
 from torch import Tensor
 
@@ -14,13 +14,20 @@ from shoal.engine.answer import Answer, Delta
 from shoal.engine.blueprint import Blueprint
 from shoal.engine.engine import Engine
 from shoal.engine.frontend import Frontend, Message, Prompt
-from shoal.engine.messages import FinishReason, Stats, TokenLogprob
+from shoal.engine.messages import ExpertLoad, FinishReason, Stats, TokenLogprob
 from shoal.engine.params import SamplingParams
 from shoal.engine.tokenizer import Tokenizer
 from shoal.errors import RequestError, ShoalError
+from shoal.models.checkpoint import Progress
+from shoal.models.families import Architecture
 from shoal.models.hooks import Hooks
+from shoal.models.hub import find_model
 from shoal.terminal import progress_bar
 
+if TYPE_CHECKING:
+    from shoal.cluster.remote_engine import RemoteEngine
+
+AnyEngine: TypeAlias = "Engine | RemoteEngine"
 Conversation = Sequence[Message]
 
 
@@ -45,13 +52,14 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self.config = EngineConfig.parse(options | {"model": os.fspath(model)})
-        blueprint = Blueprint.draw(self.config)
-        self.folder, self.model_config = blueprint.folder, blueprint.model
-        tokenizer = Tokenizer.load(blueprint.folder, self.config.trust_remote_code)
+        self.folder = find_model(self.config.model, weights=False)
+        self.model_config = Architecture.read(self.folder).config
+        tokenizer = Tokenizer.load(self.folder, self.config.trust_remote_code)
         with progress_bar("Loading weights") as progress:
-            engine = Engine(blueprint, progress)
-        self._engine: Engine | None = engine
-        self._frontend = Frontend(blueprint.folder, tokenizer, engine.limits)
+            engine = _start_engine(self.config, progress)
+        self._engine: AnyEngine | None = engine
+        self._frontend = Frontend(self.folder, tokenizer, engine.limits)
+        self.members = engine.members  # the ranks, then the expert actors
         self.max_model_len = engine.limits.max_model_len
         self._turn = threading.RLock()
 
@@ -113,8 +121,15 @@ class LLM:
     def stats(self) -> Stats:
         return self._open_engine().stats()
 
+    def expert_load(self) -> ExpertLoad | None:
+        """Where a mixture of experts has routed its tokens. None for a dense model."""
+        with self._turn:
+            return self._open_engine().expert_load()
+
     def close(self) -> None:
-        """Free the weights, the cache and the threads."""
+        """Free the weights, the cache, the threads and any actors."""
+        if self._engine and not isinstance(self._engine, Engine):
+            self._engine.close()
         self._engine = None
 
     def __enter__(self) -> Self:
@@ -147,7 +162,8 @@ class LLM:
                 while engine.has_work:
                     for update in engine.step():
                         answer = answer_to[update.request_id]
-                        yield answer.advance(update)
+                        if not answer.is_finished:  # as it may be, past a stop string
+                            yield answer.advance(update)
                         if answer.is_finished:
                             engine.abort(update.request_id)
             finally:
@@ -155,17 +171,26 @@ class LLM:
                     engine.abort(request_id)
 
     @contextmanager
-    def _idle_engine(self) -> Iterator[Engine]:
+    def _idle_engine(self) -> Iterator[AnyEngine]:
         with self._turn:
             engine = self._open_engine()
             if engine.has_work:
                 raise ShoalError("a stream from this LLM is still open; finish or close it first")
             yield engine
 
-    def _open_engine(self) -> Engine:
+    def _open_engine(self) -> AnyEngine:
         if self._engine is None:
             raise ShoalError("this LLM is closed")
         return self._engine
+
+
+def _start_engine(config: EngineConfig, progress: Progress) -> AnyEngine:
+    # A process can't change its device once it has used one, so a chosen device gets an actor.
+    if config.members == 1 and not config.devices:
+        return Engine(Blueprint.draw(config), progress)
+    from shoal.cluster.for_llm import start_in_actors
+
+    return start_in_actors(config, progress)
 
 
 def _is_one_prompt(prompts: Any) -> bool:

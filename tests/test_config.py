@@ -19,7 +19,8 @@ def test_other_spellings():
     [
         ({"max_modle_len": 5}, "did you mean 'max_model_len'"),
         ({"port": 70_000}, "option port: .*65535"),
-        ({"tp": 2}, "option tp: 2 is not supported"),
+        ({"tp": 0}, "option tp: .*equal to 1"),
+        ({"devices": "2,2"}, "option devices: a device is named twice"),
         ({"quantization": "int3"}, "option quantization: .*'int8', 'int4'"),
     ],
 )

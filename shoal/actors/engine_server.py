@@ -29,7 +29,8 @@ class EngineServer:
         self.has_failed = False
         self._loop = asyncio.get_running_loop()
         self._thread = EngineThread(engine, self._post_report, self._post_failure)
-        self._stats = engine.stats()
+        self._stats, self._expert_load = engine.stats(), engine.expert_load()
+        self._is_load_new = False
         self._gateways: set[_Gateway] = set()
         self._owners: dict[str, _Gateway] = {}  # by request id
         self._unanswered: set[str] = set()
@@ -47,7 +48,7 @@ class EngineServer:
         try:
             if await self._knows_secret(reader) and not self.has_failed:
                 self._gateways.add(gateway)
-                wire.send(writer, Report([], self._stats))
+                wire.send(writer, Report([], self._stats, self._expert_load))
                 while orders := await wire.receive(reader, Orders):
                     self._take(gateway, orders)
         finally:
@@ -83,6 +84,8 @@ class EngineServer:
 
     def _distribute(self, report: Report) -> None:
         self._stats = report.stats
+        if report.expert_load:
+            self._expert_load, self._is_load_new = report.expert_load, True
         is_urgent = False
         for update in report.updates:
             request_id = update.request_id
@@ -105,8 +108,9 @@ class EngineServer:
         if self._flush_timer:
             self._flush_timer.cancel()
         self._flush_timer, self._last_flush = None, self._loop.time()
+        load, self._is_load_new = self._expert_load if self._is_load_new else None, False
         for gateway in self._gateways:
-            wire.send(gateway.writer, Report(gateway.outbox, self._stats))
+            wire.send(gateway.writer, Report(gateway.outbox, self._stats, load))
             gateway.outbox = []
 
     def _hang_up(self) -> None:

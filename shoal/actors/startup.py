@@ -1,13 +1,12 @@
-"""How an actor that is still starting tells `shoal serve` how far it is, or why it failed.
+"""How an actor that is still starting tells its starter how far it is, or why it failed.
 
-Serve routes no calls to such an actor, so the news goes through Ray's key-value store.
+Such an actor answers no calls, so the news goes through Ray's key-value store.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-from ray import serve
 from ray.experimental import internal_kv
 
 from shoal.errors import ShoalError
@@ -16,9 +15,8 @@ Topic = Literal["loaded", "error"]  # the share of the weights that is loaded; a
 
 
 class StartupBoard:
-    def __init__(self, app: str | None = None) -> None:
-        """By default, the board of the application that this actor belongs to."""
-        self._namespace = f"shoal/{app or serve.get_replica_context().app_name}"
+    def __init__(self, application: str) -> None:
+        self._namespace = f"shoal/{application}"
 
     def post(self, topic: Topic, news: object) -> None:
         internal_kv._internal_kv_put(topic, str(news), namespace=self._namespace)

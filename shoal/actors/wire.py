@@ -11,7 +11,8 @@ from typing import TypeVar
 
 import msgspec
 
-from shoal.engine.messages import Limits, Request, Stats, Update
+from shoal.engine.member import MemberCard
+from shoal.engine.messages import ExpertLoad, Limits, Request, Stats, Update
 
 _LENGTH = struct.Struct("<I")
 T = TypeVar("T")
@@ -20,16 +21,13 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Card:
     id: str
-    pid: int
-    node: str
     host: str
     port: int
     secret: bytes
     limits: Limits
     device: str
-    kernels: str
-    weight_bytes: int
-    kv_pool_bytes: int
+    ranks: list[MemberCard]
+    experts: list[MemberCard]
 
 
 @dataclass(frozen=True)
@@ -46,6 +44,7 @@ class Report:
 
     updates: list[Update]
     stats: Stats
+    expert_load: ExpertLoad | None = None  # only when it has been read anew
 
 
 def send(writer: asyncio.StreamWriter, message: Orders | Report) -> None:

@@ -4,18 +4,27 @@ import typer
 
 from shoal.cli.options import OptionalModelArgument, engine_options, with_options
 from shoal.config import EngineConfig
+from shoal.errors import ShoalError
 
 
 @with_options(EngineConfig)
 def doctor(model: OptionalModelArgument = None, *, options: dict[str, Any]) -> None:
-    """Describe this machine, and check each kernel on it: at MODEL's sizes, if one is named."""
+    """Describe this machine, and check each kernel on it: at MODEL's sizes, if one is named.
+
+    With --tp or --ep, print instead what each of MODEL's actors would hold, from its config alone.
+    """
     model = model or options.get("model")
     config = EngineConfig.parse(engine_options(options) | {"model": model or "none"})
+    if config.members > 1 and not model:
+        raise ShoalError("name a model, to see how --tp and --ep would divide it")
 
-    from shoal.tools.doctor import examine
+    from shoal.tools.doctor import describe_layout, examine
 
     has_failed = False
-    for finding in examine(config, has_model=bool(model)):
+    findings = (
+        describe_layout(config) if config.members > 1 else examine(config, has_model=bool(model))
+    )
+    for finding in findings:
         print(finding.row(name_width=21), flush=True)
         has_failed |= finding.has_failed
     raise typer.Exit(int(has_failed))

@@ -72,6 +72,8 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
 def _placeholder(annotation: Any) -> str:
     if get_origin(annotation) is Literal:
         return "NAME"
+    if get_origin(annotation) is tuple:
+        return "N,N"
     if inner := get_args(annotation):
         return _placeholder(inner[0])
     return {int: "N", float: "X"}.get(annotation, "TEXT")

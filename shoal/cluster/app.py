@@ -5,8 +5,9 @@ from typing import Any
 from ray import serve
 from ray.serve import Application
 
+from shoal.actors.group import actor_options
 from shoal.actors.replica import Replica
-from shoal.cluster.placement import ray_options, replica_resource
+from shoal.cluster import placement
 from shoal.config import ServeConfig
 from shoal.router.gateway import Gateway
 
@@ -15,18 +16,20 @@ _MAX_OPEN_REQUESTS = 100_000  # the engine queues; Serve's default of 5 would st
 
 def build(args: dict[str, Any]) -> Application:
     """The builder for `serve deploy` and KubeRay. `args` has the keys of a config file."""
-    return assemble(ServeConfig.parse(args), listen=False)
+    config = ServeConfig.parse(args)
+    placement.refuse_devices(config)
+    return assemble(config, placement.bundles(config, is_own_machine=False), listen=False)
 
 
-def assemble(config: ServeConfig, *, listen: bool) -> Application:
+def assemble(config: ServeConfig, bundles: list[placement.Bundle], *, listen: bool) -> Application:
     """With `listen`, the gateway opens the configured port itself, in place of Serve's proxy."""
-    # A replica's kernels use every core that they may, so it reserves a token share of one.
-    needs = {"num_cpus": 1 / 1024} | ray_options(replica_resource(config), 1)
+    group: dict[str, Any] = {"placement_group_bundles": bundles} if len(bundles) > 1 else {}
     replicas = serve.deployment(
         Replica,
         num_replicas=config.replicas,
-        ray_actor_options=needs,
+        ray_actor_options=actor_options(bundles[0]),
         graceful_shutdown_wait_loop_s=0.1,
+        **group,
     )
     gateway = serve.deployment(
         Gateway,

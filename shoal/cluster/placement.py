@@ -1,47 +1,98 @@
-"""What each replica takes from the machine or the cluster."""
+"""What a model's actors take from the machine or the cluster, and whether it is there."""
 
 import logging
-from typing import Any
+import os
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
 
-from shoal.config import ServeConfig
+from shoal.config import EngineConfig
 from shoal.engine.blueprint import Blueprint
-from shoal.engine.memory import MemoryBudget
+from shoal.engine.layout import Layout
+from shoal.engine.memory import GIB, LEAST_WORKING_BYTES, Room, size_pool
 from shoal.errors import ShoalError
 from shoal.host import available_memory_bytes, usable_cores
-from shoal.kernels.platforms import candidates
+from shoal.kernels.platforms import Platform, candidates
 
 logger = logging.getLogger(__name__)
 
+Config = TypeVar("Config", bound=EngineConfig)
+Bundle = dict[str, float]
 
-def ray_options(resource: str | None, count: int) -> dict[str, Any]:
-    """That many accelerators, as `ray.init` and an actor's options both spell it."""
-    if resource is None:
-        return {}
-    return {"num_gpus": count} if resource == "GPU" else {"resources": {resource: count}}
+_CPU_SHARE = 0.001  # only a token: an actor's kernels use the cores that there are
 
 
-def share_this_machine(config: ServeConfig) -> tuple[ServeConfig, dict[str, Any]]:
-    """Each replica's settings, and the accelerators to tell Ray of, which may not find them.
+def with_absolute_path(config: Config) -> Config:
+    """Actors have another working directory and HOME."""
+    folder = Path(config.model).expanduser()
+    return (
+        config.model_copy(update={"model": str(folder.absolute())}) if folder.exists() else config
+    )
 
-    A bad model is refused here, before Ray starts.
-    """
+
+def share_this_machine(config: Config, replicas: int) -> tuple[Config, Platform]:
+    """Each replica's settings. A bad model, or one that can't fit, is refused before Ray starts."""
     blueprint = Blueprint.draw(config)
-    platform, count = blueprint.platform, blueprint.platform.module.device_count()
-    shares: dict[str, Any] = {"device": platform.name}
-    if not platform.is_accelerator:
-        budget = MemoryBudget(blueprint, available_memory_bytes() // config.replicas)
-        shares["kv_cache_tokens"] = budget.estimate_pool().pages * config.page_size
-        shares["threads"] = config.threads or max(1, usable_cores() // config.replicas)
-    elif count < config.replicas:
-        raise ShoalError(
-            f"{config.replicas} replicas need a device each, "
-            f"and this machine has {count} of type {platform.name}"
+    platform = blueprint.platform
+    shares: dict[str, object] = {"device": platform.name}
+    if platform.is_accelerator:
+        _check_devices(config, replicas, platform)
+    elif config.devices:
+        raise ShoalError("devices chooses among accelerators, but the model would run on the CPU")
+    else:
+        host, limit = socket.gethostname(), available_memory_bytes() // replicas
+        parts = blueprint.layout.footprints(
+            blueprint.kernels.resident_dtype(blueprint.source.dtype)
         )
-    return config.model_copy(update=shares), ray_options(platform.ray_resource, count)
+        rooms = [Room(host, limit, part.weight_bytes, part.token_bytes) for part in parts]
+        shares["kv_cache_tokens"] = size_pool(blueprint, rooms).pages * config.page_size
+        if replicas > 1 and not config.threads:
+            shares["threads"] = max(1, usable_cores() // replicas // max(config.tp, config.ep))
+    return config.model_copy(update=shares), platform
 
 
-def replica_resource(config: ServeConfig) -> str | None:
-    """The Ray resource of which a replica takes one. `auto` goes by the cluster, not this node."""
+def accelerators_of(platform: Platform) -> Bundle:
+    """This machine's, to tell Ray of, which may not find them."""
+    return {platform.ray_resource: platform.module.device_count()} if platform.ray_resource else {}
+
+
+def hide_unchosen_devices(config: Config, platform: Platform) -> tuple[Config, Bundle]:
+    """From a cluster that is about to start. Returns the accelerators that are left to it."""
+    if not config.devices:
+        return config, accelerators_of(platform)
+    os.environ.update(platform.showing(config.devices))
+    left: Bundle = {str(platform.ray_resource): len(config.devices)}
+    return config.model_copy(update={"devices": None}), left
+
+
+def refuse_devices(config: EngineConfig) -> None:
+    if config.devices:
+        raise ShoalError("devices is for one host; on a Ray cluster, Ray chooses the devices")
+
+
+def bundles(config: EngineConfig, *, is_own_machine: bool) -> list[Bundle]:
+    """What each member of one replica reserves."""
+    if resource := accelerator_resource(config):
+        return [{"CPU": _CPU_SHARE, resource: 1} for _ in range(config.members)]
+    if config.members > 1 and not is_own_machine:
+        # So that ranks which are too large for one host spread over several. The model's folder
+        # may be on the workers alone, and then they will check for themselves.
+        with suppress(ShoalError):
+            tokens = config.kv_cache_tokens or config.max_model_len or 0
+            return [
+                {
+                    "CPU": _CPU_SHARE,
+                    "memory": part.weight_bytes + tokens * part.token_bytes + LEAST_WORKING_BYTES,
+                }
+                for part in Layout.from_config(config).footprints()
+            ]
+    return [{"CPU": _CPU_SHARE} for _ in range(config.members)]
+
+
+def accelerator_resource(config: EngineConfig) -> str | None:
+    """The Ray resource of which a member takes one. `auto` goes by the cluster, not this node."""
     import ray
 
     allowed = candidates(config.device, config.kernels)
@@ -53,14 +104,56 @@ def replica_resource(config: ServeConfig) -> str | None:
     return next((p.ray_resource for p in allowed if p.ray_resource in present), None)
 
 
-def check_accelerators(config: ServeConfig) -> None:
-    """Ray waits in silence for what a cluster lacks, since the cluster may grow."""
+def check_cluster(config: EngineConfig, wanted: list[Bundle]) -> None:
+    """Ray waits in silence for what a cluster lacks. That is right only if it can grow."""
+    from ray._private.state import state
+
+    free = list(state.available_resources_per_node().values())
+    for resource in sorted({name for bundle in wanted for name in bundle}):
+        sizes = [bundle.get(resource, 0) for bundle in wanted]
+        if _fits(sizes, [node.get(resource, 0) for node in free]):
+            continue
+        each = ", ".join(_amount(resource, node.get(resource, 0)) for node in free)
+        shortage = (
+            f"{len(wanted)} actors (tp {config.tp}, ep {config.ep}) need "
+            f"{_amount(resource, sum(sizes))} of Ray's {resource}, up to "
+            f"{_amount(resource, max(sizes))} each, and the nodes have {each} free"
+        )
+        if not _can_grow(state.get_max_resources_from_cluster_config(), resource, sum(sizes)):
+            raise ShoalError(shortage)
+        logger.warning("Waiting for the cluster to grow: %s", shortage)
+
+
+def _can_grow(most: Mapping[str, float] | None, resource: str, needed: float) -> bool:
     import ray
 
-    if resource := replica_resource(config):
-        free = ray.available_resources().get(resource, 0)
-        if free < config.replicas:
-            logger.warning(
-                "Waiting for accelerators: the replicas need %d of Ray's %s, and %g are free",
-                *(config.replicas, resource, free),
-            )
+    present = ray.cluster_resources()
+    if not most or all(most[name] <= present.get(name, 0) for name in most):
+        return False
+    return bool((resource not in most and resource == "memory") or most.get(resource, 0) >= needed)
+
+
+def _fits(sizes: list[float], free: list[float]) -> bool:
+    for size in sorted(sizes, reverse=True):
+        if max(free) < size:
+            return False
+        free[free.index(max(free))] -= size
+    return True
+
+
+def _amount(resource: str, amount: float) -> str:
+    return f"{amount / GIB:.1f} GiB" if resource == "memory" else f"{amount:g}"
+
+
+def _check_devices(config: EngineConfig, replicas: int, platform: Platform) -> None:
+    count, needed = platform.module.device_count(), replicas * config.members
+    if absent := [index for index in config.devices or () if index >= count]:
+        raise ShoalError(f"devices names {absent[0]}, but only 0 to {count - 1} are visible here")
+    offered = (
+        f"devices names {len(config.devices)}" if config.devices else f"this machine has {count}"
+    )
+    if len(config.devices or range(count)) < needed:
+        shape = f"replicas {replicas}, " * (replicas > 1) + f"tp {config.tp}, ep {config.ep}"
+        raise ShoalError(
+            f"{needed} devices of type {platform.name} are needed ({shape}), and {offered}"
+        )

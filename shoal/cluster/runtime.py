@@ -1,13 +1,17 @@
-"""A Ray cluster to run in, with Serve started: our own, or one that we join."""
+"""A Ray cluster to run in: our own, or one that we join."""
 
+import atexit
 import contextlib
+import functools
 import logging
 import os
+import shutil
 import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -23,9 +27,11 @@ APP_NAME = "shoal"
 _CONNECT_SECONDS = 10
 _OBJECT_STORE_BYTES = 256 << 20  # tokens don't pass through it
 
+_lasting_nodes: set[str] = set()
+
 
 @contextlib.contextmanager
-def embedded_cluster(accelerators: dict[str, Any]) -> Iterator[None]:
+def embedded_cluster(accelerators: Mapping[str, float]) -> Iterator[None]:
     """A private cluster without Serve's proxy. Afterwards none of its processes is left."""
     assert "ray" not in sys.modules, "Ray reads its environment as it is imported"
     with tempfile.TemporaryDirectory(prefix="shoal-", ignore_cleanup_errors=True) as home:
@@ -34,12 +40,7 @@ def embedded_cluster(accelerators: dict[str, Any]) -> Iterator[None]:
         from ray import serve
 
         try:
-            _init(
-                address="local",
-                include_dashboard=False,
-                object_store_memory=_OBJECT_STORE_BYTES,
-                **accelerators,
-            )
+            _init_private(accelerators)
             serve.start(proxy_location="Disabled")
             yield
         finally:
@@ -49,17 +50,44 @@ def embedded_cluster(accelerators: dict[str, Any]) -> Iterator[None]:
             _kill(descendants)
 
 
+def start_lasting_cluster(accelerators: Mapping[str, float]) -> None:
+    """A private cluster until this process exits. The process's own environment is restored."""
+    before = dict(os.environ)
+    os.environ.update(_lasting_environment())
+    try:
+        import ray
+        from ray._private import ray_constants
+
+        ray_constants.ENABLE_RAY_CLUSTER = False  # for loopback, if Ray was imported before
+        _init_private(accelerators)
+        _lasting_nodes.add(ray.get_runtime_context().get_node_id())
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def has_lasting_cluster() -> bool:
+    """Whether the cluster that this process is connected to is that one."""
+    import ray
+
+    return ray.get_runtime_context().get_node_id() in _lasting_nodes
+
+
+def join_cluster(address: str) -> None:
+    try:
+        _knock(address)
+        _init(address=address)
+    except Exception as error:  # OSError, ValueError, or one of Ray's own
+        raise ShoalError(f"can't join Ray at {address}: {first_line(error)}") from None
+
+
 @contextlib.contextmanager
 def joined_cluster(config: ServeConfig) -> Iterator[None]:
     """The cluster at `config.address`. Afterwards our application is gone, and all else stays."""
     import ray
     from ray import serve
 
-    try:
-        _knock(str(config.address))
-        _init(address=config.address)
-    except Exception as error:  # OSError, ValueError, or one of Ray's own
-        raise ShoalError(f"can't join Ray at {config.address}: {first_line(error)}") from None
+    join_cluster(str(config.address))
     try:
         _start_or_check_serve(config)
         try:
@@ -68,6 +96,20 @@ def joined_cluster(config: ServeConfig) -> Iterator[None]:
             serve.delete(APP_NAME)
     finally:
         ray.shutdown()
+
+
+@functools.cache
+def _lasting_environment() -> dict[str, str]:
+    home = tempfile.mkdtemp(prefix="shoal-")
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    return local_cluster_environment(Path(home))
+
+
+def _init_private(accelerators: Mapping[str, float]) -> None:
+    from shoal.actors.group import actor_options
+
+    store = {"object_store_memory": _OBJECT_STORE_BYTES}
+    _init(address="local", include_dashboard=False, **store, **actor_options(accelerators))
 
 
 def _knock(address: str) -> None:
@@ -83,7 +125,8 @@ def _init(**options: Any) -> None:
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     handler = signal.getsignal(signal.SIGTERM)
     ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
-    signal.signal(signal.SIGTERM, handler)  # Ray's own would skip our clean-up
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)  # Ray's own would skip our clean-up
 
 
 def _start_or_check_serve(config: ServeConfig) -> None:

@@ -5,9 +5,8 @@ import logging
 import signal
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-from shoal.cluster.placement import check_accelerators, share_this_machine
+from shoal.cluster import placement
 from shoal.cluster.runtime import APP_NAME, embedded_cluster, joined_cluster
 from shoal.config import ServeConfig
 from shoal.errors import ShoalError
@@ -30,11 +29,15 @@ def run_server(config: ServeConfig, on_ready: Callable[[], None]) -> None:
             "Listening on %s without --api-key: anyone who can connect may use it", config.host
         )
     try:
+        config = config.model_copy(update={"served_model_name": config.public_name})
+        config = placement.with_absolute_path(config)
         if config.address:
-            config, cluster = _with_absolute_path(config), joined_cluster(config)
+            placement.refuse_devices(config)
+            cluster = joined_cluster(config)
         else:
             listen_on(config.host, config.port).close()
-            config, accelerators = share_this_machine(_with_absolute_path(config))
+            shares = placement.share_this_machine(config, config.replicas)
+            config, accelerators = placement.hide_unchosen_devices(*shares)
             cluster = embedded_cluster(accelerators)
         with cluster:
             _deploy(config)
@@ -58,23 +61,17 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _with_absolute_path(config: ServeConfig) -> ServeConfig:
-    """Actors have another working directory and HOME. The API keeps the name as it was given."""
-    folder = Path(config.model).expanduser()
-    model = str(folder.absolute()) if folder.exists() else config.model
-    return config.model_copy(update={"model": model, "served_model_name": config.public_name})
-
-
 def _deploy(config: ServeConfig) -> None:
     from ray import serve
 
     from shoal.actors.startup import StartupBoard
     from shoal.cluster.app import assemble
 
-    check_accelerators(config)
+    bundles = placement.bundles(config, is_own_machine=not config.address)
+    placement.check_cluster(config, bundles * config.replicas)
     board = StartupBoard(APP_NAME)
     board.clear()
-    application = assemble(config, listen=not config.address)
+    application = assemble(config, bundles, listen=not config.address)
     serve.run_many(
         [serve.RunTarget(application, APP_NAME)],
         wait_for_ingress_deployment_creation=False,

@@ -22,6 +22,7 @@ _QUIET = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_task_events_report_interval_ms": "0",
+    "RAY_worker_niceness": "0",  # at Ray's own 15, any busy program would starve the actors
 }
 
 

@@ -8,15 +8,18 @@ from typing import Self
 import torch
 
 from shoal.config import EngineConfig
+from shoal.engine.layout import Footprint, Layout
 from shoal.errors import ShoalError
 from shoal.kernels import Kernels, choose_kernels
+from shoal.kernels.collectives import Collectives, Seat
 from shoal.kernels.platforms import Platform, choose_platform
-from shoal.models.builder import LayerBuilder, Source
+from shoal.models.builder import LayerBuilder
 from shoal.models.checkpoint import Checkpoint, Progress
 from shoal.models.config import ModelConfig
-from shoal.models.decoder import Decoder
+from shoal.models.decoder import Model, build_model
 from shoal.models.families import Architecture
 from shoal.models.hub import find_model
+from shoal.models.matrices import Source
 from shoal.models.outline import Outline
 from shoal.models.quantise import PACKINGS
 from shoal.models.random_weights import RandomWeights
@@ -27,21 +30,24 @@ _CPU_STEP, _ACCELERATOR_STEP = (64, 256), (256, 4096)
 
 @dataclass(frozen=True)
 class Blueprint:
+    """For one member of a group: by default rank 0, which is all there is of most."""
+
     config: EngineConfig
     platform: Platform
     folder: Path
-    architecture: Architecture
+    layout: Layout
+    seat: Seat
     weights: Checkpoint | RandomWeights
-    source: Source
-    outline: Outline
     max_sequences: int
     step_tokens: int
 
     @classmethod
-    def draw(cls, config: EngineConfig) -> Self:
+    def draw(cls, config: EngineConfig, index: int = 0, is_tied: bool | None = None) -> Self:
+        """Another member is told whether the head `is_tied`, to spare it reading all of both."""
         platform = choose_platform(config.device, config.kernels)
         folder = find_model(config.model, weights=config.has_weights)
         architecture = Architecture.read(folder)
+        seat = Layout.seats_for(config, architecture)[index]
         if (config.max_model_len or 0) > architecture.config.max_positions:
             raise ShoalError(
                 f"max_model_len is {config.max_model_len}, but the model has only "
@@ -51,26 +57,36 @@ class Blueprint:
             raise ShoalError(f"{config.model} is already quantised: leave out quantization")
         weights = Checkpoint(folder) if config.has_weights else RandomWeights(folder)
         if architecture.config.tie_word_embeddings and isinstance(weights, Checkpoint):
-            is_tied = not weights.has_a_head_of_its_own()
+            is_tied = not weights.has_a_head_of_its_own() if is_tied is None else is_tied
             architecture = replace(
                 architecture, config=replace(architecture.config, tie_word_embeddings=is_tied)
             )
-        source = _source(config, architecture, weights)
-        outline = Outline.of(architecture, source)
-        if isinstance(weights, Checkpoint):
-            weights.check(outline.slots, architecture)
 
         sequences, tokens = _ACCELERATOR_STEP if platform.is_accelerator else _CPU_STEP
-        sequences, tokens = (
-            config.max_num_seqs or sequences,
-            config.max_num_batched_tokens or tokens,
-        )
-        step = min(sequences, tokens), tokens  # each running sequence has a token in each step
-        return cls(config, platform, folder, architecture, weights, source, outline, *step)
+        tokens = config.max_num_batched_tokens or tokens
+        sequences = min(config.max_num_seqs or sequences, tokens)  # each has a token in each step
+        layout = Layout(config, architecture, _source(config, architecture, weights))
+        blueprint = cls(config, platform, folder, layout, seat, weights, sequences, tokens)
+        if isinstance(weights, Checkpoint):
+            weights.check(blueprint.outline.slots, architecture)
+        return blueprint
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.layout.architecture
 
     @property
     def model(self) -> ModelConfig:
         return self.architecture.config
+
+    @property
+    def source(self) -> Source:
+        return self.layout.source
+
+    @cached_property
+    def outline(self) -> Outline:
+        """Of the whole model."""
+        return Outline.of(self.architecture, self.source)
 
     @cached_property
     def kernels(self) -> Kernels:
@@ -78,12 +94,20 @@ class Blueprint:
         return choose_kernels(self.config, self.platform, self.source.dtype)
 
     @cached_property
-    def weight_bytes(self) -> int:
-        return self.outline.weight_bytes(self.kernels.resident_dtype(self.source.dtype))
+    def footprint(self) -> Footprint:
+        return self.layout.footprint(self.seat, self.kernels.resident_dtype(self.source.dtype))
 
-    def load_model(self, max_model_len: int, progress: Progress) -> Decoder:
-        build = LayerBuilder(self.kernels, self.source)
-        model = Decoder(self.architecture.family, self.model, build, max_model_len)
+    @property
+    def weight_bytes(self) -> int:
+        return self.footprint.weight_bytes
+
+    @property
+    def token_bytes(self) -> int:
+        return self.footprint.token_bytes
+
+    def load_model(self, collectives: Collectives, max_model_len: int, progress: Progress) -> Model:
+        build = LayerBuilder(self.kernels, self.source, collectives, self.config.redundant_experts)
+        model = build_model(self.architecture.family, self.model, build, max_model_len)
         self.weights.load(build.slots, self.platform, progress)
         return model
 

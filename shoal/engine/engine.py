@@ -9,10 +9,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from shoal.engine.balance import Balancer
 from shoal.engine.blueprint import Blueprint
-from shoal.engine.memory import MemoryBudget, PoolSize
-from shoal.engine.messages import Limits, Request, Sampling, Stats, Update
-from shoal.engine.runner import Runner
+from shoal.engine.crew import Solo
+from shoal.engine.member import Member
+from shoal.engine.memory import PoolSize, size_pool
+from shoal.engine.messages import ExpertLoad, Limits, Request, Sampling, Stats, Update
 from shoal.engine.sampler import Outcome, Sampler
 from shoal.engine.scheduler import Chunk, Scheduler
 from shoal.errors import ShoalError, first_line
@@ -22,23 +24,22 @@ from shoal.models.hooks import Hooks
 
 
 class Engine:
-    def __init__(self, blueprint: Blueprint, progress: Progress = lambda _: None) -> None:
-        self._blueprint = blueprint
-        self._overlaps = blueprint.platform.is_accelerator and not blueprint.config.enforce_eager
+    """It runs on rank 0, and decides each step for the whole `crew`."""
+
+    def __init__(
+        self, blueprint: Blueprint, progress: Progress = lambda _: None, crew: Solo | None = None
+    ) -> None:
+        self._blueprint, self._crew = blueprint, crew or Solo()
+        is_accelerator, config = blueprint.platform.is_accelerator, blueprint.config
+        self._overlaps = is_accelerator and not config.enforce_eager
+        # A library can't time a collective within a graph, so there the whole step has a deadline.
+        self._deadline = config.collective_timeout if is_accelerator else None
         self._in_flight: Outcome | None = None
-        budget = MemoryBudget(blueprint)
-        self.pool = budget.estimate_pool()
-        try:
-            self._model = blueprint.load_model(self.pool.max_model_len, progress)
-            self._sampler = Sampler(self._model, blueprint.max_sequences)
-            if blueprint.platform.is_accelerator:
-                self.pool = self._rehearse(budget)
-            self._open(self.pool)
-        except torch.OutOfMemoryError as error:
-            raise ShoalError(
-                "the device ran out of memory; lower max_num_batched_tokens, max_num_seqs or "
-                f"gpu_memory_utilization ({first_line(error)})"
-            ) from None
+        self._balancer: Balancer | None = None
+        with self._crew.together():
+            self._start(progress)
+        if self._model.tallies:
+            self._balancer = Balancer(self._model, self._crew if config.redundant_experts else None)
         self.limits = Limits(blueprint.model.vocab_size, self.pool.max_model_len)
 
     @property
@@ -54,6 +55,11 @@ class Engine:
 
     def stats(self) -> Stats:
         return self._scheduler.stats()
+
+    def expert_load(self) -> ExpertLoad | None:
+        """None for a dense model. It waits for the device, so isn't for every step."""
+        with self._crew.together(self._deadline):
+            return self._balancer.load() if self._balancer else None
 
     def add(self, request: Request) -> None:
         self._scheduler.add(request)
@@ -80,22 +86,41 @@ class Engine:
         pieces = []
         while self.has_work:
             with self._planned() as plan:
-                hidden = self._runner.run(plan, None)
+                self._run(plan, None)
                 # No more rows at a time than the device has kept room for.
-                for rows in hidden.split(self._blueprint.max_sequences):
-                    pieces.append(self._model.logits(rows).cpu())
+                rows, most = range(len(plan[0].token_ids)), self._blueprint.max_sequences
+                for first in rows[::most]:
+                    pieces.append(self._crew.do(Member.logits, rows[first : first + most]).cpu())
                 self._scheduler.commit(plan[0], None)
         return torch.cat(pieces)
 
+    def _start(self, progress: Progress) -> None:
+        blueprint, crew = self._blueprint, self._crew
+        self._member = crew.enlist(blueprint)
+        self._member.progress = progress
+        self.pool = size_pool(blueprint, crew.ask(Member.room))
+        try:
+            crew.ask(Member.load, self.pool.max_model_len)
+            self._model = self._member.model
+            self._sampler = Sampler(blueprint, lambda rows: crew.do(Member.logits, rows))
+            if blueprint.platform.is_accelerator:
+                self.pool = self._rehearse()
+            self._open(self.pool)
+        except torch.OutOfMemoryError as error:
+            raise ShoalError(
+                "the device ran out of memory; lower max_num_batched_tokens, max_num_seqs or "
+                f"gpu_memory_utilization ({first_line(error)})"
+            ) from None
+
     def _open(self, pool: PoolSize) -> None:
         blueprint = self._blueprint
-        self._runner = Runner(self._model, blueprint, pool)
+        self.members = self._crew.ask(Member.open, pool)
         self._pages = POOLS[blueprint.config.kv_cache](pool.pages)
         self._scheduler = Scheduler(
             self._pages, blueprint.config.page_size, blueprint.max_sequences, blueprint.step_tokens
         )
 
-    def _rehearse(self, budget: MemoryBudget) -> PoolSize:
+    def _rehearse(self) -> PoolSize:
         """Run the largest step on a trial pool, to see what memory is left for the real one.
 
         It also compiles every kernel, which no request then has to wait for.
@@ -114,17 +139,15 @@ class Engine:
             self.add(Request(f"rehearsal {index}", prompt, 1, sampling, frozenset(), 1, scored))
         while self.has_work:
             self.step()
-        pool = budget.measure_pool(trial)
-        del self._runner
-        blueprint.platform.module.empty_cache()
-        return pool
+        return size_pool(blueprint, self._crew.ask(Member.close_trial_pool))
 
     @contextmanager
     def _planned(self) -> Iterator[list[Chunk]]:
         # A hook must see every position, and may change what is cached. So none is shared.
         plan = self._scheduler.plan(shares=not self.hooks)
         try:
-            yield plan
+            with self._crew.together(self._deadline):
+                yield plan
         except BaseException:  # Ctrl-C too: the plan's pages are published, and may be unwritten
             for chunk in plan + (self._in_flight.plan if self._in_flight else []):
                 self._scheduler.remove(chunk.request_id, keep_cached=False)
@@ -132,9 +155,15 @@ class Engine:
             raise
 
     def _launch(self, plan: list[Chunk]) -> Outcome:
-        hidden = self._runner.run(plan, self._in_flight.tokens if self._in_flight else None)
+        self._run(plan, self._in_flight.tokens if self._in_flight else None)
         sequences = [self._scheduler.sequences[chunk.request_id] for chunk in plan]
-        return self._sampler.launch(plan, sequences, hidden)
+        return self._sampler.launch(plan, sequences)
+
+    def _run(self, plan: list[Chunk], sampled: Tensor | None) -> None:
+        if self._balancer:
+            self._balancer.before_step(sum(len(chunk.token_ids) for chunk in plan))
+        self._member.sampled = sampled
+        self._crew.do(Member.run, plan)
 
     def _commit(self, outcome: Outcome) -> list[Update]:
         news = []

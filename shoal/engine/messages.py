@@ -86,3 +86,19 @@ class Stats:
     preemptions: int = 0
     kv_pages_used: int = 0
     kv_pages_total: int = 0
+
+
+@dataclass(frozen=True)
+class LayerLoad:
+    """The last two are over recent traffic, and are 1 when it is spread evenly."""
+
+    layer: int
+    tokens: list[int]  # that each expert has been given, since the start
+    balance_loss: float  # experts * the sum of (share of choices * mean probability)
+    imbalance: float  # the busiest actor's load over the mean, as the experts are placed now
+
+
+@dataclass(frozen=True)
+class ExpertLoad:
+    layers: list[LayerLoad]
+    moves: int  # of one expert of one layer, since the start

@@ -15,7 +15,7 @@ from shoal.engine.memory import PoolSize
 from shoal.engine.scheduler import Chunk
 from shoal.kernels import Batch
 from shoal.kernels.transfers import upload
-from shoal.models.decoder import Decoder
+from shoal.models.decoder import Model
 
 _LONG_CONTEXT_TOKENS, _MOST_SKEW = 8192, 4
 
@@ -33,7 +33,7 @@ def graph_sizes(max_sequences: int) -> list[int]:
 class Runner:
     """Owns the KV cache, and the input buffers that recorded steps read."""
 
-    def __init__(self, model: Decoder, blueprint: Blueprint, pool: PoolSize) -> None:
+    def __init__(self, model: Model, blueprint: Blueprint, pool: PoolSize) -> None:
         self._model = model
         self._platform = blueprint.platform
         self._page_size = page_size = blueprint.config.page_size
@@ -59,8 +59,10 @@ class Runner:
     def run(self, plan: list[Chunk], sampled: Tensor | None) -> Tensor:
         """Hidden states for the plan's tokens, in order. They are good until the next run.
 
-        `sampled` holds the previous step's tokens, for the plan's stand-ins.
+        On rank 0, `sampled` holds the previous step's tokens, for the plan's stand-ins.
         """
+        if self._sizes and self._model.tallies:
+            self._model.real_tokens.fill_(sum(len(chunk.token_ids) for chunk in plan))
         is_decode = all(len(chunk.token_ids) == 1 for chunk in plan)
         if not is_decode or not self._model.can_record or self._defeats_graphs(plan):
             return self._run_once(self._fill_buffers(plan, sampled))
@@ -91,7 +93,9 @@ class Runner:
     def _decode_step(self, batch: Batch) -> Callable[[], Tensor]:
         if batch.decodes not in self._decode_steps:
             step = partial(self._model, replace(batch, skew=1), self._cache)
+            self._model.collectives.is_capturing = self._model.kernels.captures_graphs
             self._decode_steps[batch.decodes] = self._model.kernels.record(step)
+            self._model.collectives.is_capturing = False
         return self._decode_steps[batch.decodes]
 
     def _fill_buffers(self, plan: list[Chunk], sampled: Tensor | None = None) -> Batch:
@@ -116,8 +120,10 @@ class Runner:
         decodes = next((i for i, chunk in enumerate(plan) if len(chunk.token_ids) > 1), len(plan))
         layout = (starts, page_table, decodes, _skew(plan[:decodes]))
         batch = Batch(per_token[0], per_token[1], per_token[2], *layout)
-        if sampled is not None and min(token_ids) < 0:
-            _replace_stand_ins(batch.token_ids, sampled)
+        if self._platform.is_accelerator and min(token_ids) < 0:
+            if sampled is not None:
+                _replace_stand_ins(batch.token_ids, sampled)
+            self._model.collectives.broadcast(batch.token_ids)
         return batch
 
 

@@ -4,6 +4,7 @@ import hashlib
 import math
 import struct
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -12,12 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.engine.blueprint import Blueprint
 from shoal.engine.messages import Request, TokenLogprob, Update
 from shoal.engine.penalties import Penalties
 from shoal.engine.scheduler import Chunk, Sequence
 from shoal.kernels import SamplingRow
 from shoal.kernels.transfers import Download, upload
-from shoal.models.decoder import Decoder
 
 _SCORED_ROWS = 64  # a prompt's logits are taken this many rows at a time, to bound memory
 _NOT_FINITE = "the model produced logits that are not finite"
@@ -59,25 +60,27 @@ class Outcome:
 
 
 class Sampler:
-    def __init__(self, model: Decoder, max_sequences: int) -> None:
-        self._model = model
-        self._kernels = model.kernels
-        self._platform = model.kernels.platform
-        self._penalties = Penalties(model.kernels, max_sequences, model.config.vocab_size)
+    def __init__(self, blueprint: Blueprint, logits: Callable[[list[int]], Tensor]) -> None:
+        """`logits` gives those of some of the step's tokens, by their places in it."""
+        self._logits, self._kernels, self._platform = logits, blueprint.kernels, blueprint.platform
+        self._penalties = Penalties(
+            self._kernels, blueprint.max_sequences, blueprint.model.vocab_size
+        )
 
-    def launch(self, plan: list[Chunk], sequences: list[Sequence], hidden: Tensor) -> Outcome:
-        """`hidden` has a row for each of the plan's tokens."""
+    def launch(self, plan: list[Chunk], sequences: list[Sequence]) -> Outcome:
+        """The plan must just have been run."""
         tables, sampling, last_rows = {}, [], []
         ends = accumulate(len(chunk.token_ids) for chunk in plan)
         for chunk, sequence, end in zip(plan, sequences, ends, strict=True):
             if chunk.scored:
-                own = hidden[end - len(chunk.token_ids) : end]
-                tables[f"prompt {chunk.request_id}"] = self._score_prompt(chunk, sequence, own)
+                tables[f"prompt {chunk.request_id}"] = self._score_prompt(
+                    chunk, sequence, end - chunk.end
+                )
             if chunk.samples:
                 sampling.append((sequence, chunk.end))
                 last_rows.append(end - 1)
         if sampling:
-            tables |= self._sample(self._model.logits(self._take(hidden, last_rows)), sampling)
+            tables |= self._sample(self._logits(last_rows), sampling)
         requests = [sequence.request for sequence in sequences]
         return Outcome(plan, requests, tables.get("tokens"), Download(self._platform, tables))
 
@@ -99,11 +102,12 @@ class Sampler:
         chosen = self._take(tokens, asking).clamp(min=0)
         return {"tokens": tokens, "scores": self._score(logprobs, chosen, top, askers)}
 
-    def _score_prompt(self, chunk: Chunk, sequence: Sequence, hidden: Tensor) -> Tensor:
+    def _score_prompt(self, chunk: Chunk, sequence: Sequence, offset: int) -> Tensor:
+        """`offset` takes a position to its place in the step."""
         request, tables = sequence.request, []
         for first in chunk.scored[::_SCORED_ROWS]:
             end = min(first + _SCORED_ROWS, chunk.scored.stop)
-            logits = self._model.logits(hidden[first - chunk.start : end - chunk.start])
+            logits = self._logits(list(range(offset + first, offset + end)))
             logprobs, top = self._kernels.log_softmax(logits), request.prompt_logprobs or 0
             following = upload(self._platform, request.prompt[first + 1 : end + 1])
             tables.append(self._score(logprobs, following, top, [request] * (end - first)))

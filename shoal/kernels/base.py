@@ -125,6 +125,11 @@ class Kernels(ABC):
         self.device = platform.device
         self.dtype = dtype
 
+    @property
+    def arithmetic(self) -> str:
+        """Two sets for which this is the same give the same bits for the same call."""
+        return self.name
+
     def resident_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type in which weights of `dtype` occupy memory."""
         return self.dtype
@@ -150,6 +155,11 @@ class Kernels(ABC):
             rows = join_nibbles(rows.codes) if rows.packing.bits == 4 else rows.codes
         weight.data[first : first + len(rows)] = rows
 
+    def matrix_memory(self, weight: Weight, matrix: int) -> list[Tensor]:
+        """Views of all that holds one matrix. Copying them into another's copies the matrix."""
+        parts = [(weight.data, 0), (weight.scales, -1), (weight.order, 0)]
+        return [part.chunk(weight.count, axis)[matrix] for part, axis in parts if part is not None]
+
     def new_pages(self, pages: int, kv_heads: int, page_size: int, head_dim: int) -> KVPages:
         return KVPages(*self._new(KV_DTYPE, 2, pages, kv_heads, page_size, head_dim))
 
@@ -162,8 +172,8 @@ class Kernels(ABC):
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     @abstractmethod
-    def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1) -> Tensor:
-        """weight[token_ids] * scale, in fp32. The weight isn't quantised."""
+    def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1, first: int = 0) -> Tensor:
+        """weight[token_ids - first] * scale in fp32, or zeros for other ids. It isn't quantised."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
@@ -175,7 +185,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def grouped_linear(self, x: Tensor, weight: Weight, starts: Tensor) -> Tensor:
-        """The rows from starts[m] up to starts[m + 1], times matrix m."""
+        """The rows from starts[m] up to starts[m + 1], times matrix m. Later rows get anything."""
 
     @abstractmethod
     def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
@@ -238,7 +248,21 @@ class Kernels(ABC):
         """Each token's experts in int32, in ascending order, and their weights in fp32."""
 
     @abstractmethod
-    def dispatch(self, x: Tensor, ids: Tensor, experts: int) -> Dispatch: ...
+    def tally(
+        self, logits: Tensor, ids: Tensor, routing: Routing, real_tokens: Tensor, totals: Tensor
+    ) -> None:
+        """Add to `totals`, [2, experts] in fp32, each expert's choices and its probabilities.
+
+        Only the first `real_tokens[0]` count. Sigmoids are scaled to a sum of 1.
+        """
+
+    @abstractmethod
+    def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
+        """table[ids[token, choice], token % turns], from a table of [experts, turns]. All int32."""
+
+    @abstractmethod
+    def dispatch(self, x: Tensor, ids: Tensor, experts: int) -> Dispatch:
+        """The id `experts` means none. Its rows come after all others, and may hold anything."""
 
     @abstractmethod
     def combine(
@@ -271,6 +295,14 @@ class Kernels(ABC):
         end in order of id.
         """
 
+    def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        """Room for a result, within a step."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def on_host(self, function: Callable[..., object], *tensors: Tensor) -> None:
+        """Call `function(*tensors)` at this point of a step. It must work in place."""
+        function(*tensors)
+
     def run(self, step: Callable[[], Tensor]) -> Tensor:
         """Run a step that won't be repeated. The rules are those of `record`."""
         return step()
@@ -278,7 +310,7 @@ class Kernels(ABC):
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Return a cheaper way to run `step` again and again, on inputs changed in place.
 
-        `step` may only call kernels and take views. A replay's result is good until the next
+        `step` may only call these methods and take views. A replay's result is good until the next
         replay of any recording.
         """
         return step

@@ -4,7 +4,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,8 @@ class Platform:
     # Several vendors' builds of torch call their device "cuda", and this tells them apart.
     is_its_build: Callable[[], object] = lambda: True
     module_name: str | None = None  # of its torch.cuda look-alike, if that isn't the device type
-    visibility_variable: str | None = None  # hides other devices, if Ray doesn't set it
+    visibility_variable: str = "CUDA_VISIBLE_DEVICES"
+    is_hidden_by_ray: bool = True  # whether Ray sets that for an actor
 
     @property
     def is_accelerator(self) -> bool:
@@ -43,13 +44,23 @@ class Platform:
     def module(self) -> Any:
         return getattr(torch, self.module_name or self.device_type)
 
+    @property
+    def device_in_use(self) -> str:
+        """Its name, and the device's number on the host if others are hidden."""
+        visible = os.environ.get(self.visibility_variable) if self.is_accelerator else None
+        return f"{self.name}:{visible.split(',')[0]}" if visible else self.name
+
+    def showing(self, indices: Sequence[int | str]) -> dict[str, str]:
+        """The environment that hides all but these, of the devices that are visible now."""
+        visible = os.environ.get(self.visibility_variable)
+        names = [visible.split(",")[int(i)] for i in indices] if visible else map(str, indices)
+        return {self.visibility_variable: ",".join(names)}
+
     def keep_only(self, indices: list[str]) -> None:
-        """Hide all other devices from this process, before it has used any."""
+        """In an actor, before it has used a device: hide those that Ray has given to others."""
         is_installed = not self.plugin or importlib.util.find_spec(self.plugin)
-        if self.visibility_variable and indices and is_installed:
-            if visible := os.environ.get(self.visibility_variable):
-                indices = [visible.split(",")[int(index)] for index in indices]
-            os.environ[self.visibility_variable] = ",".join(indices)
+        if not self.is_hidden_by_ray and indices and is_installed:
+            os.environ.update(self.showing(indices))
 
     def absence(self) -> str | None:
         """Why it can't be used here, or None if it can. It opens no device."""
@@ -75,8 +86,24 @@ CPU = Platform("cpu", "cpu", "gloo", None, "nothing", ("cpu", "reference", "trit
 
 # In the order that `auto` tries them: a build that imitates CUDA or ROCm comes before its model.
 _BUILT_IN = (
-    Platform("ascend", "npu", "hccl", "NPU", "CANN and torch_npu", plugin="torch_npu"),
-    Platform("cambricon", "mlu", "cncl", "MLU", "Neuware and torch_mlu", plugin="torch_mlu"),
+    Platform(
+        "ascend",
+        "npu",
+        "hccl",
+        "NPU",
+        "CANN and torch_npu",
+        plugin="torch_npu",
+        visibility_variable="ASCEND_RT_VISIBLE_DEVICES",
+    ),
+    Platform(
+        "cambricon",
+        "mlu",
+        "cncl",
+        "MLU",
+        "Neuware and torch_mlu",
+        plugin="torch_mlu",
+        visibility_variable="MLU_VISIBLE_DEVICES",
+    ),
     Platform(
         "moore",
         "musa",
@@ -85,6 +112,7 @@ _BUILT_IN = (
         "MUSA and torch_musa",
         plugin="torch_musa",
         visibility_variable="MUSA_VISIBLE_DEVICES",
+        is_hidden_by_ray=False,
     ),
     Platform("kunlun", "cuda", "nccl", "GPU", "Kunlunxin's torch_xmlir", plugin="torch_xmlir"),
     Platform(
@@ -118,6 +146,7 @@ _BUILT_IN = (
         "GPU",
         "ROCm and the ROCm build of torch",
         is_its_build=lambda: torch.version.hip,
+        visibility_variable="HIP_VISIBLE_DEVICES",
     ),
     Platform(
         "nvidia",
@@ -153,7 +182,7 @@ def candidates(device: str, kernels: str = "auto") -> list[Platform]:
     ]
     if not named:
         names = ", ".join(sorted({platform.name for platform in known}))
-        hint = "; CUDA_VISIBLE_DEVICES chooses among GPUs" * (":" in device)
+        hint = "; devices chooses among GPUs" * (":" in device)
         raise ShoalError(f"option device: {device!r} is not auto or one of {names}{hint}")
     if allowed := [p for p in named if kernels in ("auto", *p.kernel_sets)]:
         return allowed

@@ -33,13 +33,15 @@ class ReferenceKernels(Kernels):
     def __init__(self, platform: Platform = CPU, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(platform, dtype)
 
-    def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1) -> Tensor:
-        return F.embedding(token_ids, weight.data).float() * scale
+    def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1, first: int = 0) -> Tensor:
+        rows = (token_ids - first).clamp(0, weight.outputs - 1)
+        values = F.embedding(rows, weight.data).float() * scale
+        return values.where((rows == token_ids - first)[:, None], 0)
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         if not weight.packing:
             return F.linear(x, weight.data, bias)
-        [product] = _multiply(x[None], weight, slice(1))
+        product = _multiply(x[None], weight, slice(1))[0]
         return (product if bias is None else product + bias).to(self.dtype)
 
     def grouped_linear(self, x: Tensor, weight: Weight, starts: Tensor) -> Tensor:
@@ -149,6 +151,17 @@ class ReferenceKernels(Kernels):
             weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
         return ids.int(), weights * routing.scale
 
+    def tally(
+        self, logits: Tensor, ids: Tensor, routing: Routing, real_tokens: Tensor, totals: Tensor
+    ) -> None:
+        is_real = (torch.arange(len(ids), device=self.device) < real_tokens)[:, None]
+        scores = F.normalize(logits.sigmoid(), p=1) if routing.is_sigmoid else logits.softmax(dim=1)
+        totals[0].index_add_(0, ids.flatten(), is_real.expand_as(ids).flatten().float())
+        totals[1] += scores.where(is_real, 0).sum(dim=0)
+
+    def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
+        return table[ids, torch.arange(len(ids), device=self.device)[:, None] % table.shape[1]]
+
     def dispatch(self, x: Tensor, ids: Tensor, experts: int) -> Dispatch:
         sorted_ids, order = ids.flatten().sort(stable=True)
         starts = torch.searchsorted(sorted_ids, torch.arange(experts + 1, device=self.device))
@@ -185,7 +198,7 @@ def _multiply(x: Tensor, weight: Weight, matrices: Tensor | slice) -> Tensor:
     """Each tile of `x`, [tiles, rows, inputs], times its own one of the weight's matrices."""
     data, packing = weight.data.unflatten(0, (weight.count, -1))[matrices], weight.packing
     if packing is None or weight.scales is None:
-        return x @ data.mT
+        return torch.bmm(x, data.mT)
     codes, x = data.flatten(0, 1), x.float()
     if packing.bits == 4:
         codes = split_nibbles(codes)[:, : weight.inputs]
@@ -196,7 +209,7 @@ def _multiply(x: Tensor, weight: Weight, matrices: Tensor | slice) -> Tensor:
     if packing.kind == "w8a8":
         step = x.abs().amax(dim=2, keepdim=True).clamp(min=1e-30) / 127
         x = (x / step).round() * step
-    return x @ values.mT
+    return torch.bmm(x, values.mT)
 
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:

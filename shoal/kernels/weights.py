@@ -72,6 +72,17 @@ class Quantised:
         tensors = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
         return type(self)(self.packing, **tensors)
 
+    def crop(self, rows: slice, columns: slice, packing: Packing) -> Self:
+        """A part, in a packing whose groups each lie within one of ours, and take its scale."""
+        codes = self.codes[rows, columns]
+        step, group = (
+            packing.group_size(codes.shape[1]),
+            self.packing.group_size(self.codes.shape[1]),
+        )
+        groups = torch.arange(columns.start, columns.stop, step, device=codes.device) // group
+        zeros = None if self.zeros is None else self.zeros[rows, groups]
+        return type(self)(packing, codes, self.scales[rows, groups], zeros, self.order)
+
     def scale_words(self) -> Tensor:
         """As int32, with any zero point in the last five bits. No 16-bit scale uses those."""
         words = self.scales.contiguous().view(torch.int32)

@@ -16,10 +16,12 @@ class Attention:
 
     def __init__(self, config: ModelConfig, build: LayerBuilder, name: str, index: int) -> None:
         self.kernels = build.kernels
-        self.kv_heads, self.head_dim = config.num_key_value_heads, config.head_dim
+        hidden, group = config.hidden_size, config.num_attention_heads // config.num_key_value_heads
+        heads = build.heads(config.num_attention_heads)
+        kv_heads = heads.grouped(group)
+        self.kv_heads, self.head_dim = kv_heads.size, config.head_dim
         self.cached_values = 2 * self.kv_heads * self.head_dim  # for each token
-        hidden, heads = config.hidden_size, config.num_attention_heads
-        counts = {"q_proj": heads, "k_proj": self.kv_heads, "v_proj": self.kv_heads}
+        counts = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
         widths = {f"{name}.{part}": count * self.head_dim for part, count in counts.items()}
         bias = config.qkv_bias
         if config.trusts_tensors:
@@ -31,7 +33,7 @@ class Attention:
             self.norm = HeadNorm(weights.view(2, -1), config.rms_norm_eps)
         self.points = _Points(build, name)
         self.pattern = AttentionPattern.of(
-            [head * self.kv_heads // heads for head in range(heads)],
+            [head // group - kv_heads.own.start for head in heads.own],
             config.attention_scale or self.head_dim**-0.5,
             self.kernels.device,
             config.windows.get(index),
@@ -59,8 +61,9 @@ class LatentAttention:
         assert config.latent
         self.kernels, self.sizes = build.kernels, config.latent
         hidden, sizes, bias = config.hidden_size, config.latent, config.qkv_bias
-        self.heads = heads = config.num_attention_heads
-        self.cached_values = sizes.rank + sizes.rotary_dim
+        heads = build.heads(config.num_attention_heads)
+        self.heads = heads.size
+        self.cached_values = sizes.rank + sizes.rotary_dim  # every rank has the whole latent
 
         width = heads * (sizes.plain_dim + sizes.rotary_dim)
         self.query_steps: list[Callable[[Tensor], Tensor]] = []
@@ -76,12 +79,12 @@ class LatentAttention:
         self.compress = build.linear(hidden, compressed, bias=bias)
         norm_weight = build.vector([f"{name}.kv_a_layernorm.weight"], sizes.rank)
         self.keys = LatentKeys(norm_weight, _LATENT_EPSILON, sizes.is_interleaved)
-        self.key_up, self.value_up = build.absorbed(
+        self.key_up, self.value_up = build.matrices.absorbed(
             f"{name}.kv_b_proj", heads, (sizes.plain_dim, sizes.value_dim), sizes.rank
         )
         self.points = _Points(build, name)
         scale = config.rope.score_gain * (sizes.plain_dim + sizes.rotary_dim) ** -0.5
-        self.pattern = AttentionPattern.of([0] * heads, scale, self.kernels.device)
+        self.pattern = AttentionPattern.of([0] * heads.size, scale, self.kernels.device)
         output = {f"{name}.o_proj": hidden}
         self.output = build.linear(heads * sizes.value_dim, output, bias=config.output_bias)
 

@@ -12,11 +12,10 @@ import torch
 from shoal.errors import ShoalError
 from shoal.kernels.platforms import Platform
 from shoal.kernels.transfers import streaming_to
-from shoal.models.builder import Slot, row_pieces
 from shoal.models.families import Architecture
 from shoal.models.files import weight_files
-from shoal.models.layouts import FLOATS
 from shoal.models.schemes import UNUSED_TENSORS
+from shoal.models.slots import FLOATS, Slot, row_pieces
 from shoal.models.tensor_files import TensorFile, forget_pickles
 
 Progress = Callable[[float], None]  # is told the share that has been loaded, from 0 to 1
@@ -55,7 +54,7 @@ class Checkpoint:
         with self.reading():
             return first != second or any(
                 not torch.equal(*(self.files[name].read(name, rows) for name in names))
-                for rows in row_pieces(first.shape)
+                for rows in row_pieces(tuple(map(range, first.shape)))
             )
 
     def check(self, slots: list[Slot], architecture: Architecture) -> None:
@@ -90,9 +89,9 @@ class Checkpoint:
             for slot in sorted(
                 slots, key=lambda slot: max(map(place_of.__getitem__, slot.tensors))
             ):
-                for rows in slot.pieces():
-                    piece = [self.files[name].read(name, rows) for name in slot.tensors]
-                    send(piece, partial(slot.write, rows.start if rows else 0))
+                for first_row, windows in slot.pieces():
+                    piece = [self.files[name].read(name, part) for name, part in windows.items()]
+                    send(piece, partial(slot.write, first_row))
                     done += sum(tensor.numel() for tensor in piece)
                     progress(done / total)
 

@@ -1,16 +1,19 @@
 """The decoder-only transformer, which every family shares."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from shoal.kernels import Batch, KVPages
 from shoal.models.attention import Attention, LatentAttention
 from shoal.models.builder import LayerBuilder
 from shoal.models.config import ModelConfig
+from shoal.models.experts import SpreadExperts
 from shoal.models.feed_forward import MLP, MixtureOfExperts
 from shoal.models.keys import Keys
 
@@ -32,7 +35,7 @@ def usual_attention(config: ModelConfig, build: LayerBuilder, index: int) -> Att
 
 def usual_feed_forward(config: ModelConfig, build: LayerBuilder, index: int) -> FeedForward:
     if config.experts and index in config.experts.layers:
-        return MixtureOfExperts(config, build, f"model.layers.{index}")
+        return MixtureOfExperts(config, build, index)
     return MLP(config, build, f"model.layers.{index}.mlp")
 
 
@@ -83,19 +86,62 @@ class Block:
         return None
 
 
-class Decoder:
+class Model(ABC):
+    """One member's part of a model."""
+
+    def __init__(self, family: Family, config: ModelConfig, build: LayerBuilder) -> None:
+        self.config, self.kernels, self.hooks = config, build.kernels, build.hooks
+        self.collectives, self.real_tokens = build.collectives, build.real_tokens
+        self.tallies, self.spread = build.tallies, build.spread
+        self.blocks: list[Block] = []
+        self._can_record = family.only_calls_kernels or not family.has_own_layers
+
+    @property
+    def can_record(self) -> bool:
+        return self._can_record and not self.hooks
+
+    @property
+    def cached_values(self) -> int:
+        """For each token, over all layers."""
+        return sum(block.attention.cached_values for block in self.blocks)
+
+    def new_cache(self, pages: int, page_size: int) -> list[KVPages]:
+        return [block.attention.new_pages(pages, page_size) for block in self.blocks]
+
+    @abstractmethod
+    def __call__(self, batch: Batch, cache: list[KVPages]) -> Tensor:
+        """Final hidden states, with a row for each token."""
+
+
+class ExpertShard(Model):
+    """An expert actor's part: some of each layer's experts."""
+
+    def __init__(self, family: Family, config: ModelConfig, build: LayerBuilder) -> None:
+        super().__init__(family, config, build)
+        assert config.experts
+        self.layers = [SpreadExperts(config, build, i) for i in sorted(config.experts.layers)]
+
+    def __call__(self, batch: Batch, cache: list[KVPages]) -> Tensor:
+        for layer in self.layers:
+            layer.serve(len(batch.token_ids))
+        return self.kernels.empty(torch.float32, len(batch.token_ids), 0)
+
+
+class Decoder(Model):
+    """A rank's part. Every rank has the whole residual stream."""
+
     def __init__(
         self, family: Family, config: ModelConfig, build: LayerBuilder, max_model_len: int
     ) -> None:
-        hidden, vocabulary = config.hidden_size, config.vocab_size
-        self.config, self.kernels, self.hooks = config, build.kernels, build.hooks
-        self._can_record = family.only_calls_kernels or not family.has_own_layers
+        super().__init__(family, config, build)
+        hidden, vocabulary = config.hidden_size, build.share(config.vocab_size)
+        self.vocabulary = vocabulary
         self.rope = config.rope.table(config.rotary_dim, max_model_len).to(self.kernels.device)
         # Of a tied pair, some quantisers keep only the head.
         has_own = (
             build.has("model.embed_tokens.weight", usually=True) or not config.tie_word_embeddings
         )
-        self.embedding = build.embedding(
+        self.embedding = build.matrices.embedding(
             "model.embed_tokens" if has_own else "lm_head", vocabulary, hidden
         )
         self.after_embedding = build.hooks.point("model.embed_tokens")
@@ -113,21 +159,11 @@ class Decoder:
         self.head = build.matrix("lm_head", vocabulary, hidden) if has_head else self.embedding
         self.after_head = build.hooks.point("lm_head")
 
-    @property
-    def can_record(self) -> bool:
-        return self._can_record and not self.hooks
-
-    @property
-    def cached_values(self) -> int:
-        """For each token, over all layers."""
-        return sum(block.attention.cached_values for block in self.blocks)
-
-    def new_cache(self, pages: int, page_size: int) -> list[KVPages]:
-        return [block.attention.new_pages(pages, page_size) for block in self.blocks]
-
     def __call__(self, batch: Batch, cache: list[KVPages]) -> Tensor:
-        """Final hidden states, [tokens, hidden]. Pass the wanted rows on to `logits`."""
-        residual = self.kernels.embed(batch.token_ids, self.embedding, self.config.embedding_scale)
+        scale, first = self.config.embedding_scale, self.vocabulary.own.start
+        residual = self.kernels.embed(batch.token_ids, self.embedding, scale, first)
+        if self.vocabulary.is_split:
+            self.collectives.all_reduce(residual)
         self.after_embedding(residual)
         update = None
         for block, pages in zip(self.blocks, cache, strict=True):
@@ -135,4 +171,16 @@ class Decoder:
         return self.norm(residual, update)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.after_head(self.kernels.logits(hidden, self.head))
+        """Whole on rank 0. Any other rank gets only its share."""
+        own = self.after_head(self.kernels.logits(hidden, self.head))
+        if not self.vocabulary.is_split:
+            return own
+        return self.collectives.join_columns(own, self.vocabulary.sizes, everywhere=False)
+
+
+def build_model(
+    family: Family, config: ModelConfig, build: LayerBuilder, max_model_len: int
+) -> Model:
+    if build.seat.is_rank:
+        return Decoder(family, config, build, max_model_len)
+    return ExpertShard(family, config, build)

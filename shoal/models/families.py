@@ -238,6 +238,8 @@ class Architecture:
         family = find_family(keys.read("model_type", str, "minicpm" if is_minicpm else None))
         keys.choose("hidden_act", family.activations, family.activations[0])
         config = family.describe(keys, ModelConfig.read(keys))
+        if not isinstance(config, ModelConfig):
+            raise ShoalError(f"{path}: its family's `describe` must return a ModelConfig")
         pairs, odd = divmod(config.rotary_dim, 2)
         if odd or not pairs:
             raise keys.error("head_dim", "must be even")

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Self
@@ -12,7 +13,10 @@ from shoal.errors import ShoalError
 
 logger = logging.getLogger(__name__)
 
-Hook = Callable[[str, Tensor], object]  # is given the point's name, and a row for each token
+# Is given the point's name, and a row for each token. A tensor that it returns takes their place.
+Hook = Callable[[str, Tensor], object]
+
+firing_rank = ContextVar("firing_rank", default=0)  # within a hook: the rank whose tensor it has
 
 
 @dataclass(eq=False)
@@ -45,7 +49,12 @@ class Point:
 
     def __call__(self, tensor: Tensor) -> Tensor:
         for handle in tuple(self.handles):
-            handle.hook(self.name, tensor)
+            result = handle.hook(self.name, tensor)
+            if isinstance(result, Tensor) and not _is_view(result, tensor):
+                if result.shape != tensor.shape:
+                    shapes = f"{list(result.shape)} in place of {list(tensor.shape)}"
+                    raise ShoalError(f"a hook at {self.name} returned a tensor of {shapes}")
+                tensor.copy_(result)
         return tensor
 
 
@@ -68,9 +77,13 @@ class Hooks:
 
     def register(self, pattern: str, hook: Hook) -> Handle:
         """Call `hook(name, tensor)` at each point that matches. `*` stands for any text."""
+        if not isinstance(pattern, str) or not callable(hook):
+            raise ShoalError("register takes a name or pattern, and then a function")
         points = [point for name, point in self._points.items() if fnmatchcase(name, pattern)]
         if not points:
-            raise ShoalError(f"no hook point matches {pattern!r}; `hooks.names` lists them")
+            is_part = any(fnmatchcase(name, f"model.layers.*.{pattern}") for name in self._points)
+            hint = f"try 'model.layers.*.{pattern}'" if is_part else "`hooks.names` lists them"
+            raise ShoalError(f"no hook point matches {pattern!r}; {hint}")
         lists = [self._handles, *(point.handles for point in points)]
         handle = Handle(hook, lists)
         for handles in lists:
@@ -78,11 +91,18 @@ class Hooks:
         return handle
 
 
+def _is_view(result: Tensor, tensor: Tensor) -> bool:
+    """As the result of an operation in place is."""
+    return result.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
+
+
 def log_statistics(name: str, tensor: Tensor) -> None:
     """A hook. It logs at the level of a warning, so that it shows without any set-up."""
     is_nan = tensor.isnan()
     values = tensor.float() if is_nan.all() else tensor[~is_nan].float()
     figures = (values.min(), values.max(), values.mean(), is_nan.sum())
+    if rank := firing_rank.get():
+        name = f"{name} on rank {rank}"
     logger.warning(
         "%s %s: min %.4g, max %.4g, mean %.4g, NaNs %d", name, list(tensor.shape), *figures
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from shoal.kernels import Kernels, Weight
+from shoal.kernels.collectives import Collectives
 from shoal.models.hooks import Point
 
 
@@ -16,11 +17,39 @@ class Linear:
     parts: list[tuple[Point, slice]]  # each fused projection's hook point, and its columns
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = self.kernels.linear(x, self.weight, self.bias)
+        out = self._multiply(x)
         for point, columns in self.parts:
             if point:
                 point(out[:, columns])
         return out
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        return self.kernels.linear(x, self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class RowParallelLinear(Linear):
+    """Each rank multiplies its share of the inputs. Only the first has the bias."""
+
+    collectives: Collectives
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        out = super()._multiply(x)
+        self.collectives.all_reduce(out)
+        return out
+
+
+@dataclass(frozen=True)
+class GatheringLinear(Linear):
+    """For a weight whose inputs can't be cut: each rank takes them all, and has some outputs."""
+
+    collectives: Collectives
+    input_widths: list[int]
+    output_widths: list[int]
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        own = super()._multiply(self.collectives.join_columns(x, self.input_widths))
+        return self.collectives.join_columns(own, self.output_widths)
 
 
 @dataclass(frozen=True)

@@ -12,18 +12,11 @@ from torch import Tensor
 from shoal.errors import ShoalError
 from shoal.kernels import Packing, Quantised
 from shoal.kernels.weights import join_nibbles, split_nibbles
+from shoal.models.shares import Share
+from shoal.models.slots import Spec
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _WORDS = (torch.int32,)
 _AWQ_NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
-
-
-@dataclass(frozen=True)
-class Spec:
-    """What a tensor must be."""
-
-    shape: tuple[int, ...]
-    dtypes: tuple[torch.dtype, ...] = FLOATS
 
 
 @dataclass(frozen=True)
@@ -36,6 +29,37 @@ class Layout(ABC):
 
     @abstractmethod
     def decode(self, stored: Mapping[str, Tensor], outputs: int, inputs: int) -> Quantised: ...
+
+    def widen(self, outputs: Share, inputs: Share) -> tuple[range, range]:
+        """The least rows and columns around a rank's own that cut no word, group or block."""
+        steps = (math.lcm(8, self._rows_to_a_scale), self.packing.group or 8)
+        rows, columns = (
+            range(
+                share.own.start // step * step,
+                min(math.ceil(share.own.stop / step) * step, share.whole),
+            )
+            for share, step in zip((outputs, inputs), steps, strict=True)
+        )
+        return rows, columns
+
+    def parts(self, shape: tuple[int, int], rows: range, columns: range) -> dict[str, Spec]:
+        """`tensors`, each with the part that decodes to these rows and columns, from `widen`."""
+        # A part ends where a matrix that ended there would, and is as large as one of its size.
+        ends, sizes = self.tensors(rows.stop, columns.stop), self.tensors(len(rows), len(columns))
+        return {
+            name: replace(
+                spec,
+                part=tuple(
+                    range(end - size, end)
+                    for end, size in zip(ends[name].shape, sizes[name].shape, strict=True)
+                ),
+            )
+            for name, spec in self.tensors(*shape).items()
+        }
+
+    @property
+    def _rows_to_a_scale(self) -> int:
+        return 1
 
 
 @dataclass(frozen=True)
@@ -129,6 +153,10 @@ class Scaled(Layout):
         if rows.zeros is not None:
             stored["weight_zero_point"] = _pack(rows.zeros.T, 4).T.contiguous()
         return stored
+
+    @property
+    def _rows_to_a_scale(self) -> int:
+        return self.block_rows or 1
 
     @property
     def _byte_type(self) -> torch.dtype:

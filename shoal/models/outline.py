@@ -6,25 +6,37 @@ from typing import Self
 import torch
 
 from shoal.kernels import Weight
+from shoal.kernels.collectives import Collectives, Seat
 from shoal.kernels.platforms import CPU
 from shoal.kernels.reference import ReferenceKernels
-from shoal.models.builder import LayerBuilder, Slot, Source
-from shoal.models.decoder import Decoder
+from shoal.models.builder import LayerBuilder
+from shoal.models.decoder import build_model
 from shoal.models.families import Architecture
+from shoal.models.matrices import Source
+from shoal.models.slots import Slot
 
 
 @dataclass(frozen=True)
 class Outline:
     slots: list[Slot]
     weights: list[Weight]
-    quantisable: dict[str, int]  # as in `LayerBuilder`
+    quantisable: dict[str, int]  # as in `Matrices`
     cached_values: int  # for each token
 
     @classmethod
-    def of(cls, architecture: Architecture, source: Source) -> Self:
-        build = LayerBuilder(ReferenceKernels(replace(CPU, device_type="meta")), source)
-        model = Decoder(architecture.family, architecture.config, build, max_model_len=1)
-        return cls(build.slots, build.weights, build.quantisable, model.cached_values)
+    def of(
+        cls,
+        architecture: Architecture,
+        source: Source,
+        seat: Seat | None = None,
+        spare_experts: int = 0,
+    ) -> Self:
+        """Of the whole model, or of one member's part."""
+        kernels = ReferenceKernels(replace(CPU, device_type="meta"))
+        build = LayerBuilder(kernels, source, Collectives(seat or Seat()), spare_experts)
+        model = build_model(architecture.family, architecture.config, build, max_model_len=1)
+        made = build.matrices
+        return cls(made.slots, made.weights, made.quantisable, model.cached_values)
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         """Of the matrices, with those that aren't quantised held as `dtype`."""

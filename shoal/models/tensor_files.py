@@ -1,5 +1,6 @@
 """One file of tensors: safetensors, or a pickle from `torch.save`."""
 
+import math
 import zipfile
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from shoal.errors import ShoalError, first_line
+from shoal.models.slots import Window
 
 _DTYPES = {
     "BF16": torch.bfloat16,
@@ -45,13 +47,16 @@ class TensorFile:
                 dtype = part.get_dtype()
                 self.headers[name] = Header(tuple(part.get_shape()), _DTYPES.get(dtype, dtype))
 
-    def read(self, name: str, rows: slice | None = None) -> Tensor:
+    def read(self, name: str, window: Window | None = None) -> Tensor:
+        # A lone scale is stored in several shapes.
+        is_whole = not window or math.prod(map(len, window)) == math.prod(self.headers[name].shape)
+        part = ... if is_whole else tuple(slice(span.start, span.stop) for span in window or ())
         if self._is_pickle:
-            return _unpickle(self.path)[name][... if rows is None else rows].contiguous()
+            return _unpickle(self.path)[name][part].contiguous()
         # Mapped anew for each piece: pages of an open mapping would stay resident.
         with _open(self.path) as reader:
-            piece: Tensor = reader.get_slice(name)[rows] if rows else reader.get_tensor(name)
-            return piece
+            piece: Tensor = reader.get_tensor(name) if is_whole else reader.get_slice(name)[part]
+            return piece.contiguous()
 
 
 def forget_pickles() -> None:

@@ -119,11 +119,12 @@ def _replica_status(link: Link) -> dict[str, Any]:
         "state": "ready",
         **asdict(link.stats),
         "device": card.device,
-        "kernels": card.kernels,
-        "weight_bytes": card.weight_bytes,
-        "kv_pool_bytes": card.kv_pool_bytes,
-        "ranks": [{"pid": card.pid, "node": card.node}],
-        "experts": [],
+        "kernels": card.ranks[0].kernels,
+        "weight_bytes": sum(member.weight_bytes for member in card.ranks + card.experts),
+        "kv_pool_bytes": sum(rank.kv_pool_bytes for rank in card.ranks),
+        "ranks": list(map(asdict, card.ranks)),
+        "experts": list(map(asdict, card.experts)),
+        "expert_load": asdict(link.expert_load) if link.expert_load else None,
     }
 
 

@@ -9,7 +9,7 @@ from typing import Self
 from shoal.actors import wire
 from shoal.actors.wire import Card, Orders, Report
 from shoal.engine.answer import Answer, Delta
-from shoal.engine.messages import Limits, Stats, Update
+from shoal.engine.messages import Limits, Update
 from shoal.errors import first_line
 from shoal.router.errors import HttpError
 
@@ -25,10 +25,14 @@ class Link:
     """One replica, and the requests that this gateway has open on it."""
 
     def __init__(
-        self, card: Card, stats: Stats, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        card: Card,
+        greeting: Report,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
     ) -> None:
         self.card = card
-        self.stats = stats
+        self.stats, self.expert_load = greeting.stats, greeting.expert_load
         self.is_open = True
         self._writer = writer
         self._inboxes: dict[str, Inbox] = {}  # by request id
@@ -42,7 +46,7 @@ class Link:
             if not (greeting := await wire.receive(reader, Report)):
                 writer.close()
                 raise ConnectionError(f"replica {card.id} hung up")
-        return cls(card, greeting.stats, reader, writer)
+        return cls(card, greeting, reader, writer)
 
     @property
     def load(self) -> int:
@@ -87,7 +91,7 @@ class Link:
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         try:
             while report := await wire.receive(reader, Report):
-                self.stats = report.stats
+                self.stats, self.expert_load = report.stats, report.expert_load or self.expert_load
                 for update in report.updates:
                     if inbox := self._inboxes.get(update.request_id):
                         inbox.put_nowait(update)

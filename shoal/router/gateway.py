@@ -36,7 +36,7 @@ class Gateway:
     ) -> None:
         fleet = Fleet(config.replicas, partial(_find_cards, replicas))
         self._tasks = [asyncio.create_task(fleet.maintain())]
-        with StartupBoard().reporting_errors():
+        with StartupBoard(serve.get_replica_context().app_name).reporting_errors():
             folder = await asyncio.to_thread(find_model, config.model, weights=False)
             tokenizer = await asyncio.to_thread(Tokenizer.load, folder, config.trust_remote_code)
             frontend = Frontend(folder, tokenizer, await fleet.limits())

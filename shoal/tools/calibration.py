@@ -111,9 +111,11 @@ def _windows(blueprint: Blueprint, text_file: Path) -> list[list[int]]:
         raise ShoalError(f"can't read {text_file}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise ShoalError(f"{text_file} is not UTF-8 text, at byte {error.start}") from None
+    if "\0" in text:
+        raise ShoalError(f"{text_file} is not UTF-8 text, since it has NUL characters")
     if not (tokenizer := Tokenizer.load(blueprint.folder, blueprint.config.trust_remote_code)):
         raise ShoalError("calibration needs the model's tokenizer")
-    text, length = text.replace("\r\n", "\n"), min(_WINDOW_TOKENS, blueprint.model.max_positions)
+    text, length = re.sub("\r\n?", "\n", text), min(_WINDOW_TOKENS, blueprint.model.max_positions)
     stride = max(len(text) // _WINDOWS, 4 * length)
     passages = (text[start : start + 16 * length] for start in range(0, len(text), stride))
     windows = [tokenizer.encode(passage)[:length] for passage in passages][:_WINDOWS]

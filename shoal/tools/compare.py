@@ -1,5 +1,6 @@
 """Finds the first place where a model's activations leave those of transformers."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from shoal.errors import ShoalError, first_line
 from shoal.llm import LLM
+from shoal.models.hooks import firing_rank
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,16 @@ class Comparison:
 
 def compare(llm: LLM, token_ids: list[int], reference: Any = None) -> Comparison:
     """`reference` is a transformers model. By default, the same folder's, in fp32."""
-    ours: dict[str, list[Tensor]] = {}
-    with llm.hooks.register("*", lambda name, x: ours.setdefault(name, []).append(x.cpu().clone())):
+    seen: defaultdict[str, defaultdict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+    with llm.hooks.register(
+        "*", lambda name, x: seen[name][firing_rank.get()].append(x.cpu().clone())
+    ):
         llm.logits(token_ids)
+    # Each rank's tensor, for each point.
+    ours = {
+        name: [torch.cat(ranks[rank]).float().flatten(1) for rank in sorted(ranks)]
+        for name, ranks in seen.items()
+    }
     theirs = _activations(reference or _load(llm), token_ids, list(ours))
 
     # Where transformers applies a scale after a module, Shoal has it inside.
@@ -34,7 +43,10 @@ def compare(llm: LLM, token_ids: list[int], reference: Any = None) -> Comparison
     errors = {}
     for name in filter(theirs.__contains__, ours):
         expected = theirs[name].float().reshape(len(token_ids), -1) * scales.get(name, 1)
-        difference = torch.cat(ours[name]).float().flatten(1) - expected
+        whole = ours[name][0] if ours[name][0].shape == expected.shape else torch.cat(ours[name], 1)
+        if whole.shape != expected.shape:
+            continue  # ranks have some KV heads in common
+        difference = whole - expected
         errors[name] = float(
             (difference.norm(dim=1) / expected.norm(dim=1).clamp(min=1e-12)).quantile(0.9)
         )

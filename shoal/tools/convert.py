@@ -22,8 +22,9 @@ from shoal.kernels import Packing
 from shoal.models.checkpoint import Checkpoint
 from shoal.models.config import Experts
 from shoal.models.files import read_json
-from shoal.models.layouts import FLOATS, Scaled
+from shoal.models.layouts import Scaled
 from shoal.models.quantise import quantise
+from shoal.models.slots import FLOATS
 from shoal.terminal import progress_bar
 from shoal.tools.calibration import Rescaling, calibrate
 
@@ -190,7 +191,8 @@ def _config(blueprint: Blueprint, rounded: set[str]) -> dict[str, Any]:
 @contextmanager
 def _appearing_whole(folder: Path) -> Iterator[Path]:
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        if not folder.parent.exists():
+            folder.parent.mkdir(parents=True)
         with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
             (draft := Path(scratch, "draft")).mkdir()
             yield draft

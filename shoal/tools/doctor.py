@@ -9,7 +9,8 @@ import torch
 
 from shoal.config import EngineConfig
 from shoal.engine.blueprint import Blueprint
-from shoal.engine.memory import MemoryBudget
+from shoal.engine.layout import Footprint, Layout
+from shoal.engine.memory import GIB, Gauge, size_pool
 from shoal.errors import ShoalError
 from shoal.host import usable_cores
 from shoal.kernels import Kernels, choose_kernels
@@ -19,8 +20,6 @@ from shoal.tools.cuda_stack import CudaStack
 from shoal.tools.findings import Finding, Verdict
 from shoal.tools.kernel_checks import check_kernels
 from shoal.tools.kernel_scene import Sizes
-
-_GIB = 1 << 30
 
 
 def examine(config: EngineConfig, *, has_model: bool) -> Iterator[Finding]:
@@ -51,6 +50,25 @@ def examine(config: EngineConfig, *, has_model: bool) -> Iterator[Finding]:
     yield from check_kernels(kernels, dtype, sizes)
 
 
+def describe_layout(config: EngineConfig) -> Iterator[Finding]:
+    """What each actor would hold, from `config.json` alone. No device is opened."""
+    layout = Layout.from_config(config)
+    tokens = (
+        config.kv_cache_tokens or config.max_model_len or layout.architecture.config.max_positions
+    )
+    parts = layout.footprints()
+
+    def describe(name: str, held: list[Footprint]) -> Finding:
+        detail = f"{sum(part.weight_bytes for part in held) / GIB:.2f} GiB of weights"
+        if size := sum(part.token_bytes for part in held):
+            detail += f", {size * tokens / GIB:.2f} GiB of KV for {tokens:,} tokens"
+            detail += f" ({size / 1024:,.1f} KiB each)"
+        return Finding(name, "", detail)
+
+    yield from (describe(part.seat.name.capitalize(), [part]) for part in parts)
+    yield describe(f"All {len(parts)} actors", parts)
+
+
 def describe_software() -> Finding:
     installed = (
         f"{name} {package.version}"
@@ -66,7 +84,7 @@ def describe_platform(platform: Platform) -> Finding:
             module = platform.module
             free, total = module.mem_get_info()
             card = f"{module.device_count()} x {module.get_device_properties(0).name}"
-            return "", f"{platform.name}: {card}, {free / _GIB:.1f} of {total / _GIB:.1f} GiB free"
+            return "", f"{platform.name}: {card}, {free / GIB:.1f} of {total / GIB:.1f} GiB free"
         other = torch.accelerator.current_accelerator(check_available=True)
         unused = f"; torch also sees a device of type {other}" if other else ""
         return "", f"{platform.name}: {host.system()} on {host.machine()}{unused}"
@@ -87,9 +105,9 @@ def describe_ceilings(kernels: Kernels) -> Iterator[Finding]:
 
 
 def _describe_model(blueprint: Blueprint) -> tuple[Verdict, str]:
-    pool = MemoryBudget(blueprint).estimate_pool()
+    pool = size_pool(blueprint, [Gauge(blueprint).room])
     tokens = pool.pages * blueprint.config.page_size
     return "ok", (
-        f"{blueprint.weight_bytes / _GIB:.2f} GiB of weights, and a KV pool of up to "
-        f"{pool.bytes / _GIB:.2f} GiB for {tokens:,} tokens"
+        f"{blueprint.weight_bytes / GIB:.2f} GiB of weights, and a KV pool of up to "
+        f"{pool.bytes / GIB:.2f} GiB for {tokens:,} tokens"
     )

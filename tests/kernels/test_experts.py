@@ -61,3 +61,25 @@ def test_the_reference_grouped_matmul_reads_nothing_back(reference, sizes):
     hollow = ReferenceKernels(replace(CPU, device_type="meta"))  # where any read raises
     weight = hollow.new_weight(4, 6, Packing("int4", 16, is_reordered=True), count=5)
     assert hollow.grouped_linear(x.to("meta"), weight, starts.to("meta")).shape == expected.shape
+
+
+def test_choices_of_no_expert_here(kernels, reference):
+    x, ids = torch.randn(5, 37), torch.tensor([[0, 3], [3, 3], [1, 2], [3, 0], [3, 3]]).int()
+    ours, theirs = (each.dispatch(x, ids, 3) for each in (kernels, reference))
+    assert_close(ours[1:], theirs[1:])
+    assert_close(ours.rows[:4], theirs.rows[:4])
+
+
+def test_look_up(kernels):
+    ids, table = torch.tensor([[0, 2], [1, 2], [0, 1]]).int(), torch.arange(6).view(3, 2).int()
+    assert kernels.look_up(ids, table).tolist() == [[0, 4], [3, 5], [0, 2]]
+
+
+@pytest.mark.parametrize("routing", [Routing(3), Routing(3, is_sigmoid=True)])
+def test_tally_leaves_out_padding(kernels, reference, routing):
+    logits, totals = torch.randn(6, 21), torch.ones(2, 2, 21)
+    ids, _ = reference.route(logits, routing)
+    for each, own in zip((kernels, reference), totals, strict=True):
+        each.tally(logits, ids, routing, torch.tensor([4]).int(), own)
+    assert_close(*totals)
+    assert (totals[0] - 1).sum(dim=1).tolist() == pytest.approx([12, 4], abs=1e-4)

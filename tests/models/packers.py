@@ -3,6 +3,8 @@
 Each packer takes a matrix, and returns the tensors to store and the matrix that they stand for.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
@@ -29,12 +31,12 @@ def nibbles(matrix, group_of, is_symmetric=False):
     return codes, zeros, scales, (codes - zeros[:, group_of]) * scales[:, group_of]
 
 
-def in_order(matrix):
-    return torch.arange(matrix.shape[1]) // GROUP
+def in_order(matrix, group=GROUP):
+    return torch.arange(matrix.shape[1]) // group
 
 
-def awq(_, matrix):
-    codes, zeros, scales, meant = nibbles(matrix, in_order(matrix))
+def awq(_, matrix, group=GROUP):
+    codes, zeros, scales, meant = nibbles(matrix, in_order(matrix, group))
     order = [0, 2, 4, 6, 1, 3, 5, 7]
     return {
         "qweight": words(codes.T, order),
@@ -119,11 +121,14 @@ FORMATS = {
         compressed("float-quantized", num_bits=8, type="float", strategy="tensor"),
     ),
 }
+WIDER_GROUPS = {
+    "awq, groups of 32": (partial(awq, group=32), FORMATS["awq"][1] | {"group_size": 32})
+}
 
 
 def quantise_checkpoint(folder, form, but=()):
     """Rewrites the folder, and returns the tensors that it now stands for."""
-    pack, config = FORMATS[form]
+    pack, config = (FORMATS | WIDER_GROUPS)[form]
     torch.manual_seed(0)
     stored, meant = {}, {}
     for name, tensor in load_file(folder / "model.safetensors").items():

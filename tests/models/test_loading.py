@@ -1,5 +1,7 @@
 """What can be wrong with a model, and the one line that says so."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -7,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from shoal import LLM, ShoalError
 from shoal.config import EngineConfig
 from shoal.engine.blueprint import Blueprint
-from shoal.engine.memory import MemoryBudget
+from shoal.engine.memory import Gauge, size_pool
 from tests.tiny import edit_json, write_llama, write_pickles
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -128,10 +130,14 @@ def test_paths_that_hold_no_model(tiny_folder, tmp_path):
 def test_memory_limits(tiny_folder, smollm_folder):
     assert "not enough memory" in refusal(tiny_folder, kv_cache_tokens=10**12)
     blueprint = Blueprint.draw(EngineConfig(model=str(smollm_folder)))
+
+    def pool(limit_bytes):
+        return size_pool(blueprint, [replace(Gauge(blueprint).room, limit_bytes=limit_bytes)])
+
     with pytest.raises(ShoalError, match=r"needs 0\.3 GiB for weights.* 0\.4 GiB is available"):
-        MemoryBudget(blueprint, 400 << 20).estimate_pool()
-    assert 256 < MemoryBudget(blueprint, 700 << 20).estimate_pool().max_model_len < 8192
-    assert MemoryBudget(blueprint, 16 << 30).estimate_pool().max_model_len == 8192
+        pool(400 << 20)
+    assert 256 < pool(700 << 20).max_model_len < 8192
+    assert pool(16 << 30).max_model_len == 8192
 
 
 def test_dummy_weights_need_only_a_config(tiny_copy):

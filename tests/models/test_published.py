@@ -6,8 +6,8 @@ import math
 import pytest
 import torch
 
-from shoal.models.builder import Source
 from shoal.models.families import Architecture
+from shoal.models.matrices import Source
 from shoal.models.outline import Outline
 from tests.published import DEEPSEEK_V3, JIUGE_7B, QWEN3_30B_A3B
 

@@ -12,9 +12,15 @@ from torch.overrides import TorchFunctionMode
 from shoal import LLM, SamplingParams
 from shoal.models.hub import find_model
 from shoal.tools.local_server import local_server
-from tests.tiny import load_reference, logit_error, random_model, random_tokens, reference_logits
+from tests.tiny import (
+    GRANITE,
+    load_reference,
+    logit_error,
+    random_model,
+    random_tokens,
+    reference_logits,
+)
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 

@@ -13,8 +13,9 @@ import pytest
 from shoal import SamplingParams
 from shoal.tools.local_server import free_port, local_server
 from tests.gpu.conftest import WITH_PLUGIN
+from tests.models.zoo import build, save
 from tests.serving.helpers import error_line, eventually, family, replicas, survivors
-from tests.tiny import edit_json, write_llama
+from tests.tiny import edit_json
 
 
 def test_nothing_leaves_the_machine_and_the_api_is_on_loopback(server, http, outbound_log):
@@ -84,28 +85,35 @@ def test_ctrl_c_while_ray_starts(tiny_folder):
     assert survivors(processes) == []
 
 
-def test_a_lost_replica_fails_its_stream_loudly_and_is_replaced(tmp_path):
-    folder = write_llama(tmp_path, max_position_embeddings=100_000)
-    with local_server({"model": str(folder), "served_model_name": "tiny"}) as server:
+def test_a_lost_rank_fails_its_stream_loudly_and_its_group_is_replaced(tmp_path):
+    folder = save("mixtral", build("mixtral", max_position_embeddings=100_000), tmp_path)
+    with local_server({"model": str(folder), "served_model_name": "tiny", "tp": 2}) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
         request = {"model": "tiny", "prompt": [5], "extra_body": {"ignore_eos": True}}
         [lost] = replicas(server.url)
         stream = client.completions.create(**request, max_tokens=99_000, stream=True)
         next(stream)
-        os.kill(lost["ranks"][0]["pid"], signal.SIGKILL)
+        group = [psutil.Process(rank["pid"]) for rank in lost["ranks"]]
+        group[1].kill()
         with pytest.raises(openai.APIError, match="was lost"):
             list(stream)
         assert httpx.get(f"{server.url}/health").status_code == 503
 
         eventually(lambda: httpx.get(f"{server.url}/health").status_code == 200)
         assert replicas(server.url)[0]["id"] != lost["id"]
+        assert survivors(group) == []
         assert client.completions.create(**request).usage.completion_tokens == 16
+
+        def choices_counted():
+            return [sum(row["tokens"]) for row in replicas(server.url)[0]["expert_load"]["layers"]]
+
+        eventually(lambda: choices_counted() == [16 * 2] * 2, seconds=10)
 
 
 def test_each_replica_takes_one_of_a_plug_ins_accelerators(tiny, tiny_folder):
     environment = os.environ | WITH_PLUGIN
     line = error_line("serve", tiny_folder, "--port", free_port(), "--replicas", 3, env=environment)
-    assert "3 replicas need a device each, and this machine has 2 of type imitation" in line
+    assert "3 devices of type imitation are needed (replicas 3, tp 1, ep 0), and this" in line
 
     options = {"model": str(tiny_folder), "kernels": "cpu", "replicas": 2, "max_num_seqs": 4}
     with local_server(options, env=environment) as server:

@@ -97,3 +97,10 @@ def test_the_peer_benchmark_runs(server):
     command += ["--workload", "single", "--rounds", "1", "--json"]
     report = json.loads(subprocess.check_output(command))
     assert report["workloads"]["single"]["seconds"].keys() == {"shoal", "twin"}
+
+
+def test_the_cluster_check_passes_on_gloo():
+    output = subprocess.check_output(
+        [sys.executable, ROOT / "benchmarks/cluster_check.py"], text=True
+    )
+    assert output.startswith("tp 2, ep 2   ok      4 actors over gloo on cpu")

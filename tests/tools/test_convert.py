@@ -154,7 +154,12 @@ def test_a_failure_leaves_nothing(tiny_copy, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [(None, "can't read"), (b"Too short.", "too short"), (b"caf\xe9 " * 99, "not UTF-8")],
+    [
+        (None, "can't read"),
+        (b"Too short.", "too short"),
+        (b"caf\xe9 " * 99, "not UTF-8"),
+        (b"a\0" * 999, "NUL"),
+    ],
 )
 def test_bad_calibration_text(smollm_folder, tmp_path, content, words):
     if content:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from shoal.kernels.base import (
     SamplingRow,
 )
 from shoal.kernels.cpu._native import Machine, Program, instruction_sets
-from shoal.kernels.cpu.memory import Arena, Workspace
+from shoal.kernels.cpu.memory import Arena, Workspace, alias
 from shoal.kernels.platforms import CPU, Platform
 from shoal.kernels.weights import Format, Packing, Quantised, Weight
 
@@ -34,11 +35,17 @@ class CpuKernels(Kernels):
     def __init__(self, isa: str, threads: int, platform: Platform = CPU) -> None:
         super().__init__(platform, torch.float32)
         self.name = f"cpu ({isa}, {threads} thread{'s' * (threads > 1)})"
-        self._machine = Machine(isa, threads)
+        self._isa, self._machine = isa, Machine(isa, threads)
         self._column_multiple = self._machine.column_multiple
         self._arena = Arena()
         self._workspace = Workspace()
+        # A recording is programs of native calls, with any host calls between them.
+        self._segments: list[Callable[[], object]] = []
         self._recording: Program | None = None
+
+    @property
+    def arithmetic(self) -> str:
+        return f"cpu ({self._isa})"
 
     def resident_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
@@ -60,9 +67,9 @@ class CpuKernels(Kernels):
         if isinstance(rows, Quantised):
             codes, scales = rows.codes.contiguous(), rows.scale_words().contiguous()
             sizes = (first, *codes.shape, scales.shape[1])
-            self._call(pack, codes, scales, weight.data, weight.scales, *sizes)
+            self.call(pack, codes, scales, weight.data, weight.scales, *sizes)
         else:
-            self._call(
+            self.call(
                 pack, rows.to(weight.data.dtype).contiguous(), weight.data, first, *rows.shape
             )
 
@@ -76,9 +83,10 @@ class CpuKernels(Kernels):
     def _padded(self, outputs: int) -> int:
         return math.ceil(outputs / self._column_multiple) * self._column_multiple
 
-    def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1) -> Tensor:
+    def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1, first: int = 0) -> Tensor:
         out = self._empty(token_ids.shape[0], weight.inputs)
-        self._call(_typed("embed", weight), token_ids, weight.data, out, *out.shape, float(scale))
+        sizes = (*out.shape, first, weight.outputs)
+        self.call(_typed("embed", weight), token_ids, weight.data, out, *sizes, float(scale))
         return out
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
@@ -96,14 +104,14 @@ class CpuKernels(Kernels):
         rows, packing = x.shape[0], weight.packing
         if weight.order is not None:
             plain, x = x, self._empty(*x.shape)
-            self._call("reorder", plain, weight.order, starts, x, *x.shape, weight.count)
+            self.call("reorder", plain, weight.order, starts, x, *x.shape, weight.count)
         if packing and packing.kind == "w8a8":
             plain, x = x, self._empty(rows, math.ceil(weight.inputs / 2) + 1)
-            self._call("round_rows", plain, x, *plain.shape)
+            self.call("round_rows", plain, x, *plain.shape)
         out = self._empty(rows, weight.outputs)
         scaling = (weight.scales, packing.group_size(weight.inputs)) if packing else ()
         sizes = (*x.shape, weight.inputs, weight.outputs, weight.count)
-        self._call(_typed("linear", weight), weight.data, *scaling, x, bias, starts, out, *sizes)
+        self.call(_typed("linear", weight), weight.data, *scaling, x, bias, starts, out, *sizes)
         return out
 
     def add_rms_norm(
@@ -115,7 +123,7 @@ class CpuKernels(Kernels):
         scale: float = 1,
     ) -> Tensor:
         out, reals = self._empty(*residual.shape), (float(epsilon), float(scale))
-        self._call("add_rms_norm", residual, update, weight, out, *out.shape, *reals)
+        self.call("add_rms_norm", residual, update, weight, out, *out.shape, *reals)
         return out
 
     def store_latent(
@@ -132,7 +140,7 @@ class CpuKernels(Kernels):
         inputs = (projected, absorbed, compressed, keys.norm_weight, rope)
         places = (batch.positions, batch.slots, queries, pages.keys)
         sizes = (*projected.shape, absorbed.shape[2], rope.shape[1], int(keys.is_interleaved))
-        self._call("store_latent", *inputs, *places, *sizes, float(keys.epsilon))
+        self.call("store_latent", *inputs, *places, *sizes, float(keys.epsilon))
         return queries
 
     def rope_and_store(
@@ -145,7 +153,7 @@ class CpuKernels(Kernels):
         inputs = (qkv, rope, norm_weights, batch.positions, batch.slots)
         outputs = (queries, pages.keys.mT, pages.values)
         sizes = (tokens, heads, kv_heads, head_dim, page_size)
-        self._call("rope_and_store", *inputs, *outputs, *sizes, epsilon)
+        self.call("rope_and_store", *inputs, *outputs, *sizes, epsilon)
         return queries
 
     def attention(
@@ -161,72 +169,95 @@ class CpuKernels(Kernels):
         layout = (batch.positions, batch.query_starts, table, out, *table.shape, heads)
         if pages.is_latent:
             sizes = (head_dim, value_dim, page_size)
-            self._call("latent_attention", queries, pages.keys, *layout, *sizes, scale)
+            self.call("latent_attention", queries, pages.keys, *layout, *sizes, scale)
         else:
             inputs = (queries, pages.keys.mT, pages.values, pattern.kv_head_of)
             sizes = (kv_heads, head_dim, page_size)
-            self._call("attention", *inputs, *layout, *sizes, pattern.window, scale)
+            self.call("attention", *inputs, *layout, *sizes, pattern.window, scale)
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         out = self._empty(gate_up.shape[0], gate_up.shape[1] // 2)
-        self._call("swiglu", gate_up, out, *out.shape)
+        self.call("swiglu", gate_up, out, *out.shape)
         return out
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         shape = (logits.shape[0], routing.chosen)
-        ids, weights = self._empty(*shape).view(torch.int32), self._empty(*shape)
+        ids, weights = self.empty(torch.int32, *shape), self._empty(*shape)
         groups = (routing.groups, routing.kept_groups, routing.judges)
         rule = (int(routing.is_sigmoid), *groups, int(routing.normalises), float(routing.scale))
-        self._call("route", logits, routing.bias, ids, weights, *logits.shape, shape[1], *rule)
+        self.call("route", logits, routing.bias, ids, weights, *logits.shape, shape[1], *rule)
         return ids, weights
 
+    def tally(
+        self, logits: Tensor, ids: Tensor, routing: Routing, real_tokens: Tensor, totals: Tensor
+    ) -> None:
+        sizes = (*logits.shape, ids.shape[1], int(routing.is_sigmoid))
+        self.call("tally", logits, ids, real_tokens, totals, *sizes)
+
+    def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
+        out = self.empty(torch.int32, *ids.shape)
+        self.call("look_up", ids, table, out, *ids.shape, table.shape[1])
+        return out
+
     def dispatch(self, x: Tensor, ids: Tensor, experts: int) -> Dispatch:
-        starts, places = self._empty(experts + 1), self._empty(*ids.shape)
-        rows = self._empty(ids.numel(), x.shape[1])
-        out = Dispatch(rows, starts.view(torch.int32), places.view(torch.int32))
-        self._call("dispatch", x, ids, *out, *x.shape, ids.shape[1], experts)
+        starts, places = self.empty(torch.int32, experts + 1), self.empty(torch.int32, *ids.shape)
+        out = Dispatch(self._empty(ids.numel(), x.shape[1]), starts, places)
+        self.call("dispatch", x, ids, *out, *x.shape, ids.shape[1], experts)
         return out
 
     def combine(
         self, rows: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None = None
     ) -> Tensor:
         out = self._empty(places.shape[0], rows.shape[1])
-        self._call("combine", rows, places, weights, shared, out, *out.shape, places.shape[1])
+        self.call("combine", rows, places, weights, shared, out, *out.shape, places.shape[1])
         return out
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         out = self._empty(*logits.shape)
-        self._call("log_softmax", logits, out, *out.shape)
+        self.call("log_softmax", logits, out, *out.shape)
         return out
 
     def top_k(self, logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
         values = logits.new_empty(logits.shape[0], count)
         ids = torch.empty_like(values, dtype=torch.int32)
-        self._call("top_k", logits, values, ids, *logits.shape, count)
+        self.call("top_k", logits, values, ids, *logits.shape, count)
         return values, ids
 
     def penalise(self, logits: Tensor, tallies: Tensor, places: Tensor, penalties: Tensor) -> None:
-        self._call("penalise", logits, tallies, places, penalties, len(places), logits.shape[1])
+        self.call("penalise", logits, tallies, places, penalties, len(places), logits.shape[1])
 
     def sample(self, logits: Tensor, settings: Sequence[SamplingRow]) -> Tensor:
         tokens = logits.new_empty(logits.shape[0], dtype=torch.int32)
         table = logits.new_tensor(settings, dtype=torch.float64)
-        self._call("sample", logits, table, tokens, *logits.shape)
+        self.call("sample", logits, table, tokens, *logits.shape)
         return tokens
+
+    def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        assert dtype.itemsize == 4
+        return self._empty(*shape).view(dtype)
+
+    def on_host(self, function: Callable[..., object], *tensors: Tensor) -> None:
+        if not self._recording:
+            function(*tensors)
+            return
+        self._recording = Program(self._machine)
+        self._segments += [partial(function, *map(alias, tensors)), self._recording.run]
 
     def run(self, step: Callable[[], Tensor]) -> Tensor:
         return self.record(step)()  # for the workspace, and one release of the GIL
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        program = self._recording = Program(self._machine)
+        self._recording = Program(self._machine)
+        segments = self._segments = [self._recording.run]
         try:
             result = step()
         finally:
-            self._recording = None
+            self._recording, self._segments = None, []
 
         def replay(_keeps_inputs_alive: object = (self, step)) -> Tensor:
-            program.run()
+            for segment in segments:
+                segment()
             return result
 
         return replay
@@ -236,7 +267,7 @@ class CpuKernels(Kernels):
             return self._workspace.empty(shape)
         return torch.empty(shape, dtype=torch.float32, device=self.device)
 
-    def _call(self, kernel: str, *arguments: Tensor | float | None) -> None:
+    def call(self, kernel: str, *arguments: Tensor | float | None) -> None:
         """Run a kernel, or add it to the recording that is being made."""
         program = self._recording or Program(self._machine)
         program.add(kernel, [_as_number(argument) for argument in arguments])

@@ -1,6 +1,7 @@
 """Where the C++ kernels' tensors live."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import weakref
@@ -55,3 +56,12 @@ class Workspace:
         loan: np.ndarray = buffer.numpy()[:size].reshape(shape)
         weakref.finalize(loan, spare.append, buffer)
         return torch.from_numpy(loan)
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory, known only by its address, so that its buffer can still be lent again."""
+    if not tensor.numel():
+        return tensor.clone()
+    assert tensor.is_contiguous()
+    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)

@@ -39,7 +39,7 @@ def _reorder(
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     if starts is not None:
         each = tl.arange(0, PADDED_COUNT)
-        is_past = (each < COUNT) & (tl.load(starts + each + 1, each < COUNT) <= row)
+        is_past = (each < COUNT - 1) & (tl.load(starts + each + 1, each < COUNT) <= row)
         order += tl.sum(is_past.to(tl.int32)) * WIDTH
     sources = tl.load(order + columns, columns < WIDTH, other=0)
     tl.store(out + row * WIDTH + columns, tl.load(x + row * WIDTH + sources), columns < WIDTH)

@@ -42,8 +42,8 @@ class TritonKernels(Kernels):
         self.is_exact = exact
         self._graphs = GraphRecorder(platform)
 
-    def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1) -> Tensor:
-        return rowwise.embed(token_ids, weight.data, scale)
+    def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1, first: int = 0) -> Tensor:
+        return rowwise.embed(token_ids, weight.data, scale, first)
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         if self.is_exact or weight.packing:
@@ -103,6 +103,14 @@ class TritonKernels(Kernels):
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         return mixture.route(logits, routing)
+
+    def tally(
+        self, logits: Tensor, ids: Tensor, routing: Routing, real_tokens: Tensor, totals: Tensor
+    ) -> None:
+        mixture.tally(logits, ids, routing, real_tokens, totals)
+
+    def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
+        return mixture.look_up(ids, table)
 
     def dispatch(self, x: Tensor, ids: Tensor, experts: int) -> Dispatch:
         return mixture.dispatch(x, ids, experts)

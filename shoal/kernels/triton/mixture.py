@@ -31,12 +31,27 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     return ids, weights
 
 
+def tally(
+    logits: Tensor, ids: Tensor, routing: Routing, real_tokens: Tensor, totals: Tensor
+) -> None:
+    tokens, experts = logits.shape
+    sizes = (experts, routing.chosen, triton.next_power_of_2(experts))
+    _tally[(tokens,)](logits, ids, real_tokens, totals, routing.is_sigmoid, *sizes, num_warps=1)
+
+
+def look_up(ids: Tensor, table: Tensor) -> Tensor:
+    out, choices = torch.empty_like(ids), ids.numel()
+    sizes = (ids.shape[1], table.shape[1], _BLOCK)
+    _look_up[(triton.cdiv(choices, _BLOCK),)](ids, table, out, choices, *sizes)
+    return out
+
+
 def dispatch(x: Tensor, ids: Tensor, experts: int) -> Dispatch:
     choices, width = ids.numel(), x.shape[1]
     out = Dispatch(x.new_empty(choices, width), ids.new_empty(experts + 1), torch.empty_like(ids))
     _sort_choices[(experts + 1,)](ids, out.starts, out.places, choices, _BLOCK)
     _spread[choices, triton.cdiv(width, _BLOCK)](
-        x, out.places, out.rows, ids.shape[1], width, _BLOCK
+        x, ids, out.places, out.rows, experts, ids.shape[1], width, _BLOCK
     )
     return out
 
@@ -112,6 +127,41 @@ def _route(
     tl.store(weights + offsets, scores * scale, is_chosen)
 
 
+@triton.jit
+def _tally(
+    logits: tl.tensor,
+    ids: tl.tensor,
+    real_tokens: tl.tensor,
+    totals: tl.tensor,
+    IS_SIGMOID: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, each = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    if token < tl.load(real_tokens):
+        x = tl.load(logits + token * EXPERTS + each, each < EXPERTS, other=float("-inf"))
+        scores = tl.sigmoid(x) if IS_SIGMOID else tl.exp(x - tl.max(x))
+        tl.atomic_add(totals + EXPERTS + each, scores / tl.sum(scores), each < EXPERTS, "relaxed")
+        chosen = tl.load(ids + token * CHOSEN + each, each < CHOSEN, other=0)
+        tl.atomic_add(totals + chosen, 1.0, each < CHOSEN, "relaxed")
+
+
+@triton.jit(do_not_specialize=["choices"])
+def _look_up(
+    ids: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    choices: tl.tensor,
+    CHOSEN: tl.constexpr,
+    TURNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    each = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = table + tl.load(ids + each, each < choices, other=0) * TURNS
+    tl.store(out + each, tl.load(row + each // CHOSEN % TURNS), each < choices)
+
+
 @triton.jit(do_not_specialize=["choices"])
 def _sort_choices(
     ids: tl.tensor, starts: tl.tensor, places: tl.tensor, choices: tl.tensor, BLOCK: tl.constexpr
@@ -132,17 +182,18 @@ def _sort_choices(
 @triton.jit
 def _spread(
     x: tl.tensor,
+    ids: tl.tensor,
     places: tl.tensor,
     rows: tl.tensor,
+    EXPERTS: tl.constexpr,
     CHOSEN: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     choice, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(x + choice // CHOSEN * WIDTH + columns, columns < WIDTH)
-    tl.store(
-        rows + tl.load(places + choice).to(tl.int64) * WIDTH + columns, values, columns < WIDTH
-    )
+    is_sent = (tl.load(ids + choice) < EXPERTS) & (columns < WIDTH)
+    values = tl.load(x + choice // CHOSEN * WIDTH + columns, is_sent)
+    tl.store(rows + tl.load(places + choice).to(tl.int64) * WIDTH + columns, values, is_sent)
 
 
 @triton.jit

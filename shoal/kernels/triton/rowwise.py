@@ -8,10 +8,12 @@ from torch import Tensor
 _BLOCK = 1024
 
 
-def embed(token_ids: Tensor, table: Tensor, scale: float) -> Tensor:
-    tokens, width = len(token_ids), table.shape[1]
+def embed(token_ids: Tensor, table: Tensor, scale: float, first: int) -> Tensor:
+    tokens, (rows, width) = len(token_ids), table.shape
     out = table.new_empty(tokens, width, dtype=torch.float32)
-    _embed[tokens, triton.cdiv(width, _BLOCK)](token_ids, table, out, float(scale), width, _BLOCK)
+    _embed[tokens, triton.cdiv(width, _BLOCK)](
+        token_ids, table, out, float(scale), first, rows, width, _BLOCK
+    )
     return out
 
 
@@ -45,13 +47,16 @@ def _embed(
     table: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
+    FIRST: tl.constexpr,
+    ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    token = tl.load(token_ids + row).to(tl.int64)
-    values = tl.load(table + token * WIDTH + columns, columns < WIDTH)
+    token = tl.load(token_ids + row).to(tl.int64) - FIRST
+    is_here = (token >= 0) & (token < ROWS)
+    values = tl.load(table + token * WIDTH + columns, is_here & (columns < WIDTH), other=0.0)
     tl.store(out + row * WIDTH + columns, values.to(tl.float32) * scale, columns < WIDTH)
 
 

@@ -128,6 +128,10 @@ class CUDAGraph:
             operation()
 
 
+def _wait(result):
+    torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+
+
 class _Capture(TorchDispatchMode):
     def __init__(self, operations):
         super().__init__()
@@ -136,7 +140,11 @@ class _Capture(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
         assert not isinstance(result, int | float), f"{op} reads the device during a capture"
-        if not op.is_view and "empty" not in op.name():
+        if op.namespace == "c10d":  # its result is, or ends with, something to wait on
+            self.operations.append(lambda: _wait(op(*args, **kwargs or {})))
+        elif "empty" in op.name():
+            result.zero_()  # this capture runs torch's operations, on what no kernel has written
+        elif not op.is_view:
             self.operations.append(lambda: result.copy_(op(*args, **kwargs or {})))
         return result
 

@@ -31,7 +31,10 @@ def build(isa, folder):
         if not shutil.which(program):
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
     flags = ["-std=c++17", "-ffp-contract=off", "-pthread", f"-DSHOAL_ISA={isa}"]
-    sources = [HERE / "driver.cpp", SOURCE / "ops.cpp", SOURCE / "pool.cpp"]
+    sources = [
+        HERE / "driver.cpp",
+        *(SOURCE / f"{name}.cpp" for name in ("ops", "pool", "channel")),
+    ]
     includes = ["-I", SOURCE, "-I", HERE]
     subprocess.run([*compiler, *flags, *includes, *sources, "-o", folder / isa], check=True)
     return [*runner, folder / isa]
@@ -46,7 +49,7 @@ class EmulatedKernels(CpuKernels):
     def record(self, step):
         return step
 
-    def _call(self, kernel, *arguments):
+    def call(self, kernel, *arguments):
         signature = "".join("r" if isinstance(a, float) else "i" for a in arguments)
         write, buffers = self._driver.stdin.write, []
         for text in (kernel, signature):

@@ -5,6 +5,8 @@
 
 namespace shoal::SHOAL_ISA {
 
+inline float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
 // The place of the largest value, which is then struck out. The first wins a tie, and a NaN loses.
 inline int64_t take_best(float* values, int64_t size) {
   const float* found = std::find(values, values + size, largest(values, size));
@@ -43,7 +45,7 @@ inline void route(Pool& pool, const float* logits, const float* bias, int32_t* i
     float *scores = scratch(4 * experts), *ranks = scores + experts;
     const float total = exponentiate(row, experts, largest(row, experts), 1, scores);
     for (int64_t e = 0; e < experts; ++e) {
-      scores[e] = is_sigmoid ? 1 / (1 + std::exp(-row[e])) : scores[e] / total;
+      scores[e] = is_sigmoid ? sigmoid(row[e]) : scores[e] / total;
       ranks[e] = scores[e] + (bias ? bias[e] : 0);
     }
     if (groups > 1) keep_best_groups(ranks, experts, groups, kept_groups, judges, ranks + experts);
@@ -59,18 +61,39 @@ inline void route(Pool& pool, const float* logits, const float* bias, int32_t* i
   });
 }
 
+// Adds the real tokens to totals[2, experts]: how often each expert is chosen, and its probability.
+inline void tally(Pool&, const float* logits, const int32_t* ids, const int32_t* real_tokens,
+                  float* totals, int64_t tokens, int64_t experts, int64_t chosen, bool is_sigmoid) {
+  float* scores = scratch(experts);
+  for (int64_t token = 0; token < std::min<int64_t>(tokens, *real_tokens); ++token) {
+    const float* row = logits + token * experts;
+    float sum = is_sigmoid ? 0 : exponentiate(row, experts, largest(row, experts), 1, scores);
+    for (int64_t e = 0; is_sigmoid && e < experts; ++e) sum += scores[e] = sigmoid(row[e]);
+    for (int64_t e = 0; e < experts; ++e) totals[experts + e] += scores[e] / sum;
+    for (int64_t i = 0; i < chosen; ++i) ++totals[ids[token * chosen + i]];
+  }
+}
+
+// out[token, choice] = table[ids[token, choice], token % turns].
+inline void look_up(Pool&, const int32_t* ids, const int32_t* table, int32_t* out, int64_t tokens,
+                    int64_t chosen, int64_t turns) {
+  for (int64_t i = 0; i < tokens * chosen; ++i) out[i] = table[ids[i] * turns + i / chosen % turns];
+}
+
 // Copies each token once for each of its experts, to the row places[token, choice]. Expert e's rows
-// begin at starts[e].
+// begin at starts[e]. The id `experts` means none: its rows come last, and aren't written.
 inline void dispatch(Pool& pool, const float* x, const int32_t* ids, float* rows, int32_t* starts,
                      int32_t* places, int64_t tokens, int64_t width, int64_t chosen,
                      int64_t experts) {
   std::fill_n(starts, experts + 1, 0);
-  for (int64_t i = 0; i < tokens * chosen; ++i) places[i] = starts[ids[i] + 1]++;
+  for (int64_t i = 0, unsent = 0; i < tokens * chosen; ++i) {
+    places[i] = ids[i] < experts ? starts[ids[i] + 1]++ : unsent++;
+  }
   for (int64_t e = 0; e < experts; ++e) starts[e + 1] += starts[e];
   pool.run(tokens, [&](int64_t token) {
     for (int64_t i = token * chosen; i < (token + 1) * chosen; ++i) {
       places[i] += starts[ids[i]];
-      std::copy_n(x + token * width, width, rows + places[i] * width);
+      if (ids[i] < experts) std::copy_n(x + token * width, width, rows + places[i] * width);
     }
   });
 }

@@ -3,6 +3,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <cstring>
+
+#include "channel.h"
 #include "op.h"
 
 namespace nb = nanobind;
@@ -68,6 +72,35 @@ class Program {
   std::vector<std::pair<const Op*, std::vector<Argument>>> calls_;
 };
 
+// Bytes of any length, from a channel's one sender. Each piece begins with the whole's length.
+void send_bytes(Channel& channel, const nb::bytes& message) {
+  const char* bytes = message.c_str();
+  const int64_t total = message.size(), room = channel.slot_bytes - sizeof total;
+  const nb::gil_scoped_release unlocked;
+  for (int64_t done = 0; done == 0 || done < total; done += room) {
+    char* piece = static_cast<char*>(channel.begin_sending(channel.slot_bytes));
+    std::memcpy(piece, &total, sizeof total);
+    std::memcpy(piece + sizeof total, bytes + done, std::min(room, total - done));
+    channel.end_sending();
+  }
+}
+
+nb::bytes receive_bytes(Channel& channel) {
+  std::string message;
+  {
+    const nb::gil_scoped_release unlocked;
+    size_t total;
+    do {
+      const char* piece = static_cast<const char*>(channel.message_from(0));
+      std::memcpy(&total, piece, sizeof total);
+      const size_t room = channel.slot_bytes - sizeof total;
+      message.append(piece + sizeof total, std::min(room, total - message.size()));
+      channel.end_receiving();
+    } while (message.size() < total);
+  }
+  return nb::bytes(message.data(), message.size());
+}
+
 }  // namespace
 }  // namespace shoal
 
@@ -87,4 +120,11 @@ NB_MODULE(_native, module) {
       .def(nb::init<Machine&>(), nb::keep_alive<1, 2>())
       .def("add", &Program::add)
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>());
+  nb::class_<Channel>(module, "Channel")
+      .def(nb::init<uintptr_t, int64_t, int, int, int, int, double, double>())
+      .def_static("bytes_needed", &Channel::bytes_needed)
+      .def_prop_ro("address", [](const Channel& c) { return reinterpret_cast<uintptr_t>(&c); })
+      .def("send", &send_bytes)
+      .def("receive", &receive_bytes)
+      .def("close", &Channel::close);
 }

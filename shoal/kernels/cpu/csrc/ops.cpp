@@ -9,6 +9,7 @@
 #include <limits>
 #include <vector>
 
+#include "channel.h"
 #include "op.h"
 
 #define SHOAL_QUOTE(...) #__VA_ARGS__
@@ -25,6 +26,7 @@
 // clang-format on
 
 #include "attention.h"
+#include "collectives.h"
 #include "experts.h"
 #include "latent.h"
 #include "linear.h"
@@ -61,6 +63,8 @@ constexpr Op kOps[] = {
     op<store_latent>("store_latent"),
     op<latent_attention>("latent_attention"),
     op<route>("route"),
+    op<tally>("tally"),
+    op<look_up>("look_up"),
     op<dispatch>("dispatch"),
     op<combine>("combine"),
     op<swiglu>("swiglu"),
@@ -68,6 +72,13 @@ constexpr Op kOps[] = {
     op<top_k>("top_k"),
     op<penalise>("penalise"),
     op<sample>("sample"),
+    op<post>("post"),
+    op<all_reduce>("all_reduce"),
+    op<join>("join"),
+    op<broadcast>("broadcast"),
+    op<receive_tokens>("receive_tokens"),
+    op<send_results>("send_results"),
+    op<receive_results>("receive_results"),
 };
 
 extern const OpTable table{SHOAL_STRING(SHOAL_ISA), kPairColumns, kOps, std::size(kOps)};

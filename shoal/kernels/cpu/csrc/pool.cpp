@@ -8,14 +8,6 @@ namespace {
 // Longer than the gap between two kernels of a step, shorter than a scheduler's time slice.
 constexpr auto kSpinTime = std::chrono::microseconds(200);
 
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 }  // namespace
 
 int64_t Pool::Share::claim(bool from_front) {

@@ -9,6 +9,15 @@
 
 namespace shoal {
 
+// One turn of a spinning wait.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 // Runs numbered tasks on a fixed set of threads, the caller among them.
 //
 // Threads claim tasks, and a job ends when its tasks are done, not when every thread has checked

@@ -60,13 +60,15 @@ void pack(Pool& pool, const Stored* source, Stored* packed, int64_t first, int64
   });
 }
 
-// out[i] = weight[ids[i]] * scale. Reading the packed form lets a tied head be stored once.
+// out[i] = weight[ids[i] - first] * scale, or zeros if it has no such row. Reading the packed form
+// lets a tied head be stored once.
 template <class Format, class Stored = typename Format::Stored>
 void embed(Pool& pool, const int32_t* ids, const Stored* packed, float* out, int64_t tokens,
-           int64_t width, float scale) {
+           int64_t width, int64_t first, int64_t rows, float scale) {
   pool.run(tokens, [&](int64_t token) {
-    const int64_t column = ids[token] % kPanelColumns;
-    const Stored* panel = packed + (ids[token] - column) * width;
+    const int64_t id = ids[token] - first, column = id % kPanelColumns;
+    if (id < 0 || id >= rows) return void(std::fill_n(out + token * width, width, 0.f));
+    const Stored* panel = packed + (id - column) * width;
     for (int64_t k = 0; k < width; ++k) {
       Vec row[2];
       Format::decode(panel + k * kPanelColumns, row);

@@ -1,0 +1,122 @@
+"""The section on collectives, with as many ranks as the host has devices. It needs no Ray."""
+
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from gpu.shapes import Setup
+from shoal.config import EngineConfig
+from shoal.engine.blueprint import Blueprint
+from shoal.engine.crew import Crew, Supervisor
+from shoal.engine.engine import Engine
+from shoal.engine.follower import follow
+from shoal.engine.lines import Door, Invitation
+from shoal.engine.messages import Request, Sampling
+from shoal.kernels import choose_kernels
+from shoal.kernels.collectives import Seat
+from shoal.kernels.collectives.wiring import MeetingPlace, connect
+from shoal.tools.findings import Finding, Verdict, verdict
+
+HOST = "127.0.0.1"
+SHAPES = {2: [(2, 0), (1, 1)], 4: [(2, 2)]}  # (tp, ep), by the devices that they take
+OPTIONS = {"max_num_seqs": 2, "max_num_batched_tokens": 4, "kv_cache_tokens": 64, "exact": True}
+
+
+def measure(setup: Setup) -> Iterator[Finding]:
+    library, count = setup.platform.collectives, setup.platform.module.device_count()
+    yield Finding.of(f"{library} in a recorded step", partial(_alone, setup))
+    with _checkpoint(setup) as folder:
+        for devices, shapes in SHAPES.items():
+            names = [f"{library}, tp {tp}, ep {ep}" for tp, ep in shapes]
+            if count < devices:
+                yield from (Finding(n, "skipped", f"it needs {devices} devices") for n in names)
+                continue
+            with _crew(setup, devices) as crew:
+                for name, (tp, ep) in zip(names, shapes, strict=True):
+                    config = setup.config(folder, **OPTIONS, tp=tp, ep=ep)
+                    yield Finding.of(name, partial(_against_one_rank, crew, config))
+
+
+def _alone(setup: Setup) -> tuple[Verdict, str]:
+    """A group of one, which is all that one device allows."""
+    kernels = choose_kernels(setup.config(exact=True), setup.platform, torch.float16)
+    place = MeetingPlace(HOST, shares_memory=False)
+    group = connect(place.wiring, Seat(), kernels, HOST, most_values=0, patience=60)
+    x = torch.zeros(3, 64, dtype=kernels.dtype, device=kernels.device)
+
+    def step() -> torch.Tensor:
+        group.all_reduce(doubled := x * 2)
+        return group.join_rows(doubled, len(x))
+
+    replay = kernels.record(step)
+    x.normal_()
+    return verdict(torch.equal(replay(), x * 2)), "a sum and a gather, replayed on new values"
+
+
+def _against_one_rank(crew: Crew, config: EngineConfig) -> tuple[Verdict, str]:
+    """A prefill with exchanges of variable size, then decode graphs with those of fixed size."""
+    engine, steps = Engine(crew.draw(config), crew=crew), 3
+    prompts = {"first": [3, 1, 4], "second": [9]}
+    for name, prompt in prompts.items():
+        engine.add(Request(name, prompt, steps, Sampling(temperature=1), logprobs=0))
+    updates = []
+    while engine.has_work:
+        updates += engine.step()
+
+    single, worst = Engine(Blueprint.draw(config.model_copy(update={"tp": 1, "ep": 0}))), 0.0
+    for name, prompt in prompts.items():
+        answer = [entry for u in updates if u.request_id == name for entry in u.logprobs]
+        logits = single.logits(prompt + [entry.token_id for entry in answer[:-1]])
+        for entry, row in zip(answer, logits[-steps:].log_softmax(dim=1), strict=True):
+            worst = max(worst, abs(entry.logprob - float(row[entry.token_id])))
+    return verdict(worst <= 0.02), f"logprobs differ by {worst:.4f} at most, allowed 0.02"
+
+
+@contextmanager
+def _crew(setup: Setup, members: int) -> Iterator[Crew]:
+    door, spawn = Door(HOST), multiprocessing.get_context("spawn")
+    processes = [
+        spawn.Process(target=_follow, args=(door.invitation, i, setup.platform.showing([i])))
+        for i in range(1, members)
+    ]
+    for process in processes:
+        process.start()
+
+    def find_dead() -> int | None:
+        return next((i for i, each in enumerate(processes, 1) if not each.is_alive()), None)
+
+    def dismiss() -> None:
+        for process in processes:
+            process.kill()
+
+    crew = Crew(door, [HOST] * members, Supervisor(find_dead, dismiss))
+    try:
+        yield crew
+    finally:
+        crew.end("the check is over")
+
+
+def _follow(invitation: Invitation, index: int, environment: dict[str, str]) -> None:
+    os.environ.update(environment)
+    follow(invitation, index, HOST)
+
+
+@contextmanager
+def _checkpoint(setup: Setup) -> Iterator[str]:
+    """A small Qwen3-MoE."""
+    from transformers import AutoConfig, AutoModelForCausalLM, logging
+
+    logging.disable_progress_bar()
+    torch.manual_seed(0)
+    sizes = setup.shape.model | setup.shape.shrunk | {"model_type": "qwen3_moe"}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    spread = sizes["hidden_size"] ** -0.5  # so that a wrong layer shows in the logits
+    config = AutoConfig.for_model(**sizes, **experts, initializer_range=spread)
+    with tempfile.TemporaryDirectory() as folder:
+        AutoModelForCausalLM.from_config(config).half().save_pretrained(folder)
+        yield folder

@@ -1,0 +1,88 @@
+"""What dividing a model among actors costs on one host's CPU. See docs/parallelism.md."""
+
+import argparse
+import multiprocessing
+import statistics
+import sys
+import time
+from typing import Any
+
+import torch
+
+from shoal.host import usable_cores
+from shoal.kernels.collectives import Seat
+from shoal.kernels.collectives.wiring import MeetingPlace, Wiring, connect
+from shoal.kernels.cpu.kernels import CpuKernels, instruction_sets
+from shoal.tools.bench import WORKLOADS, measure
+from shoal.tools.local_server import local_server
+
+HOST, HIDDEN, SUMS_IN_A_STEP = "127.0.0.1", 1024, 100
+
+
+def sum_seconds(wiring: Wiring, rank: int) -> float:
+    """The median time of one token's all-reduce between two ranks, within a recorded step."""
+    kernels, x = CpuKernels(instruction_sets()[0], threads=1), torch.zeros(1, HIDDEN)
+    group = connect(wiring, Seat(tp=2, index=rank), kernels, HOST, HIDDEN, patience=60)
+
+    def step() -> torch.Tensor:
+        for _ in range(SUMS_IN_A_STEP):
+            group.all_reduce(x)
+        return x
+
+    replay, seconds = kernels.record(step), []
+    for _ in range(1000 if wiring.segment_path else 30):
+        began = time.perf_counter()
+        replay()
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds) / SUMS_IN_A_STEP
+
+
+def time_all_reduce() -> None:
+    for name, is_shared in (("shared memory", True), ("Gloo", False)):
+        place = MeetingPlace(HOST, is_shared)
+        with multiprocessing.get_context("spawn").Pool(2) as pool:
+            seconds = pool.starmap(sum_seconds, [(place.wiring, rank) for rank in (0, 1)])
+        print(f"One token's all-reduce through {name}: {max(seconds) * 1e6:.1f} microseconds")
+
+
+def time_shapes(model: str, workloads: list[str], rounds: int) -> None:
+    cores = usable_cores()
+    shapes: dict[str, dict[str, Any]] = {
+        "tp=1": {"threads": cores},
+        "tp=2": {"tp": 2, "threads": cores // 2},
+        "ep=2": {"ep": 2},
+    }
+    seconds: dict[tuple[str, str], list[float]] = {(w, s): [] for w in workloads for s in shapes}
+    for index in range(rounds):
+        for shape in list(shapes)[:: -1 if index % 2 else 1]:
+            with local_server({"model": model} | shapes[shape]) as server:
+                for workload in workloads:
+                    taken = measure(server.url, WORKLOADS[workload], seed=index).seconds
+                    seconds[workload, shape].append(taken)
+                    print(f"{workload} {shape}: {taken:.2f} s", file=sys.stderr)
+
+    print(f"\n| Workload | {' | '.join(shapes)} |\n|{'---|' * (len(shapes) + 1)}")
+    for workload in workloads:
+        cells = [f"{statistics.median(seconds[workload, 'tp=1']):.1f} s"]
+        for shape in list(shapes)[1:]:
+            pairs = zip(seconds[workload, "tp=1"], seconds[workload, shape], strict=True)
+            speeds = [one / several for one, several in pairs]
+            cells.append(
+                f"{statistics.median(speeds):.0%} ({min(speeds):.0%} to {max(speeds):.0%})"
+            )
+        print(f"| `{workload}` | {' | '.join(cells)} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--workload", action="append", choices=WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=3, help="with 0, only the all-reduce")
+    options = parser.parse_args()
+    time_all_reduce()
+    if options.rounds:
+        time_shapes(options.model, options.workload or ["single", "crowd"], options.rounds)
+
+
+if __name__ == "__main__":
+    main()

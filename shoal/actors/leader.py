@@ -1,0 +1,75 @@
+"""Rank 0 of an `LLM` whose model runs in actors."""
+
+import gc
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from shoal.actors.group import Environment, start_crew
+from shoal.actors.startup import StartupBoard
+from shoal.actors.wire import Orders
+from shoal.config import EngineConfig
+from shoal.engine.crew import Crew
+from shoal.engine.engine import Engine
+from shoal.engine.lines import Invitation
+from shoal.engine.member import Member, MemberCard
+from shoal.engine.messages import Limits, Update
+
+T = TypeVar("T")
+
+_TURN_SECONDS = 0.1  # of steps for one Ray call, which then costs some 2%
+_LAST_WORD_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Introduction:
+    limits: Limits
+    members: list[MemberCard]
+    hook_points: list[str]
+
+
+class Leader:
+    def __init__(
+        self, config: EngineConfig, name: str, environments: Sequence[Environment]
+    ) -> None:
+        self._board = StartupBoard(name)
+        with self._board.reporting_errors():
+            self._crew = start_crew(config, environments)
+        if isinstance(self._crew, Crew):
+            self._crew.on_loss = self._leave
+
+    def load(self, config: EngineConfig) -> Introduction:
+        """In place of any model before, which must have had as many members."""
+        blueprint = self._crew.draw(config)
+        self._engine = Engine(
+            blueprint, lambda share: self._board.post("loaded", share), self._crew
+        )
+        gc.freeze()
+        return Introduction(self._engine.limits, self._engine.members, self._engine.hooks.names)
+
+    def call(self, orders: Orders, function: Callable[[Engine], T]) -> T:
+        for request in orders.start:
+            self._engine.add(request)
+        for request_id in orders.abort:
+            self._engine.abort(request_id)
+        return function(self._engine)
+
+    def relay_hooks(self, names: list[str], invitation: Invitation) -> None:
+        with self._crew.together():
+            self._crew.ask(Member.relay_hooks, names, invitation)
+
+    def _leave(self, cause: str) -> None:
+        """The caller may not be listening, so the cause waits for it on the board."""
+        self._board.post("error", cause)
+        threading.Timer(_LAST_WORD_SECONDS, os._exit, [1]).start()
+
+
+def take_a_turn(engine: Engine) -> list[Update]:
+    updates: list[Update] = []
+    end = time.monotonic() + _TURN_SECONDS
+    while engine.has_work and time.monotonic() < end:
+        updates += engine.step()
+    return updates

@@ -1,0 +1,89 @@
+"""A member's place in its group, and what members can do together."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A group is `tp` ranks, then `ep` expert actors. This is member `index`."""
+
+    tp: int = 1
+    ep: int = 0
+    index: int = 0
+
+    @property
+    def members(self) -> int:
+        return self.tp + self.ep
+
+    @property
+    def is_rank(self) -> bool:
+        return self.index < self.tp
+
+    @property
+    def holders(self) -> range:
+        """The members that hold experts. Their places in this range number them too."""
+        return range(self.tp, self.members) if self.ep else range(self.tp)
+
+    @property
+    def holder(self) -> int | None:
+        return self.holders.index(self.index) if self.index in self.holders else None
+
+    @property
+    def name(self) -> str:
+        return f"rank {self.index}" if self.is_rank else f"expert actor {self.holder}"
+
+    def blocks(self, tokens: int) -> list[slice]:
+        """The tokens that each rank owns: it sends them to their experts, and adds the results."""
+        size = math.ceil(tokens / self.tp)
+        ends = [min(rank * size, tokens) for rank in range(self.tp + 1)]
+        return list(map(slice, ends, ends[1:]))
+
+
+class Collectives:
+    """Each is part of a recorded step, as a kernel is. As they stand, they are a lone rank's.
+
+    `holders` is [tokens, chosen] in int32: who holds each choice's expert, for the whole step.
+    """
+
+    name = "none"
+
+    def __init__(self, seat: Seat) -> None:
+        self.seat = seat
+        self.is_capturing = False  # if so, no size may depend on what is on the device
+
+    def all_reduce(self, x: Tensor) -> None:
+        """Add up the ranks' `x`, in place. With exact kernels, in order of rank."""
+
+    def join_columns(self, x: Tensor, widths: Sequence[int], *, everywhere: bool = True) -> Tensor:
+        """The ranks' `x` side by side. Unless `everywhere`, the other ranks get their own back."""
+        return x
+
+    def join_rows(self, own: Tensor, tokens: int) -> Tensor:
+        """All the tokens' rows, from those that each rank owns."""
+        return own
+
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrite every member's `x` with rank 0's."""
+
+    def send_tokens(self, x: Tensor, holders: Tensor) -> None:
+        """A rank starts its own tokens on their way, once to each expert actor that they need."""
+        raise NotImplementedError
+
+    def receive_tokens(self, holders: Tensor, width: int) -> Tensor:
+        """An expert actor's copy of `x`. The rows of tokens that don't need it hold anything."""
+        raise NotImplementedError
+
+    def send_results(self, rows: Tensor, places: Tensor, holders: Tensor) -> None:
+        """A holder starts `rows[places]` on their way to their owners, for its own experts."""
+        raise NotImplementedError
+
+    def receive_results(self, holders: Tensor, width: int) -> tuple[Tensor, Tensor]:
+        """The results for a rank's own tokens, as rows and places for `Kernels.combine`."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """From any thread: end any wait of this process's, as far as that can be done."""

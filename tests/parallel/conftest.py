@@ -1,0 +1,68 @@
+import os
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from shoal import LLM
+from shoal.cluster.settings import local_cluster_environment
+
+NODE_MEMORY = 3 << 30
+
+
+@pytest.fixture(scope="package")
+def cluster():
+    """Two Ray nodes on this machine, to which this process is connected."""
+    with (
+        tempfile.TemporaryDirectory() as home,
+        mock.patch.dict(os.environ, local_cluster_environment(Path(home))),
+    ):
+        assert "ray" not in sys.modules
+        import ray
+        from ray.cluster_utils import Cluster
+
+        nodes = Cluster()
+        for name in ("near", "far"):
+            sizes = {"num_cpus": 1, "memory": NODE_MEMORY, "object_store_memory": 100 << 20}
+            nodes.add_node(resources={name: 1}, include_dashboard=False, **sizes)
+        try:
+            ray.init(nodes.address, log_to_driver=False)
+            yield nodes
+        finally:
+            ray.shutdown()
+            nodes.shutdown()
+
+
+@pytest.fixture(scope="package")
+def spread(cluster):
+    """Makes an `LLM`, on the last one's actors if there are as many: starting them takes seconds.
+
+    With `hosts=2`, members alternate between the nodes. Only the latest such LLM may be used.
+    """
+    from shoal.cluster.remote_engine import RemoteEngine
+
+    kept = {}
+
+    def make(folder, hosts=1, **options):
+        def start(config, _):
+            if (config.members, hosts) not in kept:
+                while kept:
+                    kept.popitem()[1].close()
+                places = [["near", "far"][index % hosts] for index in range(config.members)]
+                bundles = [{"CPU": 0.001, place: 0.001} for place in places]
+                kept[config.members, hosts] = RemoteEngine(config, bundles, [])
+            try:
+                kept[config.members, hosts].load(config)
+            except BaseException:
+                kept.popitem()[1].close()
+                raise
+            return kept[config.members, hosts]
+
+        with mock.patch("shoal.llm._start_engine", start):
+            return LLM(folder, **{"kv_cache_tokens": 1024} | options)
+
+    yield make
+    while kept:
+        kept.popitem()[1].close()
