@@ -1,4 +1,4 @@
-import importlib
+import importlib.util
 import shutil
 
 import pytest
@@ -8,6 +8,9 @@ from shoal import LLM
 from shoal.models.hub import find_model
 from tests.gpu.conftest import PLUGIN
 from tests.tiny import SMOLLM, write_llama
+
+if importlib.util.find_spec("triton"):
+    importlib.import_module("tests.gpu.plugin.quick_interpreter")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

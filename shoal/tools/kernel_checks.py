@@ -42,6 +42,7 @@ def check_kernels(kernels: Kernels, dtype: torch.dtype, sizes: Sizes) -> Iterato
         "attention, crowd": (Scene.attention_in_a_crowd, through_cache),
         "latent attention": (Scene.latent_attention, 2 * through_cache),
         "route": (Scene.route, wide),
+        "tally and look_up": (Scene.tally, wide),
         "experts": (Scene.experts, narrow),
         "experts, int4": (
             partial(Scene.experts, packing=replace(PACKINGS["int4"], is_reordered=True)),

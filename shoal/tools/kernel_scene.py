@@ -189,6 +189,13 @@ class Scene:
             [part.float() for rule in (plain, grouped) for part in self.kernels.route(logits, rule)]
         )
 
+    def tally(self) -> Tensor:
+        logits, rule = self._random(self.sizes.rows, 40), Routing(chosen=3)
+        ids, totals = logits.topk(3).indices.int(), torch.zeros_like(logits[:2])
+        self.kernels.tally(logits, ids, rule, ids.new_tensor([len(ids) - 1]), totals)
+        table = (self._random(40, 2) * 9).int()
+        return torch.cat([totals.flatten(), self.kernels.look_up(ids, table).flatten()])[None]
+
     def experts(self, packing: Packing | None = None) -> Tensor:
         kernels, x, count = self.kernels, self._activations(self.sizes.hidden), 5
         shares = torch.rand(len(x), count, generator=self.generator).to(kernels.device)

@@ -114,6 +114,7 @@ def launch_other_matmuls(kernels, forms):
         kernels.linear(few, kernels.new_weight(4096, 2048, form), empty(4096, dtype=kernels.dtype))
         kernels.grouped_linear(many, kernels.new_weight(1536, 2048, form, 128), empty(129))
     kernels.route(empty(8, 128, dtype=torch.float32), Routing(8))
+    kernels.look_up(empty(8, 8), empty(128, 12))
 
 
 def launch_the_rest(platform):

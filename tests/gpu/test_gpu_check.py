@@ -19,7 +19,7 @@ pytestmark = needs_triton
 @pytest.fixture
 def gpu_check(tmp_path):
     def run(*flags, sabotage=""):
-        hide = f"import os, sys\nsys.modules.update(dict.fromkeys({ABSENT}))\n"
+        hide = f"import os, sys, quick_interpreter\nsys.modules.update(dict.fromkeys({ABSENT}))\n"
         (tmp_path / "sitecustomize.py").write_text(hide + sabotage)
         path = os.pathsep.join([str(tmp_path), str(PLUGIN)])
         environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
@@ -36,7 +36,8 @@ def test_it_runs_to_its_end(gpu_check):
     assert finished.returncode == 0
     verdicts = {row["name"]: row["verdict"] for row in rows}
     assert verdicts["graph replay against eager, exact"] == "ok"
-    assert list(verdicts.values()).count("ok") == 98
+    assert (verdicts["gloo, tp 2, ep 0"], verdicts["gloo, tp 1, ep 1"]) == ("ok", "ok")
+    assert list(verdicts.values()).count("ok") == 105
     assert sum("tokens/s" in row["detail"] for row in rows) == 16
 
 
@@ -51,7 +52,7 @@ def test_it_goes_on_past_a_crash(gpu_check):
         "FAILED",
         *["its", "process", "ended", "with", "status", "9"],
     ]
-    assert len(others) == 24
+    assert len(others) == 25
 
 
 def test_without_the_device_it_says_so_and_stops(gpu_check):
