@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import torch
@@ -17,9 +17,10 @@ from shoal.engine.engine import Engine
 from shoal.engine.follower import follow
 from shoal.engine.lines import Door, Invitation
 from shoal.engine.messages import Request, Sampling
+from shoal.errors import GroupError
 from shoal.kernels import choose_kernels
 from shoal.kernels.collectives import Seat
-from shoal.kernels.collectives.wiring import MeetingPlace, connect
+from shoal.kernels.collectives.wiring import MeetingPlace, connect, disconnect
 from shoal.tools.findings import Finding, Verdict, verdict
 
 HOST = "127.0.0.1"
@@ -30,6 +31,7 @@ OPTIONS = {"max_num_seqs": 2, "max_num_batched_tokens": 4, "kv_cache_tokens": 64
 def measure(setup: Setup) -> Iterator[Finding]:
     library, count = setup.platform.collectives, setup.platform.module.device_count()
     yield Finding.of(f"{library} in a recorded step", partial(_alone, setup))
+    disconnect()
     with _checkpoint(setup) as folder:
         for devices, shapes in SHAPES.items():
             names = [f"{library}, tp {tp}, ep {ep}" for tp, ep in shapes]
@@ -97,6 +99,8 @@ def _crew(setup: Setup, members: int) -> Iterator[Crew]:
     crew = Crew(door, [HOST] * members, Supervisor(find_dead, dismiss))
     try:
         yield crew
+        with suppress(GroupError):  # a finding has said so
+            crew.retire()
     finally:
         crew.end("the check is over")
 

@@ -1,7 +1,7 @@
 """A group's actors: one for each rank after the first, and one for each share of the experts."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -60,7 +60,9 @@ def actor_options(bundle: Mapping[str, float]) -> dict[str, Any]:
     return options | {"resources": others} if others else options
 
 
-def start_crew(config: EngineConfig, environments: Sequence[Environment] = ()) -> Solo:
+def start_crew(
+    config: EngineConfig, on_loss: Callable[[str], None], environments: Sequence[Environment] = ()
+) -> Solo:
     """On rank 0, in the first bundle of a placement group. The others are its actors, and so Ray
     ends them with it."""
     environments = environments or [{}] * config.members
@@ -86,4 +88,4 @@ def start_crew(config: EngineConfig, environments: Sequence[Environment] = ()) -
 
     node_of = ray.util.placement_group_table(group)["bundles_to_node_id"]
     nodes = [node_of[index] for index in range(config.members)]
-    return Crew(door, nodes, Supervisor(find_dead, dismiss))
+    return Crew(door, nodes, Supervisor(find_dead, dismiss, on_loss))

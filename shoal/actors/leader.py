@@ -1,8 +1,6 @@
 """Rank 0 of an `LLM` whose model runs in actors."""
 
 import gc
-import os
-import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +10,6 @@ from shoal.actors.group import Environment, start_crew
 from shoal.actors.startup import StartupBoard
 from shoal.actors.wire import Orders
 from shoal.config import EngineConfig
-from shoal.engine.crew import Crew
 from shoal.engine.engine import Engine
 from shoal.engine.lines import Invitation
 from shoal.engine.member import Member, MemberCard
@@ -21,7 +18,6 @@ from shoal.engine.messages import Limits, Update
 T = TypeVar("T")
 
 _TURN_SECONDS = 0.1  # of steps for one Ray call, which then costs some 2%
-_LAST_WORD_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -32,17 +28,19 @@ class Introduction:
 
 
 class Leader:
+    _engine: Engine
+
     def __init__(
         self, config: EngineConfig, name: str, environments: Sequence[Environment]
     ) -> None:
         self._board = StartupBoard(name)
         with self._board.reporting_errors():
-            self._crew = start_crew(config, environments)
-        if isinstance(self._crew, Crew):
-            self._crew.on_loss = self._leave
+            self._crew = start_crew(config, self._board.leave, environments)
 
     def load(self, config: EngineConfig) -> Introduction:
         """In place of any model before, which must have had as many members."""
+        if hasattr(self, "_engine"):
+            del self._engine
         blueprint = self._crew.draw(config)
         self._engine = Engine(
             blueprint, lambda share: self._board.post("loaded", share), self._crew
@@ -60,11 +58,6 @@ class Leader:
     def relay_hooks(self, names: list[str], invitation: Invitation) -> None:
         with self._crew.together():
             self._crew.ask(Member.relay_hooks, names, invitation)
-
-    def _leave(self, cause: str) -> None:
-        """The caller may not be listening, so the cause waits for it on the board."""
-        self._board.post("error", cause)
-        threading.Timer(_LAST_WORD_SECONDS, os._exit, [1]).start()
 
 
 def take_a_turn(engine: Engine) -> list[Update]:

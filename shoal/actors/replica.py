@@ -2,8 +2,6 @@
 
 import asyncio
 import gc
-import logging
-import os
 from functools import partial
 
 import ray
@@ -14,22 +12,17 @@ from shoal.actors.group import start_crew
 from shoal.actors.startup import StartupBoard
 from shoal.actors.wire import Card
 from shoal.config import EngineConfig
-from shoal.engine.crew import Crew
 from shoal.engine.engine import Engine
 from shoal.errors import ShoalError
-
-logger = logging.getLogger(__name__)
 
 
 class Replica:
     async def __init__(self, config: EngineConfig) -> None:  # type: ignore[misc]
         board = StartupBoard(serve.get_replica_context().app_name)
         with board.reporting_errors():
-            crew = await asyncio.to_thread(start_crew, config)
+            crew = await asyncio.to_thread(start_crew, config, board.leave)
             blueprint = await asyncio.to_thread(crew.draw, config)
             engine = await asyncio.to_thread(Engine, blueprint, partial(board.post, "loaded"), crew)
-        if isinstance(crew, Crew):
-            crew.on_loss = _leave
         gc.freeze()  # a full collection of torch's and Ray's objects would stall every stream
         self._server = EngineServer(engine)
         host = ray.util.get_node_ip_address()
@@ -50,9 +43,3 @@ class Replica:
     async def check_health(self) -> None:
         if self._server.has_failed:
             raise ShoalError("the engine failed; the cause is in this replica's log")
-
-
-def _leave(cause: str) -> None:
-    """Serve then starts another replica, and that starts another group."""
-    logger.error("Ending this replica, since %s", cause)
-    os._exit(1)

@@ -3,6 +3,9 @@
 Such an actor answers no calls, so the news goes through Ray's key-value store.
 """
 
+import logging
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -10,6 +13,10 @@ from typing import Literal
 from ray.experimental import internal_kv
 
 from shoal.errors import ShoalError
+
+logger = logging.getLogger(__name__)
+
+_LAST_WORD_SECONDS = 1
 
 Topic = Literal["loaded", "error"]  # the share of the weights that is loaded; an error's message
 
@@ -26,6 +33,12 @@ class StartupBoard:
 
     def clear(self) -> None:
         internal_kv._internal_kv_del("", del_by_prefix=True, namespace=self._namespace)
+
+    def leave(self, cause: str) -> None:
+        """End this process in a moment. It may be stuck in a collective, which never raises."""
+        logger.error("Ending this actor, since %s", cause)
+        self.post("error", cause)
+        threading.Timer(_LAST_WORD_SECONDS, os._exit, [1]).start()
 
     @contextmanager
     def reporting_errors(self) -> Iterator[None]:

@@ -18,7 +18,9 @@ def build(args: dict[str, Any]) -> Application:
     """The builder for `serve deploy` and KubeRay. `args` has the keys of a config file."""
     config = ServeConfig.parse(args)
     placement.refuse_devices(config)
-    return assemble(config, placement.bundles(config, is_own_machine=False), listen=False)
+    bundles = placement.bundles(config, is_own_machine=False)
+    placement.warn_of_shortage(config, bundles * config.replicas)
+    return assemble(config, bundles, listen=False)
 
 
 def assemble(config: ServeConfig, bundles: list[placement.Bundle], *, listen: bool) -> Application:

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ Config = TypeVar("Config", bound=EngineConfig)
 Bundle = dict[str, float]
 
 _CPU_SHARE = 0.001  # only a token: an actor's kernels use the cores that there are
+_RELEASE_SECONDS = 5  # for Ray to notice that actors which have just ended hold nothing
 
 
 def with_absolute_path(config: Config) -> Config:
@@ -100,7 +102,8 @@ def accelerator_resource(config: EngineConfig) -> str | None:
         return allowed[-1].ray_resource
     if not ray.is_initialized():  # as under `serve run`, which builds before it connects
         return next((p.ray_resource for p in allowed if not p.absence()), None)
-    present = ray.cluster_resources()
+    most = _most_resources()  # an autoscaler's GPU nodes may not have started
+    present = ray.cluster_resources().keys() | {name for name in most if most[name]}
     return next((p.ray_resource for p in allowed if p.ray_resource in present), None)
 
 
@@ -108,29 +111,62 @@ def check_cluster(config: EngineConfig, wanted: list[Bundle]) -> None:
     """Ray waits in silence for what a cluster lacks. That is right only if it can grow."""
     from ray._private.state import state
 
-    free = list(state.available_resources_per_node().values())
+    if not shortage(config, wanted, state.total_resources_per_node()):
+        due = time.monotonic() + _RELEASE_SECONDS
+        while (
+            shortage(config, wanted, state.available_resources_per_node())
+            and time.monotonic() < due
+        ):
+            time.sleep(0.1)
+    if lack := shortage(config, wanted, state.available_resources_per_node()):
+        if not _can_grow(wanted):
+            raise ShoalError(f"{lack} free")
+        logger.warning("Waiting for the cluster to grow: %s free", lack)
+
+
+def warn_of_shortage(config: EngineConfig, wanted: list[Bundle]) -> None:
+    """For a deployment, which may come before its nodes, and replace one that holds them."""
+    import ray
+    from ray._private.state import state
+
+    if ray.is_initialized() and (
+        lack := shortage(config, wanted, state.total_resources_per_node())
+    ):
+        logger.warning("Waiting for more nodes: %s", lack)
+
+
+def shortage(
+    config: EngineConfig, wanted: list[Bundle], nodes: Mapping[str, Mapping[str, float]]
+) -> str | None:
     for resource in sorted({name for bundle in wanted for name in bundle}):
         sizes = [bundle.get(resource, 0) for bundle in wanted]
-        if _fits(sizes, [node.get(resource, 0) for node in free]):
-            continue
-        each = ", ".join(_amount(resource, node.get(resource, 0)) for node in free)
-        shortage = (
-            f"{len(wanted)} actors (tp {config.tp}, ep {config.ep}) need "
-            f"{_amount(resource, sum(sizes))} of Ray's {resource}, up to "
-            f"{_amount(resource, max(sizes))} each, and the nodes have {each} free"
-        )
-        if not _can_grow(state.get_max_resources_from_cluster_config(), resource, sum(sizes)):
-            raise ShoalError(shortage)
-        logger.warning("Waiting for the cluster to grow: %s", shortage)
+        offers = [node.get(resource, 0) for node in nodes.values()]
+        if not _fits(sizes, list(offers)):
+            return (
+                f"{len(wanted)} actors (tp {config.tp}, ep {config.ep}) need "
+                f"{_amount(resource, sum(sizes))} of Ray's {resource}, up to "
+                f"{_amount(resource, max(sizes))} each, and the nodes have "
+                + ", ".join(_amount(resource, offer) for offer in offers)
+            )
+    return None
 
 
-def _can_grow(most: Mapping[str, float] | None, resource: str, needed: float) -> bool:
+def _most_resources() -> Mapping[str, float]:
+    """What the autoscaler may grow the cluster to. Nothing, if there is none."""
+    from ray._private.state import state
+
+    return state.get_max_resources_from_cluster_config() or {}
+
+
+def _can_grow(wanted: list[Bundle]) -> bool:
     import ray
 
-    present = ray.cluster_resources()
-    if not most or all(most[name] <= present.get(name, 0) for name in most):
+    most, present = _most_resources(), ray.cluster_resources()
+    if all(most[name] <= present.get(name, 0) for name in most):
         return False
-    return bool((resource not in most and resource == "memory") or most.get(resource, 0) >= needed)
+    # A node group needn't declare its CPUs or its memory.
+    counted = {name for bundle in wanted for name in bundle} - ({"CPU", "memory"} - most.keys())
+    return all(sum(bundle.get(n, 0) for bundle in wanted) <= most.get(n, 0) for n in counted)
 
 
 def _fits(sizes: list[float], free: list[float]) -> bool:

@@ -10,7 +10,7 @@ import selectors
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -18,10 +18,10 @@ import torch
 
 from shoal.config import EngineConfig
 from shoal.engine.blueprint import Blueprint
-from shoal.engine.follower import Failure, Follower, Order, open_orders
+from shoal.engine.follower import START_SECONDS, Failure, Follower, Order, open_orders
 from shoal.engine.lines import Door, Line
 from shoal.engine.member import Member
-from shoal.errors import GroupError, ShoalError, first_line
+from shoal.errors import GroupError, ShoalError
 from shoal.kernels.collectives import Collectives, Seat
 from shoal.kernels.collectives.segment import Segment, can_share_memory
 from shoal.kernels.collectives.wiring import MeetingPlace
@@ -69,13 +69,13 @@ class Supervisor:
 
     check: Callable[[], int | None] = lambda: None  # returns a member that is known to be dead
     dismiss: Callable[[], None] = lambda: None  # ends them all, even those that hang
+    on_loss: Callable[[str], None] = lambda _: None  # is told why, on any thread
 
 
 class Crew(Solo):
     def __init__(self, door: Door, nodes: Sequence[str], supervisor: Supervisor) -> None:
         """Waits for the others to come to the door. `nodes` names each member's host."""
         super().__init__(nodes[0])
-        self.on_loss: Callable[[str], None] = lambda _: None  # is told why, on any thread
         self._own = Follower(0, door.invitation.host, nodes)
         self._supervisor, self._seat = supervisor, Seat(len(nodes))
         self._cause: str | None = None
@@ -95,6 +95,7 @@ class Crew(Solo):
     def draw(self, config: EngineConfig) -> Blueprint:
         self._seat, self._config = Seat(config.tp, config.ep), config
         with self.together():
+            self.retire()
             self._ask(Follower.fetch, config)  # so that hosts download side by side
             return self._own.draw(config, None)
 
@@ -109,13 +110,18 @@ class Crew(Solo):
             )
         self._own.blueprint = blueprint
         self._places.append(MeetingPlace(self._own.host, shares_memory=bool(self._segment)))
-        self._ask(Follower.join, self._places[-1].wiring)
-        self.member = self._own.member
-        return self.member
+        with self.together(START_SECONDS):
+            self._ask(Follower.join, self._places[-1].wiring)
+        assert self._own.member
+        return self._own.member
+
+    def retire(self) -> None:
+        """Undo `enlist`. Its engine must be gone."""
+        self._ask(Follower.leave)
 
     def do(self, act: Callable[Concatenate[Member, P], T], *args: P.args, **named: P.kwargs) -> T:
         self._tell(Order(Follower.perform, (act, args, named), wants_reply=False))
-        return act(self.member, *args, **named)
+        return self._own.perform(act, args, named)
 
     def ask(
         self, act: Callable[Concatenate[Member, P], T], *args: P.args, **named: P.kwargs
@@ -124,14 +130,17 @@ class Crew(Solo):
 
     @contextmanager
     def together(self, deadline: float | None = None) -> Iterator[None]:
-        outer, self._due = self._due, time.monotonic() + deadline if deadline else self._due
+        outer = self._due
+        if deadline:
+            self._due = time.monotonic() + deadline
         try:
             yield
         except BaseException as error:
             is_own = isinstance(error, ShoalError | torch.OutOfMemoryError)
             # A collective fails as soon as a peer dies. Its line will say which, in a moment.
             self._ended.wait(0 if is_own else _TICK_SECONDS)
-            self.end(first_line(error) if is_own else f"rank 0 failed: {first_line(error)}")
+            reason = Failure.of(error).reason
+            self.end(reason if is_own else f"rank 0 failed: {reason}")
             raise GroupError(self._cause) from error
         finally:
             self._due = outer
@@ -144,11 +153,12 @@ class Crew(Solo):
             self._cause = cause
             for replies in self._replies.values():
                 replies.put(Failure(cause))
-            for each in (self._orders, self._own.collectives, *self._lines.values()):
+            collectives = member.collectives if (member := self._own.member) else None
+            for each in (self._orders, collectives, *self._lines.values()):
                 if each:
                     each.close()
             self._supervisor.dismiss()
-            self.on_loss(cause)
+            self._supervisor.on_loss(cause)
             self._ended.set()
 
     def _admit(self, door: Door, members: int) -> dict[int, Line]:
@@ -189,26 +199,30 @@ class Crew(Solo):
             for index, line in self._lines.items():
                 selector.register(line, selectors.EVENT_READ, index)
             while not self._cause:
-                news = {key.data: self._hear(key.data) for key, _ in selector.select(_TICK_SECONDS)}
-                # A death comes first, since the others' failures follow from it.
-                for cause in sorted(
-                    filter(None, news.values()), key=lambda text: "died" not in text
-                ):
+                deaths, failures = self._hear(
+                    [key.data for key, _ in selector.select(_TICK_SECONDS)]
+                )
+                for cause in deaths + failures:  # the others' failures follow from a death
                     self.end(cause)
-                if self._due and time.monotonic() > self._due:
+                if (due := self._due) and time.monotonic() > due:
                     self.end("a step timed out, so a member must have hung")
                 if (dead := self._supervisor.check()) is not None:
                     self.end(f"{self._name(dead)} died")
 
-    def _hear(self, index: int) -> str | None:
-        """Take a member's reply, or else return what became of it."""
-        with suppress(OSError):
-            reply = self._lines[index].receive()
+    def _hear(self, members: list[int]) -> tuple[list[str], list[str]]:
+        """Take their replies. Returns the deaths, and the failures, that came instead."""
+        deaths, failures = [], []
+        for index in members:
+            try:
+                reply = self._lines[index].receive()
+            except OSError:
+                deaths.append(f"{self._name(index)} died")
+                continue
             if isinstance(reply, Failure):
-                return f"{self._name(index)} failed: {reply.reason}"
-            self._replies[index].put(reply)
-            return None
-        return f"{self._name(index)} died"
+                failures.append(f"{self._name(index)} failed: {reply.reason}")
+            else:
+                self._replies[index].put(reply)
+        return deaths, failures
 
     def _name(self, index: int) -> str:
         return Seat(self._seat.tp, self._seat.ep, index).name

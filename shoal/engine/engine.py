@@ -12,12 +12,13 @@ from torch import Tensor
 from shoal.engine.balance import Balancer
 from shoal.engine.blueprint import Blueprint
 from shoal.engine.crew import Solo
+from shoal.engine.follower import START_SECONDS
 from shoal.engine.member import Member
-from shoal.engine.memory import PoolSize, size_pool
+from shoal.engine.memory import PoolSize, out_of_memory, size_pool
 from shoal.engine.messages import ExpertLoad, Limits, Request, Sampling, Stats, Update
 from shoal.engine.sampler import Outcome, Sampler
 from shoal.engine.scheduler import Chunk, Scheduler
-from shoal.errors import ShoalError, first_line
+from shoal.errors import ShoalError
 from shoal.kvstore.pool import POOLS
 from shoal.models.checkpoint import Progress
 from shoal.models.hooks import Hooks
@@ -32,12 +33,13 @@ class Engine:
         self._blueprint, self._crew = blueprint, crew or Solo()
         is_accelerator, config = blueprint.platform.is_accelerator, blueprint.config
         self._overlaps = is_accelerator and not config.enforce_eager
-        # A library can't time a collective within a graph, so there the whole step has a deadline.
-        self._deadline = config.collective_timeout if is_accelerator else None
+        self._deadline: float | None = None
         self._in_flight: Outcome | None = None
         self._balancer: Balancer | None = None
         with self._crew.together():
             self._start(progress)
+        # A library can't time a collective within a graph, so there the whole step has a deadline.
+        self._deadline = config.collective_timeout if is_accelerator else None
         if self._model.tallies:
             self._balancer = Balancer(self._model, self._crew if config.redundant_experts else None)
         self.limits = Limits(blueprint.model.vocab_size, self.pool.max_model_len)
@@ -103,14 +105,12 @@ class Engine:
             crew.ask(Member.load, self.pool.max_model_len)
             self._model = self._member.model
             self._sampler = Sampler(blueprint, lambda rows: crew.do(Member.logits, rows))
-            if blueprint.platform.is_accelerator:
-                self.pool = self._rehearse()
-            self._open(self.pool)
+            with crew.together(START_SECONDS):
+                if blueprint.platform.is_accelerator:
+                    self.pool = self._rehearse()
+                self._open(self.pool)
         except torch.OutOfMemoryError as error:
-            raise ShoalError(
-                "the device ran out of memory; lower max_num_batched_tokens, max_num_seqs or "
-                f"gpu_memory_utilization ({first_line(error)})"
-            ) from None
+            raise ShoalError(out_of_memory(error)) from None
 
     def _open(self, pool: PoolSize) -> None:
         blueprint = self._blueprint

@@ -10,17 +10,19 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import torch
 
 from shoal.config import EngineConfig
 from shoal.engine.blueprint import Blueprint
 from shoal.engine.lines import Invitation, Line
 from shoal.engine.member import Member
+from shoal.engine.memory import out_of_memory
 from shoal.errors import first_line
 from shoal.host import usable_cores
-from shoal.kernels.collectives import Collectives
 from shoal.kernels.collectives.segment import Segment
-from shoal.kernels.collectives.wiring import Wiring, connect
+from shoal.kernels.collectives.wiring import Wiring, connect, disconnect
 from shoal.models.hub import find_model
 
 if TYPE_CHECKING:
@@ -28,6 +30,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+START_SECONDS = 1800  # for a part of start-up that may compile kernels, or connect many hosts
 _ORDER_PIECE_BYTES = 1 << 20
 _GRACE_SECONDS = 2  # for whoever started the process to end it, which makes less noise
 
@@ -41,16 +46,20 @@ class Order(NamedTuple):
 class Failure(NamedTuple):
     reason: str
 
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        is_memory = isinstance(error, torch.OutOfMemoryError)
+        return cls(out_of_memory(error) if is_memory else first_line(error))
+
 
 class Follower:
     """The steps from a bare process to a member. Rank 0 takes them too."""
 
     blueprint: Blueprint
-    member: Member
 
     def __init__(self, index: int, host: str, nodes: Sequence[str]) -> None:
         self.index, self.host, self._nodes = index, host, nodes
-        self.collectives: Collectives | None = None
+        self.member: Member | None = None
 
     def fetch(self, config: EngineConfig) -> None:
         find_model(config.model, weights=config.has_weights)
@@ -75,14 +84,19 @@ class Follower:
         )
         most_values = blueprint.step_tokens * max(*widths, copies * model.hidden_size)
         patience = blueprint.config.collective_timeout
-        self.collectives = connect(
+        if blueprint.platform.is_accelerator:  # its steps have their own deadline
+            patience = max(patience, START_SECONDS)
+        collectives = connect(
             wiring, blueprint.seat, blueprint.kernels, self.host, most_values, patience
         )
-        self.member = Member(blueprint, self.collectives, self._nodes[self.index])
+        self.member = Member(blueprint, collectives, self._nodes[self.index])
 
-    def perform(
-        self, act: Callable[..., Any], args: Sequence[object], named: dict[str, Any]
-    ) -> Any:
+    def leave(self) -> None:
+        """Give up the last model, if there was one, and its connections."""
+        self.member = None
+        disconnect()
+
+    def perform(self, act: Callable[..., T], args: Sequence[object], named: dict[str, Any]) -> T:
         return act(self.member, *args, **named)
 
 
@@ -112,7 +126,7 @@ def follow(invitation: Invitation, index: int, host: str) -> None:
     except Exception as error:
         logger.exception("Member %d failed", index)
         with suppress(OSError):
-            line.send(Failure(first_line(error)))
+            line.send(Failure.of(error))
         threading.Event().wait()  # rank 0 will hang up
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from shoal.engine.blueprint import Blueprint
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, first_line
 from shoal.host import available_memory_bytes
 
 GIB = 1 << 30
@@ -76,6 +76,13 @@ def size_pool(blueprint: Blueprint, rooms: Sequence[Room]) -> PoolSize:
         raise ShoalError(f"max_model_len is {length}, but kv_cache_tokens holds only {tokens}")
     page_bytes = config.page_size * sum(room.token_bytes for room in rooms)
     return PoolSize(pages, page_bytes, min(length, tokens))
+
+
+def out_of_memory(error: BaseException) -> str:
+    return (
+        "the device ran out of memory; lower max_num_batched_tokens, max_num_seqs or "
+        f"gpu_memory_utilization ({first_line(error)})"
+    )
 
 
 def _merged(rooms: Sequence[Room]) -> list[Room]:

@@ -128,6 +128,9 @@ class Kernels(ABC):
     @property
     def arithmetic(self) -> str:
         """Two sets for which this is the same give the same bits for the same call."""
+        if self.platform.is_accelerator:
+            module = self.platform.module
+            return f"{self.name} ({module.get_device_properties(module.current_device()).name})"
         return self.name
 
     def resident_dtype(self, dtype: torch.dtype) -> torch.dtype:

@@ -109,13 +109,13 @@ class SpreadExperts:
         build.spread[index] = self
 
     def dispatch(self, x: Tensor, ids: Tensor) -> tuple[Tensor, ...]:
-        if not self.bank:
-            self.collectives.broadcast(ids)
+        if has_pool := self.seat.ep > 0:
+            self.collectives.broadcast(ids)  # expert actors have no router
         holders = self.kernels.look_up(ids, self.tables[0])
-        if self.bank:
-            self._compute(x, ids, holders)
-        else:
+        if has_pool:
             self.collectives.send_tokens(x, holders)
+        else:
+            self._compute(x, ids, holders)
         return (holders,)
 
     def combine(self, sent: tuple[Tensor, ...], weights: Tensor, shared: Tensor | None) -> Tensor:

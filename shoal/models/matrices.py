@@ -55,13 +55,11 @@ class Matrices:
 
     def packing_of(self, modules: Sequence[str], precise: bool = False) -> Packing | None:
         first, *others = modules
-        layout = self._layout(first, precise)
+        stored = self._stored_packing(first, precise)
         for name in others:
-            if ((other := self._layout(name, precise)) and other.packing) != (
-                layout and layout.packing
-            ):
+            if self._stored_packing(name, precise) != stored:
                 raise ShoalError(f"{first} and {name} run as one, so must be quantised alike")
-        return layout.packing if layout else None if precise else self._source.packing
+        return stored or (None if precise else self._source.packing)
 
     def stack(
         self, inputs: Share, matrices: list[Fused], held: range, room: int, precise: bool = False
@@ -71,10 +69,8 @@ class Matrices:
         packing = self.packing_of(
             [name for fused in own or matrices[:1] for name in fused], precise
         )
-        if packing and inputs.is_split:  # a group that is cut becomes smaller ones, with its scale
-            is_one_group = packing.groups(inputs.whole) == 1
-            group = None if is_one_group else math.gcd(packing.group or 0, inputs.own.start)
-            packing = replace(packing, group=group)
+        if packing and inputs.is_split:
+            packing = _regrouped(packing, inputs)
         outputs = sum(share.size for share in matrices[0].values())
         weight = self._new(outputs, inputs.size, packing or self._source.dtype, room)
         for index, fused in enumerate(own):
@@ -152,6 +148,10 @@ class Matrices:
         mark = layout and f"{module}.{next(iter(layout.tensors(1, 1)))}"
         return layout if mark and self._source.has(mark, usually=not precise) else None
 
+    def _stored_packing(self, module: str, precise: bool) -> Packing | None:
+        layout = self._layout(module, precise)
+        return layout.packing if layout else None
+
     def _new(self, outputs: int, inputs: int, form: Format, count: int = 1) -> Weight:
         self.weights.append(weight := self._kernels.new_weight(outputs, inputs, form, count))
         if weight.order is not None:
@@ -227,6 +227,13 @@ class Matrices:
                 raise ShoalError("its g_idx differs from that of a projection that it runs with")
             weight.order[matrix] = rows.order
         self._kernels.write_weight(weight, offset + first_row, rows, matrix)
+
+
+def _regrouped(packing: Packing, inputs: Share) -> Packing:
+    """For a share that may begin within a group: smaller groups, which keep their scales."""
+    if packing.groups(inputs.whole) == 1:
+        return replace(packing, group=None)
+    return replace(packing, group=math.gcd(packing.group or 0, inputs.own.start))
 
 
 def _within(outer: range, inner: range) -> slice:

@@ -73,7 +73,7 @@ def test_what_the_cluster_lacks_is_refused(cluster, folder):
 def test_a_cluster_that_can_grow_is_waited_for(cluster, monkeypatch, caplog):
     from ray._private.state import state
 
-    from shoal.cluster.placement import check_cluster
+    from shoal.cluster.placement import accelerator_resource, check_cluster
     from shoal.config import EngineConfig
 
     monkeypatch.setattr(state, "get_max_resources_from_cluster_config", lambda: {"GPU": 2})
@@ -81,6 +81,7 @@ def test_a_cluster_that_can_grow_is_waited_for(cluster, monkeypatch, caplog):
     assert "Waiting for the cluster to grow: 2 actors" in caplog.text
     with pytest.raises(ShoalError, match="need 3 of Ray's GPU"):
         check_cluster(EngineConfig(model="m", tp=3), [{"GPU": 1}] * 3)
+    assert accelerator_resource(EngineConfig(model="m")) == "GPU"  # though no such node is up
 
 
 SCRIPT = """

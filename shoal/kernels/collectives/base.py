@@ -42,6 +42,9 @@ class Seat:
         ends = [min(rank * size, tokens) for rank in range(self.tp + 1)]
         return list(map(slice, ends, ends[1:]))
 
+    def block_sizes(self, tokens: int) -> list[int]:
+        return [block.stop - block.start for block in self.blocks(tokens)]
+
 
 class Collectives:
     """Each is part of a recorded step, as a kernel is. As they stand, they are a lone rank's.

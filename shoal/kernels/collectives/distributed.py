@@ -1,7 +1,6 @@
 """Collectives over `torch.distributed`: NCCL or its like on accelerators, and Gloo between hosts.
 
-Nearly all are one all-to-all. Its sizes follow the routing, which the host must then read. A
-captured step can't wait for that, so there each message has room for all that it might hold.
+Nearly all are one all-to-all.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from shoal.kernels.base import Kernels
 from shoal.kernels.collectives.base import Collectives, Seat
+from shoal.kernels.collectives.manifests import FittedManifest, FullManifest, Manifest
 
 Arrival = Callable[[], Tensor]  # waits for what was received
 
@@ -102,7 +102,7 @@ class DistributedCollectives(Collectives):
         if is_small := x.numel() * tp <= _MOST_GATHERED_VALUES:
             rows, sent = x.repeat(tp, 1), [len(x)] * tp
         else:
-            rows, sent = x, self._block_sizes(len(x))
+            rows, sent = x, self.seat.block_sizes(len(x))
         own = sent[self.seat.index]
         first, *others = all_to_all(rows, sent, [own] * tp, self._ranks)().view(tp, own, x.shape[1])
         total = sum(others, start=first.float())
@@ -112,26 +112,19 @@ class DistributedCollectives(Collectives):
             self._join_rows(total.to(x.dtype), x)
 
     def _join_rows(self, own: Tensor, out: Tensor) -> None:
-        tp, sizes = self.seat.tp, self._block_sizes(len(out))
+        tp, sizes = self.seat.tp, self.seat.block_sizes(len(out))
         out.copy_(all_to_all(own.repeat(tp, 1), [len(own)] * tp, sizes, self._ranks)())
 
     def _send_tokens(self, x: Tensor, holders: Tensor) -> None:
-        seat, own = self.seat, self._own(x)
-        if self.is_capturing:
-            rows, sent = own.repeat(seat.ep, 1), [len(own)] * seat.ep
-        else:
-            is_wanted = (self._own(holders).cpu() == torch.arange(seat.ep)[:, None, None]).any(
-                dim=2
-            )
-            rows, sent = own[is_wanted.nonzero()[:, 1]], is_wanted.sum(dim=1).tolist()
-        self._in_flight = all_to_all(rows, [0] * seat.tp + sent, [0] * seat.members)
+        rows, sent = self._manifest.tokens_out(self._own(x), self._own(holders))
+        self._in_flight = all_to_all(rows, [0] * self.seat.tp + sent, [0] * self.seat.members)
 
     def _receive_tokens(self, holders: Tensor, out: Tensor) -> None:
-        wanted, expected = self._select(holders, lambda is_mine: is_mine.any(dim=1))
-        out[wanted] = all_to_all(out[:0], [0] * self.seat.members, expected)()
+        wanted, expected = self._manifest.tokens_in(holders)
+        out[wanted] = all_to_all(out[:0], [0] * self.seat.members, expected + [0] * self.seat.ep)()
 
     def _send_results(self, rows: Tensor, places: Tensor, holders: Tensor) -> None:
-        mine, sent = self._select(holders, lambda is_mine: is_mine)
+        mine, sent = self._manifest.results_out(holders)
         self._start_results(rows.index_select(0, places[mine].flatten()), sent, holders)
         if not self.seat.is_rank:
             self._arrive()
@@ -139,36 +132,21 @@ class DistributedCollectives(Collectives):
     def _receive_results(self, holders: Tensor, rows: Tensor, places: Tensor) -> None:
         if self.seat.ep:
             self._arrive()  # its tokens have gone
-            self._start_results(rows[:0], [0] * self.seat.members, holders)
-        source = self._own(holders).flatten()
-        each = torch.arange(len(source), dtype=torch.int32, device=source.device)
-        found = (
-            source * len(source) + each
-            if self.is_capturing
-            else source.argsort(stable=True).argsort()
-        )
+            self._start_results(rows[:0], [0] * self.seat.tp, holders)
+        found = self._manifest.result_rows(self._own(holders))
         torch.index_select(self._arrive(), 0, found, out=rows)
-        places.view(-1).copy_(each)
+        torch.arange(places.numel(), out=places.view(-1))
 
     def _start_results(self, rows: Tensor, sent: list[int], holders: Tensor) -> None:
+        """`sent` is for each rank."""
         seat = self.seat
-        own = self._own(holders).flatten() if seat.is_rank else holders[:0].flatten()
-        if self.is_capturing:
-            expected = [len(own)] * len(seat.holders)
-        else:
-            expected = own.cpu().bincount(minlength=len(seat.holders)).tolist()
-        self._in_flight = all_to_all(rows, sent, [0] * seat.holders.start + expected)
+        expected = self._manifest.results_in(self._own(holders) if seat.is_rank else holders[:0])
+        padded = (sent + [0] * seat.ep, [0] * seat.holders.start + expected)
+        self._in_flight = all_to_all(rows, *padded)
 
-    def _select(
-        self, holders: Tensor, by_row: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor | slice, list[int]]:
-        """Which of the step's rows this holder exchanges, and how many with each member."""
-        if self.is_capturing:
-            mask = by_row(torch.ones(holders.shape, dtype=torch.bool))
-        else:
-            mask = by_row(holders.cpu() == self.seat.holders.index(self.seat.index))
-        sizes = [int(mask[block].numpy().sum()) for block in self.seat.blocks(len(holders))]
-        return slice(None) if self.is_capturing else mask, sizes + [0] * self.seat.ep
+    @property
+    def _manifest(self) -> Manifest:
+        return (FullManifest if self.is_capturing else FittedManifest)(self.seat)
 
     def _arrive(self) -> Tensor:
         arrival, self._in_flight = self._in_flight, None
@@ -177,6 +155,3 @@ class DistributedCollectives(Collectives):
 
     def _own(self, rows: Tensor) -> Tensor:
         return rows[self.seat.blocks(len(rows))[self.seat.index]]
-
-    def _block_sizes(self, tokens: int) -> list[int]:
-        return [block.stop - block.start for block in self.seat.blocks(tokens)]

@@ -1,5 +1,6 @@
 """Connecting a group's members, each of which is a process of its own."""
 
+import gc
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -55,8 +56,6 @@ def connect(
     _use_interface_of(host)
     timeout = timedelta(seconds=patience)
     store = wiring.open_store(timeout)
-    if dist.is_initialized():
-        dist.destroy_process_group()
     place: dict[str, Any] = {"store": store, "rank": seat.index, "world_size": seat.members}
     dist.init_process_group(kernels.platform.collectives, timeout=timeout, **place)
 
@@ -72,6 +71,13 @@ def connect(
         segment = Segment(seat.index, seat.members, wiring.segment_path)
         return SharedMemoryCollectives(seat, kernels, segment, most_values, patience)
     return DistributedCollectives(seat, kernels, timeout)
+
+
+def disconnect() -> None:
+    """All members call it together, once they hold no graph: NCCL would wait for it."""
+    gc.collect()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _use_interface_of(host: str) -> None:

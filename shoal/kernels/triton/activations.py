@@ -42,6 +42,7 @@ def _reorder(
         is_past = (each < COUNT - 1) & (tl.load(starts + each + 1, each < COUNT) <= row)
         order += tl.sum(is_past.to(tl.int32)) * WIDTH
     sources = tl.load(order + columns, columns < WIDTH, other=0)
+    sources = tl.maximum(sources, 0)  # an empty slot for an expert has an order of -1
     tl.store(out + row * WIDTH + columns, tl.load(x + row * WIDTH + sources), columns < WIDTH)
 
 
