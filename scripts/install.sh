@@ -24,6 +24,7 @@ fi
 
 # As constraints, the pins install only what this platform and this build of torch need.
 install --constraint requirements.lock --editable '.[dev]'
+.venv/bin/python -m compileall -q shoal # as pip does for others; every actor imports it
 
 .venv/bin/python -c 'import shoal.kernels.cpu._native' 2>/dev/null ||
   echo "The C++ kernels didn't build, so Shoal will be slow. See docs/install.md." >&2

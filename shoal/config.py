@@ -3,11 +3,12 @@
 import difflib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import yaml
 from pydantic import (
     BaseModel,
+    ByteSize,
     ConfigDict,
     Field,
     NonNegativeInt,
@@ -27,6 +28,8 @@ _DTYPE_ALIASES = {
     "float": "float32",
     "fp32": "float32",
 }
+
+Seconds = Annotated[float, Field(ge=0, le=86_400)]
 
 
 class EngineConfig(BaseModel):
@@ -132,11 +135,49 @@ class EngineConfig(BaseModel):
         return devices
 
 
+class ReplicaRange(NamedTuple):
+    least: int
+    most: int
+
+
 class ServeConfig(EngineConfig):
     host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
     port: Annotated[int, Field(ge=1, le=65535)] = Field(8000, description="The port to listen on.")
-    replicas: Annotated[int, Field(ge=1, le=1024)] = Field(
-        1, description="Copies of the model behind the endpoint."
+    replicas: ReplicaRange = Field(
+        "1",
+        validate_default=True,
+        description="Copies of the model behind the endpoint: N, or MIN:MAX to autoscale.",
+    )
+    scale_up_delay: Seconds = Field(10, description="The seconds of excess work that add replicas.")
+    scale_down_delay: Seconds = Field(300, description="The seconds of slack that remove some.")
+    gateways: Annotated[int, Field(ge=1, le=256)] = Field(
+        1, description="Processes that speak HTTP, tokenise and route."
+    )
+    routing: Literal["first_token", "least_loaded", "round_robin"] = Field(
+        "first_token", description="first_token, least_loaded or round_robin."
+    )
+    max_queue: NonNegativeInt = Field(
+        1024, description="The sequences that may wait for each replica. Past that, a 429."
+    )
+    kv_store_memory: ByteSize = Field(
+        "1GiB",
+        validate_default=True,
+        description="Host memory for evicted and travelling KV pages. With 0, none travel.",
+    )
+    kv_fetch: Literal["auto", "always"] = Field(
+        "auto", description="'auto' fetches pages only if computing them would take longer."
+    )
+    stall_timeout: Annotated[Seconds, Field(ge=2)] = Field(
+        10, description="The seconds without progress after which a replica is given up."
+    )
+    failover_timeout: Seconds = Field(
+        600, description="The seconds that a request waits while no replica is ready."
+    )
+    max_retries: Annotated[int, Field(ge=0, le=100)] = Field(
+        2, description="How many lost replicas a request may outlive."
+    )
+    drain_timeout: Seconds = Field(
+        30, description="The seconds that open requests have to finish, after SIGTERM."
     )
     address: str | None = Field(
         None, description="A Ray cluster to join. By default, Shoal starts its own."
@@ -156,6 +197,22 @@ class ServeConfig(EngineConfig):
     def url(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"http://{host}:{self.port}"
+
+    @field_validator("replicas", mode="before")
+    @classmethod
+    def _accept_a_count_or_a_range(cls, replicas: object) -> ReplicaRange:
+        ends = replicas if isinstance(replicas, tuple | list) else str(replicas).split(":")
+        counts = [int(end) for end in ends if str(end).strip().isdecimal()]
+        if not 1 <= len(counts) == len(ends) <= 2 or not 1 <= counts[0] <= counts[-1] <= 1024:
+            raise ValueError("must be N or MIN:MAX, from 1 to 1024, with MIN no more than MAX")
+        return ReplicaRange(counts[0], counts[-1])
+
+    @field_validator("kv_store_memory")
+    @classmethod
+    def _refuse_a_missing_unit(cls, size: ByteSize) -> ByteSize:
+        if size < 0 or 0 < size < 1 << 20:
+            raise ValueError("must be 0, or at least 1MiB. Give a unit, as in 4GiB")
+        return size
 
 
 def read_config_file(path: Path) -> dict[str, Any]:

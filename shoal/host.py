@@ -4,6 +4,7 @@ import math
 import os
 import socket
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -37,10 +38,18 @@ def available_memory_bytes(root: Path = Path("/")) -> int:
     return available
 
 
-def listen_on(host: str, port: int) -> socket.socket:
+def error_log() -> str | None:
+    """The file that this process's standard error goes to, if it is one."""
+    with suppress(psutil.Error):
+        return next((file.path for file in psutil.Process().open_files() if file.fd == 2), None)
+    return None
+
+
+def listen_on(host: str, port: int, *, is_shared: bool = False) -> socket.socket:
+    """Among sockets that share a port, Linux spreads the connections."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family, reuse_port=is_shared)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
         raise ShoalError(f"can't listen on {host} port {port}: {reason}") from None

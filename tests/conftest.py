@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import shutil
 
 import pytest
@@ -21,6 +22,8 @@ def pytest_collection_modifyitems(items):
     """A folder's tests share servers, builds and models, so one worker takes them all."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+        if item.get_closest_marker("exhaustive") and not os.environ.get("EXHAUSTIVE"):
+            item.add_marker(pytest.mark.skip(reason="slow: set EXHAUSTIVE=1"))
 
 
 @pytest.fixture(scope="session")

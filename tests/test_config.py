@@ -66,6 +66,26 @@ def test_text_stays_as_typed_and_a_blank_is_unset(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("text", "ends"), [(3, (3, 3)), ("3", (3, 3)), ("2:8", (2, 8))])
+def test_replicas_is_a_count_or_a_range(tmp_path, text, ends):
+    assert ServeConfig.parse({"model": "m", "replicas": text}).replicas == ends
+    (tmp_path / "shoal.yaml").write_text(f"model: m\nreplicas: {text}\nkv_store_memory: 2 GiB")
+    config = ServeConfig.parse(read_config_file(tmp_path / "shoal.yaml"))
+    assert (config.replicas, config.kv_store_memory) == (ends, 2 << 30)
+    assert ServeConfig.parse(config.model_dump()) == config
+
+
+@pytest.mark.parametrize("text", ["0", "0:2", "3:2", "1:", "1:2:3", "1-4", "2.5", "", 5000, True])
+def test_other_replicas_are_refused(text):
+    with pytest.raises(ShoalError, match="option replicas: must be N or MIN:MAX"):
+        ServeConfig.parse({"model": "m", "replicas": text})
+
+
+def test_a_size_needs_its_unit():
+    with pytest.raises(ShoalError, match="Give a unit"):
+        ServeConfig.parse({"model": "m", "kv_store_memory": "4"})
+
+
 def test_the_shipped_config_is_valid():
     assert ServeConfig.parse(read_config_file(ROOT / "configs/laptop.yaml")).kv_cache_tokens
 

@@ -2,14 +2,20 @@
 
 import asyncio
 import hmac
+import logging
 import secrets
+import time
 from dataclasses import dataclass, field
 
 from shoal.actors import wire
-from shoal.actors.engine_thread import EngineThread
-from shoal.actors.wire import Orders, Report
+from shoal.actors.engine_thread import EngineThread, News
+from shoal.actors.page_trade import PageTrade
+from shoal.actors.wire import BEAT_SECONDS, Card, Farewell, Ledger, Orders, Report
+from shoal.config import ServeConfig
 from shoal.engine.engine import Engine
 from shoal.engine.messages import Update
+
+logger = logging.getLogger(__name__)
 
 # A chunk over HTTP costs CPU that the kernels could use. So a request's first and last updates
 # go at once, and those between are merged over this long.
@@ -20,84 +26,142 @@ _GREETING_SECONDS = 10
 @dataclass(eq=False)
 class _Gateway:
     writer: asyncio.StreamWriter
+    ledger: Ledger = field(default_factory=Ledger)
     outbox: list[Update] = field(default_factory=list)
 
 
 class EngineServer:
-    def __init__(self, engine: Engine) -> None:
-        self.secret = secrets.token_bytes(32)
-        self.has_failed = False
-        self._loop = asyncio.get_running_loop()
-        self._thread = EngineThread(engine, self._post_report, self._post_failure)
-        self._stats, self._expert_load = engine.stats(), engine.expert_load()
+    def __init__(self, config: ServeConfig, name: str, engine: Engine, store: str | None) -> None:
+        """`store` names the KV block store."""
+        self._config, self._name, self._engine, self._store = config, name, engine, store
+        self._secret = secrets.token_bytes(32)
+        self._loop = loop = asyncio.get_running_loop()
+        self.farewell: asyncio.Future[Farewell] = loop.create_future()
+        self._thread = EngineThread(engine, self._post_news, self.post_failure)
+        self._shares_pages = config.kv_cache == "paged"
+        self._trade: PageTrade | None = None
+        if store and self._shares_pages:
+            self._trade = PageTrade(config, name, store, engine, self._thread)
+        self.stats, self._expert_load = engine.stats(), engine.expert_load()
         self._is_load_new = False
         self._gateways: set[_Gateway] = set()
         self._owners: dict[str, _Gateway] = {}  # by request id
-        self._unanswered: set[str] = set()
         self._flush_timer: asyncio.TimerHandle | None = None
         self._last_flush = 0.0
 
-    async def start(self, host: str) -> int:
-        """Listen on a free port, and return it."""
+    async def start(self, host: str) -> Card:
+        """Listen on a free port."""
         self._server = await asyncio.start_server(self._attend, host, 0)
         self._thread.start()
-        return int(self._server.sockets[0].getsockname()[1])
+        duties = [self._watch(), *([self._trade.run()] if self._trade else [])]
+        self._duties = list(map(asyncio.create_task, duties))
+        config, engine = self._config, self._engine
+        return Card(
+            id=self._name,
+            model=config.model,
+            host=host,
+            port=self._server.sockets[0].getsockname()[1],
+            secret=self._secret,
+            started=time.time(),
+            limits=engine.limits,
+            seats=engine.blueprint.max_sequences,
+            fingerprint=engine.fingerprint,
+            page_size=config.page_size,
+            store=self._store,
+            shares_pages=self._shares_pages,
+            device=engine.blueprint.platform.name,
+            ranks=engine.members[: config.tp],
+            experts=engine.members[config.tp :],
+        )
+
+    def post_failure(self, cause: str) -> None:
+        """From any thread."""
+        self._loop.call_soon_threadsafe(self.leave, Farewell(cause))
+
+    def leave(self, farewell: Farewell) -> None:
+        """Tell the gateways why, and hang up. They continue the requests elsewhere."""
+        if self.farewell.done():
+            return
+        logger.warning("Replica %s is leaving: %s", self._name, farewell.cause)
+        self.farewell.set_result(farewell)
+        self._flush()
+        self._server.close()
+        for gateway in self._gateways:
+            gateway.writer.close()
+        for duty in self._duties:
+            duty.cancel()
+
+    async def _watch(self) -> None:
+        """It counts beats, not seconds, so that a pause of this whole process isn't a stall."""
+        seen, beats = None, 0
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            if self._loop.time() - self._last_flush > BEAT_SECONDS / 2:
+                self._flush()
+            progress = self._thread.progress
+            seen, beats = progress, beats + 1 if progress and progress == seen else 0
+            seconds = beats * BEAT_SECONDS
+            if seconds > self._config.stall_timeout + self._engine.pace.allowance:
+                culprit = self._engine.crew.quietest()
+                self.leave(Farewell(f"{culprit} hung: no step has ended for {seconds:.0f} s"))
 
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         gateway = _Gateway(writer)
         try:
-            if await self._knows_secret(reader) and not self.has_failed:
+            if await self._knows_secret(reader) and not self.farewell.done():
                 self._gateways.add(gateway)
-                wire.send(writer, Report([], self._stats, self._expert_load))
+                self._is_load_new = True
+                self._flush()
                 while orders := await wire.receive(reader, Orders):
                     self._take(gateway, orders)
         finally:
             self._gateways.discard(gateway)
-            if orphans := tuple(key for key, owner in self._owners.items() if owner is gateway):
-                self._take(gateway, Orders(abort=orphans))
+            self._take(gateway, Orders(abort=tuple(gateway.ledger.open)))
             writer.close()
 
     async def _knows_secret(self, reader: asyncio.StreamReader) -> bool:
         try:
             async with asyncio.timeout(_GREETING_SECONDS):
-                return hmac.compare_digest(await reader.readexactly(len(self.secret)), self.secret)
+                greeting = await reader.readexactly(len(self._secret))
+            return hmac.compare_digest(greeting, self._secret)
         except (asyncio.IncompleteReadError, OSError):
             return False
 
     def _take(self, gateway: _Gateway, orders: Orders) -> None:
-        for request in orders.start:
-            self._owners[request.id] = gateway
-            self._unanswered.add(request.id)
+        if orders.drain:
+            return self.leave(Farewell("an operator drained it", is_planned=True))
+        gateway.ledger.enter(orders)
+        self._owners |= {request.id: gateway for request in orders.start}
         for request_id in orders.abort:
-            self._forget(request_id)
-        self._thread.inbox.put(orders)
+            self._owners.pop(request_id, None)
 
-    def _forget(self, request_id: str) -> None:
-        self._owners.pop(request_id, None)
-        self._unanswered.discard(request_id)
+        def start(_: object = None) -> None:
+            wanted = [request for request in orders.start if request.id in self._owners]
+            self._thread.obey(wanted, orders.abort)
 
-    def _post_report(self, report: Report) -> None:
-        self._loop.call_soon_threadsafe(self._distribute, report)
+        if orders.fetch and self._trade and (fetching := self._trade.fetch(orders.fetch)):
+            return fetching.add_done_callback(start)
+        return start()
 
-    def _post_failure(self) -> None:
-        self._loop.call_soon_threadsafe(self._hang_up)
+    def _post_news(self, news: News) -> None:
+        self._loop.call_soon_threadsafe(self._distribute, news)
 
-    def _distribute(self, report: Report) -> None:
-        self._stats = report.stats
-        if report.expert_load:
-            self._expert_load, self._is_load_new = report.expert_load, True
+    def _distribute(self, news: News) -> None:
+        self.stats = news.stats
+        if news.expert_load:
+            self._expert_load, self._is_load_new = news.expert_load, True
+        if self._trade:
+            self._trade.stir()
         is_urgent = False
-        for update in report.updates:
-            request_id = update.request_id
-            if request_id not in self._owners:
+        for update in news.updates:
+            if not (gateway := self._owners.get(update.request_id)):
                 continue  # aborted while its step ran
-            self._owners[request_id].outbox.append(update)
-            if update.token_ids and request_id in self._unanswered:
-                self._unanswered.remove(request_id)
-                is_urgent = True
+            is_first = bool(update.token_ids) and update.request_id in gateway.ledger.unanswered
+            is_urgent |= is_first or update.is_last
+            gateway.outbox.append(update)
+            gateway.ledger.note(update)
             if update.is_last:
-                self._forget(request_id)
-                is_urgent = True
+                del self._owners[update.request_id]
         wait = self._last_flush + MERGE_SECONDS - self._loop.time()
         if is_urgent or wait <= 0:
             self._flush()
@@ -109,11 +173,16 @@ class EngineServer:
             self._flush_timer.cancel()
         self._flush_timer, self._last_flush = None, self._loop.time()
         load, self._is_load_new = self._expert_load if self._is_load_new else None, False
+        backlog = sum(gateway.ledger.backlog for gateway in self._gateways)
         for gateway in self._gateways:
-            wire.send(gateway.writer, Report(gateway.outbox, self._stats, load))
+            report = Report(
+                updates=gateway.outbox,
+                stats=self.stats,
+                others_open=len(self._owners) - len(gateway.ledger.open),
+                others_backlog=backlog - gateway.ledger.backlog,
+                fetch_share=self._trade.fetch_share if self._trade else 1,
+                expert_load=load,
+                farewell=self.farewell.result() if self.farewell.done() else None,
+            )
+            wire.send(gateway.writer, report)
             gateway.outbox = []
-
-    def _hang_up(self) -> None:
-        self.has_failed = True
-        for gateway in self._gateways:
-            gateway.writer.close()

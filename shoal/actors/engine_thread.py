@@ -1,62 +1,110 @@
 """Keeps an engine stepping, off the event loop."""
 
+import asyncio
 import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
 
-from shoal.actors.wire import Orders, Report
 from shoal.engine.engine import Engine
-from shoal.engine.messages import Update
+from shoal.engine.messages import ExpertLoad, Request, Stats, Update
+from shoal.errors import GroupError, ShoalError, first_line
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _LOAD_SECONDS = 0.4  # between readings of the expert load, each of which waits for the device
+_MOST_FAILED_STEPS = 3  # with no answer finished between them
+
+
+@dataclass(frozen=True)
+class News:
+    updates: list[Update]
+    stats: Stats
+    expert_load: ExpertLoad | None  # only when it has been read anew
 
 
 class EngineThread(threading.Thread):
-    """Takes orders between steps, and sleeps while there is no work. Both callbacks run on it."""
+    """Runs errands between steps, and sleeps while there is no work. Both callbacks run on it."""
 
     def __init__(
-        self, engine: Engine, on_report: Callable[[Report], None], on_failure: Callable[[], None]
+        self, engine: Engine, on_news: Callable[[News], None], on_failure: Callable[[str], None]
     ) -> None:
         super().__init__(name="engine", daemon=True)
-        self.inbox: queue.SimpleQueue[Orders] = queue.SimpleQueue()
-        self._engine = engine
-        self._on_report = on_report
-        self._on_failure = on_failure
-        self._load_due = 0.0
+        self._engine, self._on_news, self._on_failure = engine, on_news, on_failure
+        self._errands = queue.SimpleQueue[Callable[[], object]]()
+        self._errands_done, self._is_busy = 0, False
+        self._load_due, self._is_load_stale = 0.0, False
+
+    @property
+    def progress(self) -> tuple[int, int] | None:
+        """Stands still only if the engine has hung. None while there is nothing to do."""
+        errands = 0 if self._engine.has_work else self._errands_done
+        return (self._engine.pace.steps, errands) if self._is_busy else None
+
+    def post(self, errand: Callable[[], object]) -> None:
+        self._errands.put(errand)
+
+    async def do(self, errand: Callable[[], T]) -> T:
+        result = Future[T]()
+        result.set_running_or_notify_cancel()  # an errand is run even if its caller gives up
+        self.post(lambda: result.set_result(errand()))
+        return await asyncio.wrap_future(result)
+
+    def obey(self, start: Sequence[Request] = (), abort: Sequence[str] = ()) -> None:
+        def errand() -> None:
+            for request in start:
+                self._engine.add(request)
+            for request_id in abort:
+                self._engine.abort(request_id)
+            self._report([])
+
+        self.post(errand)
 
     def run(self) -> None:
         try:
             while True:
-                self._obey(self._next_orders())
+                self._run_errand(self._next_errand())
                 while self._engine.has_work:
-                    self._report(self._engine.step())
-                    while not self.inbox.empty():
-                        self._obey(self.inbox.get())
-        except Exception:
+                    self._step()
+                    for _ in range(self._errands.qsize()):
+                        self._run_errand(self._errands.get())
+        except Exception as error:
             logger.exception("The engine failed")
-            self._on_failure()
+            is_explained = isinstance(error, GroupError)
+            self._on_failure(str(error) if is_explained else f"rank 0 failed: {first_line(error)}")
 
-    def _next_orders(self) -> Orders:
+    def _step(self) -> None:
+        updates = self._engine.step()
+        self._is_load_stale = True
+        self._report(updates)
+        if self._engine.failed_steps >= _MOST_FAILED_STEPS:
+            cause = next(update.error for update in updates if update.error)
+            raise ShoalError(f"{cause}, {_MOST_FAILED_STEPS} times in a row")
+
+    def _next_errand(self) -> Callable[[], object]:
         """While idle. The last steps' expert load is reported when its time comes."""
+        self._is_busy = False
+        wait = max(0, self._load_due - time.monotonic()) if self._is_load_stale else None
         try:
-            return self.inbox.get(timeout=_LOAD_SECONDS)
+            return self._errands.get(timeout=wait)
         except queue.Empty:
-            self._report([])
-            return self.inbox.get()
+            return lambda: self._report([])
+        finally:
+            self._is_busy = True
+
+    def _run_errand(self, errand: Callable[[], object]) -> None:
+        errand()
+        self._errands_done += 1
 
     def _report(self, updates: list[Update]) -> None:
         load = None
-        if time.monotonic() >= self._load_due:
-            load, self._load_due = self._engine.expert_load(), time.monotonic() + _LOAD_SECONDS
-        self._on_report(Report(updates, self._engine.stats(), load))
-
-    def _obey(self, orders: Orders) -> None:
-        for request in orders.start:
-            self._engine.add(request)
-        for request_id in orders.abort:
-            self._engine.abort(request_id)
-        self._report([])
+        if self._is_load_stale and time.monotonic() >= self._load_due:
+            load, self._is_load_stale = self._engine.expert_load(), False
+            self._load_due = time.monotonic() + _LOAD_SECONDS
+        self._on_news(News(updates, self._engine.stats(), load))

@@ -8,12 +8,11 @@ from typing import TypeVar
 
 from shoal.actors.group import Environment, start_crew
 from shoal.actors.startup import StartupBoard
-from shoal.actors.wire import Orders
 from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.lines import Invitation
 from shoal.engine.member import Member, MemberCard
-from shoal.engine.messages import Limits, Update
+from shoal.engine.messages import Limits, Request, Update
 
 T = TypeVar("T")
 
@@ -48,10 +47,10 @@ class Leader:
         gc.freeze()
         return Introduction(self._engine.limits, self._engine.members, self._engine.hooks.names)
 
-    def call(self, orders: Orders, function: Callable[[Engine], T]) -> T:
-        for request in orders.start:
+    def call(self, start: list[Request], abort: list[str], function: Callable[[Engine], T]) -> T:
+        for request in start:
             self._engine.add(request)
-        for request_id in orders.abort:
+        for request_id in abort:
             self._engine.abort(request_id)
         return function(self._engine)
 

@@ -2,44 +2,81 @@
 
 import asyncio
 import gc
+import logging
+import os
+import time
 from functools import partial
 
 import ray
 from ray import serve
+from ray.serve._private.utils import get_deployment_actor_name
 
 from shoal.actors.engine_server import EngineServer
+from shoal.actors.failures import backoff_seconds
 from shoal.actors.group import start_crew
+from shoal.actors.registry import Registry
+from shoal.actors.scaling import DEMAND, demand
 from shoal.actors.startup import StartupBoard
-from shoal.actors.wire import Card
-from shoal.config import EngineConfig
+from shoal.actors.wire import Farewell
+from shoal.config import ServeConfig
 from shoal.engine.engine import Engine
-from shoal.errors import ShoalError
+
+logger = logging.getLogger(__name__)
+
+STORE = "kv_store"
+_LAST_WORD_SECONDS = 0.3  # for a farewell to leave the socket
 
 
 class Replica:
-    async def __init__(self, config: EngineConfig) -> None:  # type: ignore[misc]
-        board = StartupBoard(serve.get_replica_context().app_name)
-        with board.reporting_errors():
-            crew = await asyncio.to_thread(start_crew, config, board.leave)
+    async def __init__(self, config: ServeConfig) -> None:  # type: ignore[misc]
+        context = serve.get_replica_context()
+        self._board, self._registry = StartupBoard(context.app_name), Registry(context.app_name)
+        self._server: EngineServer | None = None
+        await self._back_off()
+        with self._board.reporting_errors():
+            crew = await asyncio.to_thread(start_crew, config, self._on_loss)
             blueprint = await asyncio.to_thread(crew.draw, config)
-            engine = await asyncio.to_thread(Engine, blueprint, partial(board.post, "loaded"), crew)
+            progress = partial(self._board.post, "loaded")
+            engine = await asyncio.to_thread(Engine, blueprint, progress, crew)
         gc.freeze()  # a full collection of torch's and Ray's objects would stall every stream
-        self._server = EngineServer(engine)
-        host = ray.util.get_node_ip_address()
-        self._card = Card(
-            id=serve.get_replica_context().replica_id.unique_id,
-            host=host,
-            port=await self._server.start(host),
-            secret=self._server.secret,
-            limits=engine.limits,
-            device=blueprint.platform.name,
-            ranks=engine.members[: config.tp],
-            experts=engine.members[config.tp :],
-        )
 
-    async def card(self) -> Card:
-        return self._card
+        identity = context.replica_id
+        store = get_deployment_actor_name(identity.deployment_id, STORE, context.code_version or "")
+        server = EngineServer(config, identity.unique_id, engine, store)
+        self._card = await server.start(ray.util.get_node_ip_address())
+        self._server, self._ending = server, asyncio.create_task(self._end_after(server))
+        await self.check_health()
 
     async def check_health(self) -> None:
-        if self._server.has_failed:
-            raise ShoalError("the engine failed; the cause is in this replica's log")
+        """A sick replica ends itself, so Serve need only see that this one still answers.
+
+        A gateway withdraws a card that it can't reach, and this puts it back.
+        """
+        if self._server and not self._server.farewell.done():
+            await asyncio.to_thread(self._registry.post, self._card)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {DEMAND: demand(self._server.stats, self._card.seats) if self._server else 0}
+
+    async def __del__(self) -> None:
+        """Serve calls it when it scales down, or updates."""
+        if self._server:
+            self._ending.cancel()
+            self._server.leave(Farewell("Serve is removing it", is_planned=True))
+            await asyncio.to_thread(self._registry.withdraw, self._card.id)
+            await asyncio.sleep(_LAST_WORD_SECONDS)
+
+    async def _back_off(self) -> None:
+        failures = await asyncio.to_thread(self._registry.failures)
+        if seconds := backoff_seconds(failures, time.time()):
+            logger.warning("Replicas keep failing, so this one waits %.0f s to start", seconds)
+            await asyncio.sleep(seconds)
+
+    def _on_loss(self, cause: str) -> None:
+        (self._server.post_failure if self._server else self._board.leave)(cause)
+
+    async def _end_after(self, server: EngineServer) -> None:
+        """Serve then starts another replica, and that starts another group."""
+        await asyncio.shield(server.farewell)
+        await asyncio.sleep(_LAST_WORD_SECONDS)
+        os._exit(1)

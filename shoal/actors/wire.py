@@ -1,7 +1,7 @@
 """What a gateway and a replica say to each other, over one TCP connection for all requests.
 
 A Ray call for each step would cost a tenth of the step. So Ray only introduces the two: the
-gateway asks for the replica's `Card`, connects, and opens with the card's secret.
+gateway finds the replica's `Card`, connects, and opens with the card's secret.
 """
 
 import asyncio
@@ -14,6 +14,8 @@ import msgspec
 from shoal.engine.member import MemberCard
 from shoal.engine.messages import ExpertLoad, Limits, Request, Stats, Update
 
+BEAT_SECONDS = 0.5  # a replica reports at least this often
+
 _LENGTH = struct.Struct("<I")
 T = TypeVar("T")
 
@@ -21,21 +23,46 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Card:
     id: str
+    model: str
     host: str
     port: int
     secret: bytes
+    started: float  # as time.time() gives it
     limits: Limits
+    seats: int  # the most sequences that run at once
+    fingerprint: bytes  # replicas that share it give the same bits, and can share pages
+    page_size: int
+    store: str | None  # the KV block store's name
+    shares_pages: bool
     device: str
     ranks: list[MemberCard]
     experts: list[MemberCard]
 
 
 @dataclass(frozen=True)
+class Fetch:
+    """A prefix whose pages, from `first` on, are said to be with `peer` or in the cold tier."""
+
+    hashes: list[bytes]
+    first: int
+    peer: str | None
+
+
+@dataclass(frozen=True)
 class Orders:
     """From the gateway."""
 
-    start: tuple[Request, ...] = ()
+    start: tuple[Request, ...] = ()  # of one prompt
+    work: tuple[int, ...] = ()  # for each, the tokens that it is expected to prefill
+    fetch: Fetch | None = None
     abort: tuple[str, ...] = ()
+    drain: bool = False
+
+
+@dataclass(frozen=True)
+class Farewell:
+    cause: str  # it begins with a member's name, if one is to blame
+    is_planned: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,7 +71,38 @@ class Report:
 
     updates: list[Update]
     stats: Stats
+    others_open: int  # the requests of other gateways
+    others_backlog: int  # and the tokens that those have yet to prefill
+    fetch_share: float  # what fetching a token costs, over computing it
     expert_load: ExpertLoad | None = None  # only when it has been read anew
+    farewell: Farewell | None = None
+
+
+class Ledger:
+    """One gateway's open requests on one replica. Each end keeps its own."""
+
+    def __init__(self) -> None:
+        self.open: set[str] = set()
+        self.unanswered: dict[str, int] = {}  # the tokens that each must prefill, oldest first
+        self.backlog = 0  # their sum
+
+    def enter(self, orders: Orders) -> None:
+        for request, work in zip(orders.start, orders.work, strict=True):
+            self.open.add(request.id)
+            self.unanswered[request.id] = work
+            self.backlog += work
+        for request_id in orders.abort:
+            self._settle(request_id)
+            self.open.discard(request_id)
+
+    def note(self, update: Update) -> None:
+        if update.token_ids or update.is_last:
+            self._settle(update.request_id)
+        if update.is_last:
+            self.open.discard(update.request_id)
+
+    def _settle(self, request_id: str) -> None:
+        self.backlog -= self.unanswered.pop(request_id, 0)
 
 
 def send(writer: asyncio.StreamWriter, message: Orders | Report) -> None:

@@ -10,6 +10,7 @@ from shoal.cli.compare import compare
 from shoal.cli.convert import convert
 from shoal.cli.doctor import doctor
 from shoal.cli.serve import serve
+from shoal.cli.status import drain, status
 from shoal.cli.talk import chat, generate
 from shoal.errors import ShoalError
 
@@ -20,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # its tables cut off long flags
     pretty_exceptions_enable=False,
 )
-for command in (serve, generate, chat, bench, convert, compare, doctor):
+for command in (serve, status, drain, generate, chat, bench, convert, compare, doctor):
     app.command()(command)
 
 

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
+from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
-from shoal.config import ALIASES, EngineConfig, ServeConfig, read_config_file
+from shoal.config import ALIASES, EngineConfig, ReplicaRange, ServeConfig, read_config_file
 from shoal.errors import ShoalError
 
 Command = Callable[..., None]
@@ -76,7 +77,7 @@ def _placeholder(annotation: Any) -> str:
         return "N,N"
     if inner := get_args(annotation):
         return _placeholder(inner[0])
-    return {int: "N", float: "X"}.get(annotation, "TEXT")
+    return {int: "N", float: "X", ByteSize: "SIZE", ReplicaRange: "N[:N]"}.get(annotation, "TEXT")
 
 
 def _parameter(name: str, kind: type, option: Any) -> inspect.Parameter:

@@ -1,17 +1,25 @@
-"""The Serve application: a gateway in front of the model's replicas."""
+"""The Serve application: gateways in front of the model's replicas and their KV block store."""
 
 from typing import Any
 
+import ray
 from ray import serve
+from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray.serve import Application
+from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, DeploymentActorConfig
 
 from shoal.actors.group import actor_options
-from shoal.actors.replica import Replica
+from shoal.actors.kv_store import KvStore
+from shoal.actors.replica import STORE, Replica
+from shoal.actors.scaling import wanted_replicas
 from shoal.cluster import placement
 from shoal.config import ServeConfig
 from shoal.router.gateway import Gateway
 
 _MAX_OPEN_REQUESTS = 100_000  # the engine queues; Serve's default of 5 would starve its batches
+_HEALTH_SECONDS = 2  # between Serve's checks, by which it finds that a replica has ended
+_FAREWELL_SECONDS = 3  # a replica hands its requests over at once
+_LOOK_BACK_SECONDS = 15  # Serve wants more than the 10 between two reports
 
 
 def build(args: dict[str, Any]) -> Application:
@@ -19,25 +27,54 @@ def build(args: dict[str, Any]) -> Application:
     config = ServeConfig.parse(args)
     placement.refuse_devices(config)
     bundles = placement.bundles(config, is_own_machine=False)
-    placement.warn_of_shortage(config, bundles * config.replicas)
+    placement.warn_of_shortage(config, bundles * config.replicas.least)
     return assemble(config, bundles, listen=False)
 
 
 def assemble(config: ServeConfig, bundles: list[placement.Bundle], *, listen: bool) -> Application:
     """With `listen`, the gateway opens the configured port itself, in place of Serve's proxy."""
     group: dict[str, Any] = {"placement_group_bundles": bundles} if len(bundles) > 1 else {}
+    store = DeploymentActorConfig(
+        name=STORE,
+        actor_class=ray.remote(KvStore),
+        init_args=(int(config.kv_store_memory),),
+        actor_options={"num_cpus": 0, "max_concurrency": _MAX_OPEN_REQUESTS},
+    )
     replicas = serve.deployment(
         Replica,
-        num_replicas=config.replicas,
         ray_actor_options=actor_options(bundles[0]),
+        deployment_actors=[store],
+        health_check_period_s=_HEALTH_SECONDS,
+        health_check_timeout_s=config.stall_timeout,
         graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=_FAREWELL_SECONDS,
+        **_scaling(config),
         **group,
     )
+    # The cluster doesn't outlive its head in any case, so a lone gateway is safest there.
+    where = {HEAD_NODE_RESOURCE_NAME: 0.001} if config.gateways == 1 else {}
     gateway = serve.deployment(
         Gateway,
+        num_replicas=config.gateways,
         max_ongoing_requests=_MAX_OPEN_REQUESTS,
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options={"num_cpus": 0, "resources": where},
+        max_surge_percent=100,
         graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=2,
+        graceful_shutdown_timeout_s=max(config.failover_timeout, config.drain_timeout),
     )
     return gateway.bind(config, replicas.bind(config), listen=listen)
+
+
+def _scaling(config: ServeConfig) -> dict[str, Any]:
+    least, most = config.replicas
+    if least == most:
+        return {"num_replicas": least}
+    autoscaling = AutoscalingConfig(
+        min_replicas=least,
+        max_replicas=most,
+        upscale_delay_s=config.scale_up_delay,
+        downscale_delay_s=config.scale_down_delay,
+        look_back_period_s=_LOOK_BACK_SECONDS,
+        policy=AutoscalingPolicy(policy_function=wanted_replicas),
+    )
+    return {"autoscaling_config": autoscaling}

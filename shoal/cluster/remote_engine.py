@@ -15,7 +15,6 @@ from torch import Tensor
 from shoal.actors.group import Environment, in_bundle
 from shoal.actors.leader import Introduction, Leader, take_a_turn
 from shoal.actors.startup import StartupBoard
-from shoal.actors.wire import Orders
 from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.hook_relay import HookServer
@@ -94,12 +93,9 @@ class RemoteEngine:
 
     def _call(self, function: Callable[[Engine], T]) -> T:
         self._update_hooks()
-        orders, self._unsent, self._aborted = (
-            Orders(tuple(self._unsent), tuple(self._aborted)),
-            [],
-            [],
-        )
-        result: T = self._get(self._leader.call.remote(orders, function))
+        call = self._leader.call.remote(self._unsent, self._aborted, function)
+        self._unsent, self._aborted = [], []
+        result: T = self._get(call)
         if self._hook_server:
             self._hook_server.raise_any_error()
         return result

@@ -25,13 +25,13 @@ from shoal.host import listen_on
 
 APP_NAME = "shoal"
 _CONNECT_SECONDS = 10
-_OBJECT_STORE_BYTES = 256 << 20  # tokens don't pass through it
+_OBJECT_STORE_BYTES = 256 << 20  # beside the cold tier; tokens don't pass through it
 
 _lasting_nodes: set[str] = set()
 
 
 @contextlib.contextmanager
-def embedded_cluster(accelerators: Mapping[str, float]) -> Iterator[None]:
+def embedded_cluster(accelerators: Mapping[str, float], cold_bytes: int) -> Iterator[None]:
     """A private cluster without Serve's proxy. Afterwards none of its processes is left."""
     assert "ray" not in sys.modules, "Ray reads its environment as it is imported"
     with tempfile.TemporaryDirectory(prefix="shoal-", ignore_cleanup_errors=True) as home:
@@ -40,7 +40,7 @@ def embedded_cluster(accelerators: Mapping[str, float]) -> Iterator[None]:
         from ray import serve
 
         try:
-            _init_private(accelerators)
+            _init_private(accelerators, cold_bytes)
             serve.start(proxy_location="Disabled")
             yield
         finally:
@@ -105,10 +105,10 @@ def _lasting_environment() -> dict[str, str]:
     return local_cluster_environment(Path(home))
 
 
-def _init_private(accelerators: Mapping[str, float]) -> None:
+def _init_private(accelerators: Mapping[str, float], cold_bytes: int = 0) -> None:
     from shoal.actors.group import actor_options
 
-    store = {"object_store_memory": _OBJECT_STORE_BYTES}
+    store = {"object_store_memory": _OBJECT_STORE_BYTES + cold_bytes}
     _init(address="local", include_dashboard=False, **store, **actor_options(accelerators))
 
 

@@ -3,8 +3,10 @@
 import ipaddress
 import logging
 import signal
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from shoal.cluster import placement
 from shoal.cluster.runtime import APP_NAME, embedded_cluster, joined_cluster
@@ -16,6 +18,7 @@ from shoal.terminal import progress_bar
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
+_CLOSING_SECONDS = 5
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -36,22 +39,51 @@ def run_server(config: ServeConfig, on_ready: Callable[[], None]) -> None:
             cluster = joined_cluster(config)
         else:
             listen_on(config.host, config.port).close()
-            shares = placement.share_this_machine(config, config.replicas)
+            shares = placement.share_this_machine(config, config.replicas.most)
             config, accelerators = placement.hide_unchosen_devices(*shares)
-            cluster = embedded_cluster(accelerators)
+            cluster = embedded_cluster(accelerators, config.kv_store_memory)
         with cluster:
             _deploy(config)
             on_ready()
-            while True:
-                signal.pause()
+            _serve_until_stopped(config)
     except KeyboardInterrupt:
         pass
 
 
-def _stop(*_: object) -> None:
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
+def _serve_until_stopped(config: ServeConfig) -> None:
+    """After SIGTERM, open requests may finish. Ctrl-C ends them at once, with an error event."""
+    with suppress(KeyboardInterrupt):
+        try:
+            while True:
+                signal.pause()
+        except _Terminated:
+            signal.signal(signal.SIGINT, _stop)
+            _close_gateways(config.drain_timeout)
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            return
+    _close_gateways(0)
+
+
+def _close_gateways(seconds: float) -> None:
+    from ray import serve
+
+    def close() -> None:
+        with suppress(Exception):  # the cluster may be failing, and must be cleaned up regardless
+            serve.get_app_handle(APP_NAME).broadcast("close", seconds).results()
+
+    closing = threading.Thread(target=close, daemon=True)
+    closing.start()
+    closing.join(seconds + _CLOSING_SECONDS)
+
+
+def _stop(received: int, _: object) -> None:
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C mustn't cut the clean-up short
-    raise KeyboardInterrupt
+    raise _Terminated if received == signal.SIGTERM else KeyboardInterrupt
 
 
 def _is_loopback(host: str) -> bool:
@@ -68,7 +100,7 @@ def _deploy(config: ServeConfig) -> None:
     from shoal.cluster.app import assemble
 
     bundles = placement.bundles(config, is_own_machine=not config.address)
-    placement.check_cluster(config, bundles * config.replicas)
+    placement.check_cluster(config, bundles * config.replicas.least)
     board = StartupBoard(APP_NAME)
     board.clear()
     application = assemble(config, bundles, listen=not config.address)

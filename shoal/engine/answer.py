@@ -1,7 +1,7 @@
 """Turns one request's updates into text: whole characters only, cut at the first stop string."""
 
 import codecs
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shoal.engine.messages import FinishReason, Request, TokenLogprob, Update
 from shoal.engine.params import SamplingParams
@@ -64,11 +64,19 @@ class Answer:
     def is_finished(self) -> bool:
         return self.whole.finish_reason is not None
 
+    def remainder(self) -> Request:
+        """The request with which another engine would go on from here."""
+        if not self.whole.token_ids:
+            self.prompt_logprobs = []  # any that have come will come again
+            return self.request
+        return replace(self.request, answered=list(self.whole.token_ids), prompt_logprobs=None)
+
     def advance(self, update: Update) -> Delta:
         """The new part. A stop string finishes the answer unknown to the engine: abort it there."""
         if update.error:
             raise GenerationError(update.error)
-        self.cached_tokens = update.cached_tokens
+        if not self.whole.token_ids:
+            self.cached_tokens = update.cached_tokens
         self.prompt_logprobs += update.prompt_logprobs
         delta = Delta()
         for token in update.token_ids:

@@ -1,5 +1,7 @@
 """Everything that can be known, and refused, before the model is loaded or a device is opened."""
 
+import hashlib
+import importlib.metadata
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -104,6 +106,19 @@ class Blueprint:
     @property
     def token_bytes(self) -> int:
         return self.footprint.token_bytes
+
+    def fingerprint(self, max_model_len: int) -> bytes:
+        """Of all that decides the bits of a KV page, beside its tokens."""
+        config, model = self.config, self.model
+        parts = (
+            importlib.metadata.version("shoal"),
+            (self.folder / "config.json").read_bytes(),
+            self.weights.sample() if isinstance(self.weights, Checkpoint) else None,
+            (self.source.dtype, self.source.packing, self.kernels.arithmetic),
+            (config.tp, config.ep, config.page_size),
+            model.rope.frequencies(model.rotary_dim, max_model_len).tolist(),  # longrope has two
+        )
+        return hashlib.sha256(repr(parts).encode()).digest()
 
     def load_model(self, collectives: Collectives, max_model_len: int, progress: Progress) -> Model:
         build = LayerBuilder(self.kernels, self.source, collectives, self.config.redundant_experts)

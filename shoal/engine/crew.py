@@ -18,7 +18,15 @@ import torch
 
 from shoal.config import EngineConfig
 from shoal.engine.blueprint import Blueprint
-from shoal.engine.follower import START_SECONDS, Failure, Follower, Order, open_orders
+from shoal.engine.follower import (
+    PULSE_SECONDS,
+    START_SECONDS,
+    Failure,
+    Follower,
+    Order,
+    Pulse,
+    open_orders,
+)
 from shoal.engine.lines import Door, Line
 from shoal.engine.member import Member
 from shoal.errors import GroupError, ShoalError
@@ -57,6 +65,10 @@ class Solo:
         """As `do`, but wait for every member's result."""
         return [act(self.member, *args, **named)]
 
+    def quietest(self) -> str:
+        """The member to blame for a hang: one that has stopped altogether, or else rank 0."""
+        return Seat().name
+
     @contextmanager
     def together(self, deadline: float | None = None) -> Iterator[None]:
         """Around joint work. If that fails, or outlasts `deadline` seconds, the group ends."""
@@ -84,6 +96,7 @@ class Crew(Solo):
         self._places: list[MeetingPlace] = []
         self._lines = self._admit(door, len(nodes))
         self._replies = {index: queue.SimpleQueue[Any]() for index in self._lines}
+        self._heard = dict.fromkeys(self._lines, time.monotonic())
 
         is_one_host = len(set(nodes)) == 1 and can_share_memory()
         self._segment = Segment(0, len(nodes)) if is_one_host else None
@@ -145,6 +158,11 @@ class Crew(Solo):
         finally:
             self._due = outer
 
+    def quietest(self) -> str:
+        index = min(self._heard, key=self._heard.__getitem__)
+        is_silent = time.monotonic() - self._heard[index] > 2 * PULSE_SECONDS
+        return self._name(index if is_silent else 0)
+
     def end(self, cause: str) -> None:
         """From any thread. Only the first cause counts."""
         with self._ending:
@@ -205,7 +223,7 @@ class Crew(Solo):
                 for cause in deaths + failures:  # the others' failures follow from a death
                     self.end(cause)
                 if (due := self._due) and time.monotonic() > due:
-                    self.end("a step timed out, so a member must have hung")
+                    self.end(f"{self.quietest()} hung: a step timed out")
                 if (dead := self._supervisor.check()) is not None:
                     self.end(f"{self._name(dead)} died")
 
@@ -218,9 +236,10 @@ class Crew(Solo):
             except OSError:
                 deaths.append(f"{self._name(index)} died")
                 continue
+            self._heard[index] = time.monotonic()
             if isinstance(reply, Failure):
                 failures.append(f"{self._name(index)} failed: {reply.reason}")
-            else:
+            elif not isinstance(reply, Pulse):
                 self._replies[index].put(reply)
         return deaths, failures
 

@@ -2,6 +2,7 @@
 
 import math
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,8 +17,11 @@ from shoal.engine.follower import START_SECONDS
 from shoal.engine.member import Member
 from shoal.engine.memory import PoolSize, out_of_memory, size_pool
 from shoal.engine.messages import ExpertLoad, Limits, Request, Sampling, Stats, Update
+from shoal.engine.pace import Pace
+from shoal.engine.porter import Depot
 from shoal.engine.sampler import Outcome, Sampler
 from shoal.engine.scheduler import Chunk, Scheduler
+from shoal.engine.shipping import Shipping
 from shoal.errors import ShoalError
 from shoal.kvstore.pool import POOLS
 from shoal.models.checkpoint import Progress
@@ -30,18 +34,22 @@ class Engine:
     def __init__(
         self, blueprint: Blueprint, progress: Progress = lambda _: None, crew: Solo | None = None
     ) -> None:
-        self._blueprint, self._crew = blueprint, crew or Solo()
+        self.blueprint, self.crew = blueprint, crew or Solo()
         is_accelerator, config = blueprint.platform.is_accelerator, blueprint.config
         self._overlaps = is_accelerator and not config.enforce_eager
         self._deadline: float | None = None
         self._in_flight: Outcome | None = None
         self._balancer: Balancer | None = None
-        with self._crew.together():
+        self._shipping: Shipping | None = None
+        self.pace = Pace(blueprint)
+        self.failed_steps = 0  # since an answer was last finished
+        self._finished, self._errors = 0, Counter[str]()
+        with self.crew.together():
             self._start(progress)
         # A library can't time a collective within a graph, so there the whole step has a deadline.
         self._deadline = config.collective_timeout if is_accelerator else None
         if self._model.tallies:
-            self._balancer = Balancer(self._model, self._crew if config.redundant_experts else None)
+            self._balancer = Balancer(self._model, self.crew if config.redundant_experts else None)
         self.limits = Limits(blueprint.model.vocab_size, self.pool.max_model_len)
 
     @property
@@ -56,11 +64,22 @@ class Engine:
         self._pages.withdraw_all()
 
     def stats(self) -> Stats:
-        return self._scheduler.stats()
+        return replace(
+            self._scheduler.stats(),
+            kv_pages_fetched=self._shipping.fetched if self._shipping else 0,
+            steps=self.pace.steps,
+            finished=self._finished,
+            errors=dict(self._errors),
+        )
+
+    def start_shipping(self, depot: Depot | None) -> Shipping:
+        """From now on, evicted pages go to the depot."""
+        self._shipping = Shipping(self.blueprint, self.crew, self._pages, depot)
+        return self._shipping
 
     def expert_load(self) -> ExpertLoad | None:
         """None for a dense model. It waits for the device, so isn't for every step."""
-        with self._crew.together(self._deadline):
+        with self.crew.together(self._deadline):
             return self._balancer.load() if self._balancer else None
 
     def add(self, request: Request) -> None:
@@ -74,12 +93,19 @@ class Engine:
 
         An accelerator is kept one batch ahead, so there the updates are those of the batch before.
         """
-        with self._planned() as plan:
-            launched = self._launch(plan) if plan else None
-            due = self._in_flight if self._overlaps else launched
-            updates = self._commit(due) if due else []
-            self._in_flight = launched if self._overlaps else None
-            return updates
+        ahead = self._in_flight.plan if self._in_flight else []
+        exposed = [chunk for chunk in ahead if chunk.request_id in self._scheduler.sequences]
+        try:
+            with self._planned() as plan:
+                exposed += plan
+                updates = self._advance(plan)
+        except (torch.OutOfMemoryError, MemoryError) as error:  # in a group, it ends the group
+            failed = dict.fromkeys(chunk.request_id for chunk in exposed)
+            updates = [Update(request_id, error=out_of_memory(error)) for request_id in failed]
+            self._count(updates, "out_of_memory")
+        else:
+            self._count(updates, "not_finite")
+        return updates
 
     def logits(self, prompt: list[int]) -> Tensor:
         """[len(prompt), vocabulary], on the host. The engine must have no other work."""
@@ -90,19 +116,20 @@ class Engine:
             with self._planned() as plan:
                 self._run(plan, None)
                 # No more rows at a time than the device has kept room for.
-                rows, most = range(len(plan[0].token_ids)), self._blueprint.max_sequences
+                rows, most = range(len(plan[0].token_ids)), self.blueprint.max_sequences
                 for first in rows[::most]:
-                    pieces.append(self._crew.do(Member.logits, rows[first : first + most]).cpu())
+                    pieces.append(self.crew.do(Member.logits, rows[first : first + most]).cpu())
                 self._scheduler.commit(plan[0], None)
         return torch.cat(pieces)
 
     def _start(self, progress: Progress) -> None:
-        blueprint, crew = self._blueprint, self._crew
+        blueprint, crew = self.blueprint, self.crew
         self._member = crew.enlist(blueprint)
         self._member.progress = progress
         self.pool = size_pool(blueprint, crew.ask(Member.room))
         try:
             crew.ask(Member.load, self.pool.max_model_len)
+            self.fingerprint = blueprint.fingerprint(self.pool.max_model_len)
             self._model = self._member.model
             self._sampler = Sampler(blueprint, lambda rows: crew.do(Member.logits, rows))
             with crew.together(START_SECONDS):
@@ -113,19 +140,18 @@ class Engine:
             raise ShoalError(out_of_memory(error)) from None
 
     def _open(self, pool: PoolSize) -> None:
-        blueprint = self._blueprint
-        self.members = self._crew.ask(Member.open, pool)
+        blueprint = self.blueprint
+        self.members = self.crew.ask(Member.open, pool)
         self._pages = POOLS[blueprint.config.kv_cache](pool.pages)
-        self._scheduler = Scheduler(
-            self._pages, blueprint.config.page_size, blueprint.max_sequences, blueprint.step_tokens
-        )
+        sizes = (blueprint.config.page_size, blueprint.max_sequences, blueprint.step_tokens)
+        self._scheduler = Scheduler(self._pages, *sizes, self.fingerprint)
 
     def _rehearse(self) -> PoolSize:
         """Run the largest step on a trial pool, to see what memory is left for the real one.
 
         It also compiles every kernel, which no request then has to wait for.
         """
-        blueprint, page_size = self._blueprint, self._blueprint.config.page_size
+        blueprint, page_size = self.blueprint, self.blueprint.config.page_size
         count = blueprint.max_sequences
         length = min(max(blueprint.step_tokens // count, 2), self.pool.max_model_len)
         trial = replace(
@@ -138,15 +164,17 @@ class Engine:
             scored = None if index else 1
             self.add(Request(f"rehearsal {index}", prompt, 1, sampling, frozenset(), 1, scored))
         while self.has_work:
-            self.step()
-        return size_pool(blueprint, self._crew.ask(Member.close_trial_pool))
+            with self._planned() as plan:
+                self._advance(plan)
+        self.pace = Pace(blueprint)  # those steps' times were the compiler's
+        return size_pool(blueprint, self.crew.ask(Member.close_trial_pool))
 
     @contextmanager
     def _planned(self) -> Iterator[list[Chunk]]:
         # A hook must see every position, and may change what is cached. So none is shared.
         plan = self._scheduler.plan(shares=not self.hooks)
         try:
-            with self._crew.together(self._deadline):
+            with self.crew.together(self._deadline):
                 yield plan
         except BaseException:  # Ctrl-C too: the plan's pages are published, and may be unwritten
             for chunk in plan + (self._in_flight.plan if self._in_flight else []):
@@ -154,16 +182,35 @@ class Engine:
             self._in_flight = None
             raise
 
+    def _advance(self, plan: list[Chunk]) -> list[Update]:
+        self.pace.begin(plan)
+        launched = self._launch(plan) if plan else None
+        due = self._in_flight if self._overlaps else launched
+        updates = self._commit(due) if due else []
+        self._in_flight = launched if self._overlaps else None
+        if launched or due:
+            self.pace.end()
+        return updates
+
+    def _count(self, updates: list[Update], error_kind: str) -> None:
+        if finished := sum(update.finish_reason is not None for update in updates):
+            self._finished, self.failed_steps = self._finished + finished, 0
+        if failed := sum(update.error is not None for update in updates):
+            self._errors[error_kind] += failed
+            self.failed_steps += 1
+
     def _launch(self, plan: list[Chunk]) -> Outcome:
         self._run(plan, self._in_flight.tokens if self._in_flight else None)
         sequences = [self._scheduler.sequences[chunk.request_id] for chunk in plan]
         return self._sampler.launch(plan, sequences)
 
     def _run(self, plan: list[Chunk], sampled: Tensor | None) -> None:
+        if self._shipping:
+            self._shipping.send_evicted()
         if self._balancer:
             self._balancer.before_step(sum(len(chunk.token_ids) for chunk in plan))
         self._member.sampled = sampled
-        self._crew.do(Member.run, plan)
+        self.crew.do(Member.run, plan)
 
     def _commit(self, outcome: Outcome) -> list[Update]:
         news = []

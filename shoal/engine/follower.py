@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 START_SECONDS = 1800  # for a part of start-up that may compile kernels, or connect many hosts
+PULSE_SECONDS = 1
 _ORDER_PIECE_BYTES = 1 << 20
 _GRACE_SECONDS = 2  # for whoever started the process to end it, which makes less noise
 
@@ -50,6 +51,10 @@ class Failure(NamedTuple):
     def of(cls, error: BaseException) -> "Failure":
         is_memory = isinstance(error, torch.OutOfMemoryError)
         return cls(out_of_memory(error) if is_memory else first_line(error))
+
+
+class Pulse:
+    """Says only that the process runs."""
 
 
 class Follower:
@@ -111,6 +116,7 @@ def follow(invitation: Invitation, index: int, host: str) -> None:
     nodes, segment_path = line.receive()
     inbox = queue.SimpleQueue[bytes]()
     threading.Thread(target=_listen, args=(line, inbox), daemon=True).start()
+    threading.Thread(target=_beat, args=(line,), daemon=True).start()
     try:
         follower = Follower(index, host, nodes)
         next_order: Callable[[], bytes] = inbox.get
@@ -128,6 +134,13 @@ def follow(invitation: Invitation, index: int, host: str) -> None:
         with suppress(OSError):
             line.send(Failure.of(error))
         threading.Event().wait()  # rank 0 will hang up
+
+
+def _beat(line: Line) -> None:
+    with suppress(OSError):
+        while True:
+            line.send(Pulse())
+            time.sleep(PULSE_SECONDS)
 
 
 def _listen(line: Line, inbox: queue.SimpleQueue[bytes]) -> None:

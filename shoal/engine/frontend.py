@@ -81,6 +81,7 @@ class Frontend:
                 params.logprobs,
                 params.prompt_logprobs,
                 origin,
+                params.cache_salt,
             )
             for choice in range(params.n)
         )

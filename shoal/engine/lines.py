@@ -6,6 +6,7 @@ import pickle
 import secrets
 import socket
 import struct
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,19 +17,20 @@ _GREETING_SECONDS = 10
 
 
 class Line:
-    """One thread may send while another receives. Both raise OSError once it is closed."""
+    """Any thread may send while one receives. Both raise OSError once it is closed."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket = connection
+        self._socket, self._sending = connection, threading.Lock()
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
     def send(self, message: object) -> None:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self._socket.sendall(_LENGTH.pack(len(body)) + body)
+        with self._sending:
+            self._socket.sendall(_LENGTH.pack(len(body)) + body)
 
     def receive(self) -> Any:
         (length,) = _LENGTH.unpack(_read(self._socket, _LENGTH.size))

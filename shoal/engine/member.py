@@ -1,8 +1,9 @@
 """One process's part in running a model. Rank 0 has all members call each method together."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Concatenate, ParamSpec, TypeVar
 
 from torch import Tensor
 
@@ -10,13 +11,18 @@ from shoal.engine.blueprint import Blueprint
 from shoal.engine.hook_relay import Relay
 from shoal.engine.lines import Invitation
 from shoal.engine.memory import Gauge, PoolSize, Room
+from shoal.engine.porter import Depot, Porter
 from shoal.engine.runner import Runner
 from shoal.engine.scheduler import Chunk
+from shoal.host import error_log
 from shoal.kernels.collectives import Collectives
 from shoal.kernels.transfers import upload
 from shoal.models.checkpoint import Progress
 from shoal.models.decoder import Decoder
 from shoal.models.expert_map import ExpertMap
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class MemberCard:
     collectives: str
     weight_bytes: int
     kv_pool_bytes: int
+    log: str | None  # the file that its errors go to
 
 
 class Member:
@@ -36,6 +43,7 @@ class Member:
         self.blueprint, self.collectives, self._node = blueprint, collectives, node
         self.progress: Progress = lambda _: None
         self.sampled: Tensor | None = None  # on rank 0, the tokens of a step still in flight
+        self.porter: Porter | None = None
         self._gauge = Gauge(blueprint)
         self._relay: Relay | None = None
 
@@ -58,6 +66,7 @@ class Member:
             collectives=self.collectives.name,
             weight_bytes=blueprint.weight_bytes,
             kv_pool_bytes=self._pool_tokens * blueprint.token_bytes,
+            log=error_log(),
         )
 
     def close_trial_pool(self) -> Room:
@@ -82,6 +91,16 @@ class Member:
 
     def move_experts(self, layer: int, new: ExpertMap) -> None:
         self.model.spread[layer].move(new)
+
+    def hire_porter(self, depot: Depot) -> None:
+        if (seat := self.blueprint.seat).is_rank:
+            self.porter = Porter(self.runner.cache, self.blueprint.platform, depot, seat.index)
+
+    def carry(
+        self, errand: Callable[Concatenate[Porter, P], T], *args: P.args, **named: P.kwargs
+    ) -> T | None:
+        """Have the porter do it. An expert actor has no pages, and no porter."""
+        return errand(self.porter, *args, **named) if self.porter else None
 
     def relay_hooks(self, names: list[str], invitation: Invitation) -> None:
         """From now on, send what passes these points, and no others, to the user's process."""

@@ -42,6 +42,8 @@ class Request:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     origin: str = ""  # the same for a prompt's n answers, which fork from one another
+    salt: str = ""  # it shares pages only with requests that have the same
+    answered: list[int] = field(default_factory=list)  # by another engine; they count as ours
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,10 @@ class Stats:
     preemptions: int = 0
     kv_pages_used: int = 0
     kv_pages_total: int = 0
+    kv_pages_fetched: int = 0  # from other replicas, and from the cold tier
+    steps: int = 0
+    finished: int = 0  # of those served, the ones that neither failed nor were aborted
+    errors: dict[str, int] = field(default_factory=dict)  # requests that failed, by kind
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from shoal.errors import RequestError
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
+MAX_SALT_LENGTH = 1024
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
@@ -40,6 +41,7 @@ class SamplingParams(BaseModel):
     # For each of these, None, or how many of the likeliest tokens to list at each position.
     logprobs: TopCount | None = None
     prompt_logprobs: TopCount | None = None
+    cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] = ""
 
     def __init__(self, /, **settings: Any) -> None:
         try:

@@ -38,7 +38,7 @@ class Runner:
         self._platform = blueprint.platform
         self._page_size = page_size = blueprint.config.page_size
         # Rows that pad a batch write to a page of their own, which the scheduler doesn't know.
-        self._cache = model.new_cache(pool.pages + 1, page_size)
+        self.cache = model.new_cache(pool.pages + 1, page_size)
         self._padding = Chunk("", 0, [0], [pool.pages], range(0), samples=False, is_last=False)
 
         buffer = partial(torch.zeros, dtype=torch.int32, device=self._platform.device)
@@ -87,12 +87,12 @@ class Runner:
         return max(chunk.end for chunk in plan) > _LONG_CONTEXT_TOKENS and _skew(plan) > _MOST_SKEW
 
     def _run_once(self, batch: Batch) -> Tensor:
-        step = partial(self._model, batch, self._cache)
+        step = partial(self._model, batch, self.cache)
         return self._model.kernels.run(step) if self._model.can_record else step()
 
     def _decode_step(self, batch: Batch) -> Callable[[], Tensor]:
         if batch.decodes not in self._decode_steps:
-            step = partial(self._model, replace(batch, skew=1), self._cache)
+            step = partial(self._model, replace(batch, skew=1), self.cache)
             self._model.collectives.is_capturing = self._model.kernels.captures_graphs
             self._decode_steps[batch.decodes] = self._model.kernels.record(step)
             self._model.collectives.is_capturing = False

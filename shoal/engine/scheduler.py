@@ -13,7 +13,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from shoal.engine.messages import FinishReason, Request, Stats
-from shoal.kvstore.hashing import extend_hashes
+from shoal.kvstore.hashing import extend_hashes, root_hash
 from shoal.kvstore.pool import PagePool
 
 
@@ -21,6 +21,7 @@ from shoal.kvstore.pool import PagePool
 class Sequence:
     request: Request
     tokens: list[int]  # the prompt, then the answer so far
+    root: bytes = b""  # of its hashes
     awaited: int = 0  # tokens that follow those, planned but not yet committed
     stand_in: int = -1  # for the last of them
     computed: int = 0
@@ -63,10 +64,16 @@ class Scheduler:
     """
 
     def __init__(
-        self, pool: PagePool, page_size: int, max_sequences: int, step_tokens: int
+        self,
+        pool: PagePool,
+        page_size: int,
+        max_sequences: int,
+        step_tokens: int,
+        fingerprint: bytes = b"",
     ) -> None:
         self.sequences: dict[str, Sequence] = {}
         self._pool = pool
+        self._fingerprint = fingerprint
         self._page_size = page_size
         self._max_sequences = max_sequences
         self._step_tokens = step_tokens
@@ -76,7 +83,10 @@ class Scheduler:
         self._served = self._preemptions = 0
 
     def add(self, request: Request) -> None:
-        sequence = self.sequences[request.id] = Sequence(request, list(request.prompt))
+        salt = request.salt if self._pool.shares_between_requests else request.origin or request.id
+        root = root_hash(self._fingerprint, salt)
+        sequence = Sequence(request, request.prompt + request.answered, root)
+        self.sequences[request.id] = sequence
         self._waiting[sequence] = None
 
     def remove(self, request_id: str, *, keep_cached: bool = True) -> None:
@@ -219,9 +229,7 @@ class Scheduler:
                 self._stop_running(sequence)
 
     def _extend_hashes(self, sequence: Sequence) -> None:
-        request = sequence.request
-        salt = "" if self._pool.shares_between_requests else request.origin or request.id
-        extend_hashes(sequence.hashes, sequence.tokens, self._page_size, salt.encode())
+        extend_hashes(sequence.hashes, sequence.tokens, self._page_size, sequence.root)
 
     def _pages_for(self, tokens: int) -> int:
         return math.ceil(tokens / self._page_size)

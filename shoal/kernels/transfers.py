@@ -18,7 +18,7 @@ _PIECES_IN_FLIGHT = 3
 
 
 def upload(platform: Platform, values: ArrayLike, dtype: DTypeLike = np.int32) -> Tensor:
-    return _to_device(platform, torch.from_numpy(np.asarray(values, dtype)))
+    return to_device(platform, torch.from_numpy(np.asarray(values, dtype)))
 
 
 class Download:
@@ -58,7 +58,7 @@ def streaming_to(platform: Platform) -> Iterator[Send]:
         if len(in_flight) == _PIECES_IN_FLIGHT:  # bounds the pinned memory
             in_flight.popleft().synchronize()
         with module.stream(stream):
-            place(*(_to_device(platform, tensor) for tensor in piece))
+            place(*(to_device(platform, tensor) for tensor in piece))
             in_flight.append(module.Event())
             in_flight[-1].record()
 
@@ -69,7 +69,7 @@ def streaming_to(platform: Platform) -> Iterator[Send]:
         stream.synchronize()
 
 
-def _to_device(platform: Platform, tensor: Tensor) -> Tensor:
+def to_device(platform: Platform, tensor: Tensor) -> Tensor:
     if platform.device_type not in ("cpu", "meta"):
         # Only a copy from pinned memory is asynchronous. Torch keeps that memory until it's done.
         tensor = tensor.pin_memory()

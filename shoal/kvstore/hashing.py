@@ -4,15 +4,20 @@ import hashlib
 import struct
 
 
+def root_hash(fingerprint: bytes, salt: str) -> bytes:
+    """What every chain starts from: all that a page's bits depend on, and who may share it."""
+    return hashlib.sha256(fingerprint + salt.encode()).digest()
+
+
 def extend_hashes(
-    hashes: list[bytes], tokens: list[int], page_size: int, salt: bytes = b""
+    hashes: list[bytes], tokens: list[int], page_size: int, root: bytes = b""
 ) -> None:
     """Append a hash for each full page of `tokens` that has none yet.
 
     Each covers the hash before it, and so stands for the whole prefix. It resists collisions,
-    since one would hand a request another's keys and values. Different salts share nothing.
+    since one would hand a request another's keys and values. Different roots share nothing.
     """
     for start in range(len(hashes) * page_size, len(tokens) - page_size + 1, page_size):
-        parent = hashes[-1] if hashes else salt
+        parent = hashes[-1] if hashes else root
         page = struct.pack(f"<{page_size}I", *tokens[start : start + page_size])
         hashes.append(hashlib.sha256(parent + page).digest())

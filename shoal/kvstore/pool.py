@@ -16,6 +16,8 @@ class PagePool(ABC):
         self._holders = [0] * size
         self._page_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._changes: dict[bytes, bool] | None = None  # whether each is now here
+        self._evicted: list[tuple[bytes, int]] = []
 
     @abstractmethod
     def pages_to_hold(self, needed: int, at_most: int) -> int:
@@ -60,15 +62,39 @@ class PagePool(ABC):
         if page_hash not in self._page_of:
             self._page_of[page_hash] = page
             self._hash_of[page] = page_hash
+            self._note(page_hash, is_here=True)
 
     def withdraw(self, page_hash: bytes) -> None:
         """Undo `publish`."""
         if page_hash in self._page_of:
             del self._hash_of[self._page_of.pop(page_hash)]
+            self._note(page_hash, is_here=False)
 
     def withdraw_all(self) -> None:
-        for page_hash in list(self._page_of):
+        for page_hash in self.hashes():
             self.withdraw(page_hash)
+
+    def hashes(self) -> list[bytes]:
+        return list(self._page_of)
+
+    def keep_journal(self) -> None:
+        """From now on, note changes and evictions until they are taken."""
+        self._changes = {}
+
+    def take_changes(self) -> tuple[list[bytes], list[bytes]]:
+        """The hashes that have come, and those that have gone."""
+        changes, self._changes = self._changes or {}, {}
+        return [h for h in changes if changes[h]], [h for h in changes if not changes[h]]
+
+    def take_evicted(self) -> list[tuple[bytes, int]]:
+        """Each hash whose page was given away, with that page, which still has its contents."""
+        evicted, self._evicted = self._evicted, []
+        return evicted
+
+    def _note(self, page_hash: bytes, *, is_here: bool) -> None:
+        # A change and its reverse cancel, so the journal stays small however long it waits.
+        if self._changes is not None and self._changes.pop(page_hash, None) is None:
+            self._changes[page_hash] = is_here
 
 
 class PagedPool(PagePool):
@@ -97,7 +123,10 @@ class PagedPool(PagePool):
         for page in shared:
             self._cached.pop(page, None)
         while len(self._blank) < new:
-            self.withdraw(self._hash_of[next(iter(self._cached))])
+            stalest = next(iter(self._cached))
+            if self._changes is not None:
+                self._evicted.append((self._hash_of[stalest], stalest))
+            self.withdraw(self._hash_of[stalest])
         return [self._blank.pop() for _ in range(new)]
 
     def _put_back(self, page: int) -> None:

@@ -1,6 +1,8 @@
 """A folder's weights."""
 
+import hashlib
 import math
+import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -23,6 +25,8 @@ Progress = Callable[[float], None]  # is told the share that has been loaded, fr
 # Copies that exporters leave in: a tied head, and frequencies that follow from the config.
 _REDUNDANT = ("lm_head.weight", "rotary_emb.inv_freq")
 
+_SAMPLED_BLOCKS, _BLOCK_BYTES = 1024, 4096
+
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
@@ -44,6 +48,17 @@ class Checkpoint:
             if "scale" not in name:
                 elements[file.headers[name].dtype] += math.prod(file.headers[name].shape)
         return max(FLOATS, key=elements.__getitem__)
+
+    def sample(self) -> bytes:
+        """A digest of blocks from all through the files. Reading the whole would take too long."""
+        digest, paths = hashlib.sha256(), sorted({file.path for file in self.files.values()})
+        blocks = max(_SAMPLED_BLOCKS // len(paths), 8)
+        for path in paths:
+            with path.open("rb", buffering=0) as file:
+                size = path.stat().st_size
+                for offset in range(0, size, max(size // blocks, _BLOCK_BYTES)):
+                    digest.update(os.pread(file.fileno(), _BLOCK_BYTES, offset))
+        return digest.digest()
 
     def has_a_head_of_its_own(self) -> bool:
         """Fine-tuning may untie a head and leave the config saying otherwise."""

@@ -66,7 +66,7 @@ class Rope:
         """[positions, dim] in fp32: each position's cosines, then its sines."""
         # The angles are rounded to fp32, as they were in training. Taking their cosines in fp64
         # keeps an entry the same wherever it falls in torch's vectorised loops.
-        frequencies = self._frequencies(dim, positions)
+        frequencies = self.frequencies(dim, positions)
         angles = torch.outer(torch.arange(positions).float(), frequencies).double()
         return torch.cat([(part * self.gain).float() for part in (angles.cos(), angles.sin())], 1)
 
@@ -96,7 +96,7 @@ class Rope:
             long_factors=keys.read("long_factor", tuple[PositiveFloat, ...]),
         )
 
-    def _frequencies(self, dim: int, positions: int) -> Tensor:
+    def frequencies(self, dim: int, positions: int) -> Tensor:
         """Radians for each step in position, for each pair."""
         base: Tensor = 1 / self.theta ** (torch.arange(0, dim, 2).float() / dim)
         if self.kind == "longrope":

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import os
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -18,8 +19,13 @@ from starlette.types import Receive, Scope, Send
 from shoal.config import ServeConfig
 from shoal.engine.frontend import Frontend
 from shoal.errors import ShoalError
+from shoal.router.admission import Admission
+from shoal.router.delivery import Delivery
+from shoal.router.dispatcher import Dispatcher
 from shoal.router.errors import HttpError
-from shoal.router.fleet import Fleet, Link
+from shoal.router.fleet import Fleet
+from shoal.router.link import Link
+from shoal.router.locator import Locator
 from shoal.router.openai_requests import Job, check_model_name, read_chat, read_completion
 from shoal.router.openai_responses import ChatWriter, CompletionWriter, Writer
 from shoal.router.transport import (
@@ -36,6 +42,9 @@ class Api:
         self._config = config
         self._frontend = frontend
         self._fleet = fleet
+        self._locator = Locator()
+        self._dispatcher = Dispatcher(config, fleet, self._locator)
+        self.admission = Admission(fleet, config.max_queue)
         self._started = int(time.time())
 
     def asgi_app(self) -> Starlette:
@@ -46,6 +55,7 @@ class Api:
             Route("/v1/models/{name:path}", self.model),
             Route("/health", self.health),
             Route("/status", self.status),
+            Route("/replicas/{id}/drain", self.drain, methods=["POST"]),
         ]
         handlers = dict.fromkeys((ShoalError, HTTPException, ClientDisconnect), _refuse)
         return Starlette(routes=routes, exception_handlers=handlers)
@@ -66,19 +76,40 @@ class Api:
         return json_response(self._model_entry())
 
     async def health(self, request: Request) -> Response:
-        self._fleet.choose()
+        self.admission.check_open()
+        if not self._fleet.links:
+            raise HttpError(503, "no replica is ready; try again shortly", "no_replica")
         return json_response({"status": "ok"})
 
     async def status(self, request: Request) -> Response:
         self._check_key(request)
-        replicas = [_replica_status(link) for link in self._fleet.links]
-        return json_response({"model": self._config.public_name, "replicas": replicas})
+        fleet = self._fleet
+        store, failures = await asyncio.gather(self._locator.status(fleet.newest), fleet.failures())
+        state = {
+            "model": self._config.public_name,
+            "replicas": [_replica_status(link) for link in fleet.links.values()],
+            "kv_store": store,
+            "failures": failures,
+            "gateway": {"pid": os.getpid(), "refused": self.admission.refused},
+        }
+        return json_response(state)
+
+    async def drain(self, request: Request) -> Response:
+        self._check_key(request)
+        if "origin" in request.headers:  # any web page could send this to a server on loopback
+            raise HttpError(403, "a replica can't be drained from a browser")
+        if not (link := self._fleet.links.get(name := request.path_params["id"])):
+            known = ", ".join(self._fleet.links) or "none"
+            raise HttpError(404, f"no replica is called {name[:100]!r}; those ready are: {known}")
+        link.drain()
+        return json_response({"id": name, "state": "draining"}, 202)
 
     async def _generate(
         self, request: Request, read: Callable[[bytes, Frontend, str], Job], dialect: type[Writer]
     ) -> Response:
         self._check_key(request)
-        name = self._config.public_name
+        self.admission.check_room()  # before any work is spent on it
+        name, self._frontend.limits = self._config.public_name, self._fleet.limits
         # Parsing and tokenising a large body take long enough to hold up other streams.
         job = await asyncio.to_thread(read, await read_body(request), self._frontend, name)
         writer = dialect(job, self._frontend.tokenizer, name)
@@ -87,10 +118,12 @@ class Api:
     async def _respond(
         self, job: Job, writer: Writer, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        with self._fleet.choose().run(job.answers) as progress:
+        retries = self._config.max_retries
+        delivery = Delivery(writer.request_id, job.answers, self._dispatcher, retries)
+        with self.admission.admitting(delivery):
             if job.body.stream:
-                return await send_events(send, writer.chunks(progress))
-            async for _ in progress:
+                return await send_events(send, writer.chunks(delivery.progress()))
+            async for _ in delivery.progress():
                 pass
         response = await asyncio.to_thread(lambda: json_response(writer.whole()))
         return await response(scope, receive, send)
@@ -108,7 +141,7 @@ class Api:
             "object": "model",
             "created": self._started,
             "owned_by": "shoal",
-            "max_model_len": self._frontend.limits.max_model_len,
+            "max_model_len": self._fleet.limits.max_model_len,
         }
 
 

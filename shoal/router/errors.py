@@ -4,6 +4,8 @@ from typing import Any
 
 from shoal.errors import RequestError, ShoalError
 
+RETRIES_EXHAUSTED = "retries_exhausted"
+
 
 class HttpError(ShoalError):
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
@@ -20,9 +22,10 @@ def status_of(error: ShoalError) -> int:
 
 def error_body(error: ShoalError) -> dict[str, Any]:
     """OpenAI's form, for a response or for an event in a stream."""
+    kind = "server_error" if status_of(error) >= 500 else "invalid_request_error"
     details = {
         "message": str(error),
-        "type": "server_error" if status_of(error) >= 500 else "invalid_request_error",
+        "type": "rate_limit_error" if status_of(error) == 429 else kind,
         "param": error.field if isinstance(error, RequestError) else None,
         "code": error.code if isinstance(error, HttpError) else None,
     }

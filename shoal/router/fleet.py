@@ -1,144 +1,111 @@
-"""The gateway's connections to its replicas."""
+"""The replicas that a gateway can use, as they come and go."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from typing import Self
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
 
-from shoal.actors import wire
-from shoal.actors.wire import Card, Orders, Report
-from shoal.engine.answer import Answer, Delta
-from shoal.engine.messages import Limits, Update
+from shoal.actors.failures import Failure
+from shoal.actors.registry import Registry
+from shoal.actors.wire import BEAT_SECONDS, Card, Farewell
+from shoal.config import ServeConfig
+from shoal.engine.messages import Limits
 from shoal.errors import first_line
-from shoal.router.errors import HttpError
+from shoal.router.link import Link
 
 logger = logging.getLogger(__name__)
 
-_CONNECT_SECONDS = 5
-_SEARCH_INTERVAL_SECONDS = 0.5
+T = TypeVar("T")
 
-Inbox = asyncio.Queue[Update | None]  # None says that the replica is gone
-
-
-class Link:
-    """One replica, and the requests that this gateway has open on it."""
-
-    def __init__(
-        self,
-        card: Card,
-        greeting: Report,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-    ) -> None:
-        self.card = card
-        self.stats, self.expert_load = greeting.stats, greeting.expert_load
-        self.is_open = True
-        self._writer = writer
-        self._inboxes: dict[str, Inbox] = {}  # by request id
-        self._listener = asyncio.create_task(self._listen(reader))
-
-    @classmethod
-    async def connect(cls, card: Card) -> Self:
-        async with asyncio.timeout(_CONNECT_SECONDS):
-            reader, writer = await asyncio.open_connection(card.host, card.port)
-            writer.write(card.secret)
-            if not (greeting := await wire.receive(reader, Report)):
-                writer.close()
-                raise ConnectionError(f"replica {card.id} hung up")
-        return cls(card, greeting, reader, writer)
-
-    @property
-    def load(self) -> int:
-        return len(self._inboxes)
-
-    @contextmanager
-    def run(self, answers: list[Answer]) -> Iterator[AsyncIterator[dict[int, Delta]]]:
-        """Start the answers, and yield their progress by index. Leaving aborts what is left."""
-        inbox = Inbox()
-        self._inboxes |= {answer.request.id: inbox for answer in answers}
-        try:
-            wire.send(self._writer, Orders(start=tuple(answer.request for answer in answers)))
-            yield self._progress(answers, inbox)
-        finally:
-            self._abort(*(answer.request.id for answer in answers))
-
-    async def _progress(
-        self, answers: list[Answer], inbox: Inbox
-    ) -> AsyncIterator[dict[int, Delta]]:
-        unfinished = {answer.request.id: index for index, answer in enumerate(answers)}
-        while unfinished:
-            arrived = [await inbox.get(), *(inbox.get_nowait() for _ in range(inbox.qsize()))]
-            deltas: dict[int, Delta] = {}
-            for update in arrived:
-                if update is None:
-                    raise HttpError(503, "the replica that held this request was lost; try again")
-                if (index := unfinished.get(update.request_id)) is None:
-                    continue  # it ran on past a stop string
-                delta = answers[index].advance(update)
-                if delta.token_ids or delta.finish_reason:
-                    deltas.setdefault(index, Delta()).extend(delta)
-                if delta.finish_reason:
-                    del unfinished[update.request_id]
-                    self._abort(update.request_id)
-            if deltas:
-                yield deltas
-
-    def _abort(self, *request_ids: str) -> None:
-        if still_open := tuple(key for key in request_ids if self._inboxes.pop(key, None)):
-            wire.send(self._writer, Orders(abort=still_open))
-
-    async def _listen(self, reader: asyncio.StreamReader) -> None:
-        try:
-            while report := await wire.receive(reader, Report):
-                self.stats, self.expert_load = report.stats, report.expert_load or self.expert_load
-                for update in report.updates:
-                    if inbox := self._inboxes.get(update.request_id):
-                        inbox.put_nowait(update)
-                    if update.is_last:
-                        self._inboxes.pop(update.request_id, None)
-        finally:
-            self.is_open = False
-            self._writer.close()
-            for inbox in set(self._inboxes.values()):
-                inbox.put_nowait(None)
+_STRAGGLER_SECONDS = 30
+_REGISTRY_SECONDS = 5
 
 
 class Fleet:
-    """Keeps a link to every replica, and looks for replacements while any is missing."""
+    limits: Limits  # what every replica accepts; it outlasts the last of them
+    newest: Card
 
-    def __init__(self, size: int, find_cards: Callable[[], Awaitable[list[Card]]]) -> None:
-        self._size = size
-        self._find_cards = find_cards
-        self._links: list[Link] = []
-        self._assembled = asyncio.Event()
+    def __init__(self, config: ServeConfig, registry: Registry) -> None:
+        self.links: dict[str, Link] = {}
+        self.on_departure: Callable[[Link], None] = lambda _: None
+        self._config, self._registry = config, registry
+        self._approached: set[str] = set()  # being connected to, or of another model
+        self._arrival = asyncio.Event()
+        self._tasks: set[asyncio.Task[Any]] = set()
 
-    @property
-    def links(self) -> list[Link]:
-        return [link for link in self._links if link.is_open]
+    async def assemble(self) -> None:
+        """Start looking for replicas. Returns when all are here, or one has been for a while."""
+        self.spawn(self._search())
+        self.spawn(self._listen_for_silence())
+        await self.arrival()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_STRAGGLER_SECONDS):
+                while len(self.links) < self._config.replicas.least:
+                    await self.arrival()
 
-    def choose(self) -> Link:
-        if not self.links:
-            raise HttpError(503, "no replica is ready; try again shortly")
-        return min(self.links, key=lambda link: link.load)
+    async def arrival(self) -> None:
+        await self._arrival.wait()
 
-    async def limits(self) -> Limits:
-        """What every replica accepts, once all are up."""
-        await self._assembled.wait()
-        return min((link.card.limits for link in self._links), key=lambda each: each.max_model_len)
+    async def failures(self) -> list[Failure]:
+        return await self._ask(self._registry.failures) or []
 
-    async def maintain(self) -> None:
-        while True:
-            if len(self.links) < self._size:
-                await self._search()
-            if len(self.links) >= self._size:
-                self._assembled.set()
-            await asyncio.sleep(_SEARCH_INTERVAL_SECONDS)
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
 
     async def _search(self) -> None:
-        for card in await self._find_cards():
-            if all(link.card.id != card.id for link in self.links):
-                try:
-                    self._links = [*self.links, await Link.connect(card)]
-                except OSError as error:
-                    logger.warning("Can't reach replica %s: %s", card.id, first_line(error))
+        while True:
+            known = self._approached | self.links.keys()
+            for card in await self._ask(self._registry.cards, known) or []:
+                self._approached.add(card.id)
+                if card.model == self._config.model:  # an update may be changing the model
+                    self.spawn(self._connect(card))
+            await asyncio.sleep(BEAT_SECONDS)
+
+    async def _listen_for_silence(self) -> None:
+        """It counts beats, not seconds, so that a pause of the gateway condemns nobody."""
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            for link in list(self.links.values()):
+                link.silent_beats += 1
+                if (seconds := (link.silent_beats - 1) * BEAT_SECONDS) > self._config.stall_timeout:
+                    link.end(Farewell(f"rank 0 hung or is cut off: silent for {seconds:.0f} s"))
+
+    async def _connect(self, card: Card) -> None:
+        try:
+            link = await Link.connect(card, self._remove)
+        except OSError as error:
+            logger.info("Can't reach replica %s: %s", card.id, first_line(error))
+            await self._ask(self._registry.withdraw, card.id)
+        else:
+            for older in self.links.values():
+                older.give_up_waiting()
+            self.links[link.id] = link
+            self._take_stock()
+            self._arrival.set()
+            self._arrival.clear()
+        finally:
+            self._approached.remove(card.id)
+
+    def _remove(self, link: Link, failure: Failure | None) -> None:
+        del self.links[link.id]
+        self._take_stock()
+        self.on_departure(link)
+        if failure:
+            logger.error("Lost replica %s: %s. Its log is %s", link.id, failure.cause, failure.log)
+            self.spawn(self._ask(self._registry.record, failure))
+
+    def _take_stock(self) -> None:
+        if cards := [link.card for link in self.links.values()]:
+            self.limits = min((card.limits for card in cards), key=lambda each: each.max_model_len)
+            self.newest = max(cards, key=lambda card: card.started)
+
+    async def _ask(self, call: Callable[..., T], *arguments: object) -> T | None:
+        """Ray's head may be away. The replicas that we have go on serving."""
+        try:
+            async with asyncio.timeout(_REGISTRY_SECONDS):
+                return await asyncio.to_thread(call, *arguments)
+        except Exception as error:
+            logger.warning("Can't reach Ray's key-value store: %s", first_line(error))
+            return None

@@ -26,8 +26,8 @@ class Writer(ABC):
     def __init__(self, job: Job, tokenizer: Tokenizer | None, model: str) -> None:
         self._job = job
         self._tokenizer = tokenizer
-        request_id = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self._header = {"id": request_id, "created": int(time.time()), "model": model}
+        self.request_id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self._header = {"id": self.request_id, "created": int(time.time()), "model": model}
 
     def whole(self) -> Json:
         choices = [

@@ -1,6 +1,7 @@
 """HTTP plumbing: bounded bodies, event streams, and noticing that a client has left."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
@@ -10,9 +11,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from shoal.errors import ShoalError
-from shoal.router.errors import HttpError, error_body, status_of
+from shoal.router.errors import RETRIES_EXHAUSTED, HttpError, error_body, status_of
 
 MAX_BODY_BYTES = 16 << 20
+KEEP_ALIVE_SECONDS = 5
 
 
 async def read_body(request: Request) -> bytes:
@@ -34,27 +36,40 @@ def json_response(content: object, status: int = 200) -> Response:
 
 def error_response(error: ShoalError) -> Response:
     response = json_response(error_body(error), status_of(error))
-    if response.status_code == 503:
+    if response.status_code in (429, 503):
         response.headers["retry-after"] = "2"
+    if isinstance(error, HttpError) and error.code == RETRIES_EXHAUSTED:
+        response.headers["x-should-retry"] = "false"  # OpenAI's and Anthropic's clients obey it
     return response
 
 
 async def send_events(send: Send, batches: AsyncIterator[list[Any]]) -> None:
-    """Stream server-sent events, with one write for each batch."""
+    """Stream server-sent events, with one write for each batch, and comments in silences."""
+    written = time.monotonic()
 
-    async def write(events: list[Any], ending: bytes = b"") -> None:
-        body = b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in events) + ending
-        await send({"type": "http.response.body", "body": body, "more_body": not ending})
+    async def write(events: list[Any], tail: bytes = b"", *, is_last: bool = False) -> None:
+        nonlocal written
+        body = b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in events) + tail
+        written = time.monotonic()
+        await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+    async def keep_alive() -> None:
+        while True:
+            await asyncio.sleep(written + KEEP_ALIVE_SECONDS - time.monotonic())
+            if time.monotonic() >= written + KEEP_ALIVE_SECONDS:
+                await write([], b": keep-alive\n\n")
 
     headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    last_events = []
+    last_events, keeping_alive = [], asyncio.create_task(keep_alive())
     try:
         async for events in batches:
             await write(events)
     except ShoalError as error:  # clients take a stream that just ends for a success
         last_events = [error_body(error)]
-    await write(last_events, b"data: [DONE]\n\n")
+    finally:
+        keeping_alive.cancel()
+    await write(last_events, b"data: [DONE]\n\n", is_last=True)
 
 
 class WhileConnected(Response):

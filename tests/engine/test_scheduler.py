@@ -42,7 +42,7 @@ class Simulation:
         request = Request(str(len(self.sequences)), prompt, max_tokens, **options)
         self.scheduler.add(request)
         self.sequences[request.id] = self.scheduler.sequences[request.id]
-        self.scored[request.id], self.truths[request.id] = [], list(prompt)
+        self.scored[request.id], self.truths[request.id] = [], prompt + request.answered
         return self.sequences[request.id]
 
     def slot(self, chunk, position):
@@ -180,6 +180,24 @@ def test_the_pool_neither_leaks_nor_hands_out_a_held_page(data):
     for pages in holdings:
         pool.drop(pages)
     assert sorted(pool.fork([], 8)) == list(range(8))
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@given(arrivals, st.integers(0, MAX_NEW))
+def test_an_answer_goes_on_from_any_of_its_tokens(overlaps, arrival, cut):
+    simulation = Simulation(pages=12, page_size=2, step_tokens=5, overlaps=overlaps)
+    expected = expected_tokens(Request("", **arrival))
+    answered = expected[len(arrival["prompt"]) : -1][:cut]
+    sequence = simulation.add(**arrival | {"prompt_logprobs": None}, answered=answered)
+    simulation.drain()
+    assert sequence.tokens == expected
+
+
+def test_only_requests_with_the_same_salt_share_pages():
+    simulation = Simulation(pages=20, page_size=4)
+    sequences = [simulation.add([7] * 9, salt=salt) for salt in ("a", "b", "", "a")]
+    simulation.step()
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 0, 8]
 
 
 def test_requests_that_arrive_together_share_their_prefix():

@@ -29,6 +29,7 @@ def gpu_check(tmp_path):
     return run
 
 
+@pytest.mark.exhaustive
 def test_it_runs_to_its_end(gpu_check):
     finished = gpu_check("--json")
     rows = json.loads(finished.stdout)
@@ -39,6 +40,14 @@ def test_it_runs_to_its_end(gpu_check):
     assert (verdicts["gloo, tp 2, ep 0"], verdicts["gloo, tp 1, ep 1"]) == ("ok", "ok")
     assert list(verdicts.values()).count("ok") == 105
     assert sum("tokens/s" in row["detail"] for row in rows) == 16
+
+
+@pytest.mark.parametrize("section", ["ranks", "speed exact"])
+def test_a_section(gpu_check, section):
+    finished = gpu_check("--json", "--only", section)
+    verdicts = [row["verdict"] for row in json.loads(finished.stdout)]
+    assert (finished.returncode, "FAILED" in verdicts) == (0, False)
+    assert len(verdicts) >= 4
 
 
 def test_it_goes_on_past_a_crash(gpu_check):

@@ -78,7 +78,7 @@ def test_a_plug_in_that_fails_is_quoted(install):
     ("options", "message"),
     [
         ({"device": "tpu"}, "'tpu' is not auto or one of amd, ascend, .*nvidia$"),
-        ({"device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
+        ({"device": "cuda:1"}, "devices chooses among GPUs"),
         ({"device": "cuda"}, "Install NVIDIA's driver"),
         ({"device": "amd", "kernels": "cpu"}, "cpu kernels don't run on the device 'amd'"),
     ],

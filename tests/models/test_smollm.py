@@ -23,7 +23,13 @@ def tokenizer(smollm_folder):
 
 @pytest.mark.parametrize(
     "question",
-    ["What is gravity?", "Write a Python function that reverses a string.", "Say 你好 and 🙂."],
+    [
+        pytest.param("What is gravity?", marks=pytest.mark.exhaustive),
+        pytest.param(
+            "Write a Python function that reverses a string.", marks=pytest.mark.exhaustive
+        ),
+        "Say 你好 and 🙂.",
+    ],
 )
 def test_same_greedy_text(smollm, theirs, tokenizer, question):
     messages = [{"role": "user", "content": question}]

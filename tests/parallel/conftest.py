@@ -1,5 +1,4 @@
 import os
-import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -19,10 +18,11 @@ def cluster():
         tempfile.TemporaryDirectory() as home,
         mock.patch.dict(os.environ, local_cluster_environment(Path(home))),
     ):
-        assert "ray" not in sys.modules
         import ray
+        from ray._private import ray_constants
         from ray.cluster_utils import Cluster
 
+        ray_constants.ENABLE_RAY_CLUSTER = False  # for loopback, if Ray was imported before
         nodes = Cluster()
         for name in ("near", "far"):
             sizes = {"num_cpus": 1, "memory": NODE_MEMORY, "object_store_memory": 100 << 20}

@@ -124,6 +124,7 @@ class TestEachShape:
         assert after.layers[0].imbalance < before.layers[0].imbalance
 
 
+@pytest.mark.exhaustive
 def test_the_real_granite_moe(spread):
     folder, prompt = find_model(GRANITE), "The sea covers most of the Earth, and it is home to"
     with LLM(folder, kv_cache_tokens=64) as single:

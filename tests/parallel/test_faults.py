@@ -89,6 +89,7 @@ import functools, os, signal, sys, psutil
 from shoal import LLM, ShoalError
 from tests.gpu.test_runner import bits, varied_requests
 
+os.environ["CUDA_VISIBLE_DEVICES"] = "5,7"
 print = functools.partial(print, "\\n>")
 home, options = os.environ["HOME"], {"tp": 2, "kernels": "cpu", "max_num_seqs": 4}
 llm = LLM(sys.argv[1], devices="1,0", max_model_len=64, **options)
@@ -108,7 +109,7 @@ print(*(child.pid for child in psutil.Process().children(recursive=True)))
 
 def test_a_script_with_a_cluster_of_its_own_on_chosen_devices(folder, tmp_path):
     """On the imitation accelerator, whose steps overlap. Then its rank 0 is killed."""
-    environment = guarded_environment(tmp_path / "outbound.log") | {"CUDA_VISIBLE_DEVICES": "5,7"}
+    environment = guarded_environment(tmp_path / "outbound.log")
     environment["PYTHONPATH"] += os.pathsep + str(PLUGIN)
     environment.pop("RAY_ADDRESS", None)
     command, root = [sys.executable, "-c", SCRIPT, folder], Path(__file__).parents[2]

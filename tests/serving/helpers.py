@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import subprocess
@@ -45,9 +46,23 @@ def replicas(url, **options):
 
 def events(lines):
     """A stream's JSON events. It must end with [DONE]."""
-    *data, last = [line.removeprefix("data: ") for line in lines if line]
+    *data, last = [line.removeprefix("data: ") for line in lines if line.startswith("data")]
     assert last == "[DONE]"
     return [json.loads(line, parse_constant=lambda name: 1 / 0) for line in data]
+
+
+def assembled(chunks):
+    """Each choice of a streamed completion, as it would have come whole."""
+    choices = {}
+    for piece in (choice for chunk in chunks for choice in chunk["choices"]):
+        whole = choices.setdefault(piece["index"], piece)
+        if whole is not piece:
+            whole["finish_reason"] = piece["finish_reason"]
+            for key in {"text", "token_ids"} & piece.keys():
+                whole[key] += piece[key]
+            for key, values in (piece["logprobs"] or {}).items():
+                whole["logprobs"][key] += values
+    return [choices[index] for index in sorted(choices)]
 
 
 def family(pid):
@@ -56,3 +71,47 @@ def family(pid):
 
 def survivors(processes):
     return [p for p in psutil.wait_procs(processes, timeout=0)[1] if p.status() != "zombie"]
+
+
+class Streamer:
+    """A client that streams the same long answer, with or without something happening to it."""
+
+    BODY = {"prompt": [5, 6], "seed": 1, "ignore_eos": True, "return_token_ids": True}  # noqa: RUF012
+
+    def __init__(self, url, tokens=3000, **options):
+        self._url, self._tokens, self._options = url, tokens, options | {"timeout": 300}
+
+    def status(self):
+        return httpx.get(f"{self._url}/status", **self._options).json()
+
+    def complete(self, prompt, **changes):
+        """The choice, and how many of the prompt's tokens were cached."""
+        body = self.BODY | {"prompt": prompt, "logprobs": 2} | changes
+        reply = httpx.post(f"{self._url}/v1/completions", json=body, **self._options).json()
+        return reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    @functools.cached_property
+    def undisturbed(self):
+        return self.complete([5, 6], max_tokens=self._tokens)[0]
+
+    def disturbed(self, disturb):
+        """`disturb` is given the stream's replica. Returns the choices, its id and that replica."""
+        assert self.undisturbed
+        eventually(lambda: not any(each["running"] for each in self.status()["replicas"]))
+        body = self.BODY | {"max_tokens": self._tokens, "logprobs": 2, "stream": True}
+        url = f"{self._url}/v1/completions"
+        with httpx.stream("POST", url, json=body, **self._options) as response:
+            lines = response.iter_lines()
+            first = next(lines)
+            [replica] = eventually(lambda: [r for r in self.status()["replicas"] if r["running"]])
+            disturb(replica)
+            chunks = events([first, *lines])
+        return assembled(chunks), chunks[0]["id"], replica
+
+    def outlives(self, disturb):
+        """Returns the replica that was lost, and the record of that."""
+        choices, request_id, lost = self.disturbed(disturb)
+        assert choices == self.undisturbed
+        failure = self.status()["failures"][-1]
+        assert (failure["replica"], failure["requests"]) == (lost["id"], [request_id])
+        return lost, failure

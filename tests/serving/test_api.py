@@ -19,7 +19,8 @@ def test_models_health_and_status(client, http):
     [replica] = http.get("/status").json()["replicas"]
     assert (replica["state"], replica["experts"]) == ("ready", [])
     assert replica.keys() >= {"id", "running", "waiting", "served", "kv_pages_used"}
-    assert replica["ranks"][0].keys() == {"pid", "node"}
+    assert replica["ranks"][0].keys() >= {"pid", "node"}
+    assert http.get("/status").json()["kv_store"].keys() >= {"pid", "pages"}
 
 
 def test_chat_runs_to_its_end_and_equals_the_python_interface(client, smollm):

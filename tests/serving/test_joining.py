@@ -1,12 +1,15 @@
 """`shoal serve --address`, and the application builder, on a cluster that is already running."""
 
+import copy
 import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +17,18 @@ import httpx
 import psutil
 import pytest
 
+from shoal import LLM, SamplingParams
 from shoal.cluster.settings import local_cluster_environment
 from shoal.tools.local_server import free_port, local_server
-from tests.serving.helpers import error_line, events, eventually, family, replicas
+from tests.serving.helpers import (
+    Streamer,
+    assembled,
+    error_line,
+    events,
+    eventually,
+    family,
+    replicas,
+)
 from tests.tiny import write_llama
 
 
@@ -107,11 +119,90 @@ def test_serving_through_the_proxy_and_removing_only_our_application(cluster, ne
 
 
 def test_the_builder_takes_the_keys_of_a_config_file(cluster, neighbour, tiny_folder):
-    arguments = {"model": str(tiny_folder), "max_model_len": "100"}  # `serve run` passes text
-    cluster.run(
-        "from shoal.cluster.app import build\n"
-        f"serve.run(build({arguments}), name='built', route_prefix='/built')"
-    )
-    models = httpx.get(f"http://127.0.0.1:{cluster.port}/built/v1/models").json()["data"]
+    url = deploy(cluster, "built", model=str(tiny_folder), max_model_len="100")  # as text
+    models = httpx.get(f"{url}/v1/models").json()["data"]
     assert models[0]["max_model_len"] == 100
     cluster.run("serve.delete('built')")
+
+
+def deploy(cluster, name, **arguments):
+    cluster.run(
+        "from shoal.cluster.app import build\n"
+        f"serve.run(build({arguments}), name={name!r}, route_prefix='/{name}')"
+    )
+    return f"http://127.0.0.1:{cluster.port}/{name}"
+
+
+@contextmanager
+def endless_stream(url, **changes):
+    """Yields its chunks so far. It is read on a thread, so that only the server can delay it."""
+    body = Streamer.BODY | {"max_tokens": 99_000, "stream": True} | changes
+    chunks, is_over = [], threading.Event()
+
+    def read():
+        with httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=300) as response:
+            for line in response.iter_lines():
+                if is_over.is_set():
+                    return
+                chunks.extend([json.loads(line[6:])] if line.startswith("data: {") else [])
+
+    with ThreadPoolExecutor() as threads:
+        reading = threads.submit(read)
+        try:
+            yield chunks
+        finally:
+            is_over.set()
+        reading.result()
+
+
+def goes_on(chunks):
+    count = len(chunks)
+    eventually(lambda: len(chunks) > count + 3)
+    return assembled(copy.deepcopy(chunks[:]))[0]["token_ids"]
+
+
+def is_the_start_of_its_answer(tokens, folder):
+    params = SamplingParams(seed=1, ignore_eos=True, max_tokens=len(tokens))
+    return tokens == LLM(folder).generate(Streamer.BODY["prompt"], params)[0].token_ids
+
+
+@pytest.fixture(scope="module")
+def slow_folder(tmp_path_factory):
+    """Its stream lasts for minutes, and is soon computed again."""
+    sizes = {"hidden_size": 600, "vocab_size": 40_000, "max_position_embeddings": 100_000}
+    return write_llama(tmp_path_factory.mktemp("slow"), **sizes, head_dim=10)
+
+
+@pytest.mark.exhaustive
+def test_an_update_hands_a_stream_over(cluster, neighbour, slow_folder):
+    arguments = {"model": str(slow_folder), "max_retries": 0, "threads": 1}
+    url = deploy(cluster, "updated", **arguments)
+    [old] = replicas(url)
+    with endless_stream(url) as chunks:
+        goes_on(chunks)
+        deploy(cluster, "updated", **arguments, max_num_seqs=3)
+        eventually(lambda: [r["id"] != old["id"] and r["running"] for r in replicas(url)] == [1])
+        tokens = goes_on(chunks)
+    assert is_the_start_of_its_answer(tokens, slow_folder)
+    assert httpx.get(f"{url}/status").json()["failures"] == []
+    cluster.run("serve.delete('updated')")
+
+
+@pytest.mark.exhaustive
+def test_replicas_follow_the_queue_and_scaling_down_hands_over(cluster, neighbour, slow_folder):
+    arguments = {"model": str(slow_folder), "replicas": "1:2", "max_num_seqs": 2, "threads": 1}
+    delays = {"scale_up_delay": 0, "scale_down_delay": 5}
+    url = deploy(cluster, "scaled", **arguments, **delays, max_retries=0)
+    with endless_stream(url) as first, ExitStack() as last:
+        goes_on(first)
+        with endless_stream(url) as second:
+            goes_on(second)
+            third = last.enter_context(endless_stream(url))
+            eventually(lambda: [r["running"] for r in replicas(url)] == [2, 1])
+        eventually(lambda: [r["running"] for r in replicas(url)] == [2])
+        answers = [goes_on(first), goes_on(third)]
+    shorter, longer = sorted(answers, key=len)
+    assert longer[: len(shorter)] == shorter
+    assert is_the_start_of_its_answer(longer, slow_folder)
+    assert httpx.get(f"{url}/status").json()["failures"] == []
+    cluster.run("serve.delete('scaled')")

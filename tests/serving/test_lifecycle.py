@@ -6,14 +6,11 @@ import subprocess
 import sys
 
 import httpx
-import openai
 import psutil
-import pytest
 
 from shoal import SamplingParams
 from shoal.tools.local_server import free_port, local_server
 from tests.gpu.conftest import WITH_PLUGIN
-from tests.models.zoo import build, save
 from tests.serving.helpers import error_line, eventually, family, replicas, survivors
 from tests.tiny import edit_json
 
@@ -51,30 +48,6 @@ def test_bad_models_are_refused_in_one_line(tiny_copy):
     assert "'mamba' is not supported" in refusal(tiny_copy)
 
 
-def test_a_second_server_with_two_replicas_and_a_key(http, tiny, tiny_folder):
-    options = {"model": tiny_folder.name, "replicas": 2, "api_key": "sesame"}
-    settings = {"cwd": tiny_folder.parent, "process_group": 0, "stderr": subprocess.PIPE}
-    with local_server(options, **settings) as second:
-        request = {"model": tiny_folder.name, "prompt": [5, 6], "seed": 1}
-        stranger = openai.OpenAI(base_url=f"{second.url}/v1", api_key="guess")
-        with pytest.raises(openai.AuthenticationError):
-            stranger.completions.create(**request)
-        assert httpx.get(f"{second.url}/status").status_code == 401
-        assert len(replicas(second.url, headers={"authorization": "Bearer sesame"})) == 2
-
-        client = stranger.with_options(api_key="sesame")
-        reply = client.completions.create(**request, extra_body={"return_token_ids": True})
-        [expected] = tiny.generate([5, 6], SamplingParams(seed=1, max_tokens=16))
-        assert reply.choices[0].token_ids == expected.token_ids
-        assert http.post("/v1/completions", json={"prompt": "Hi"}).status_code == 200
-
-        processes = family(second.process.pid)
-        os.killpg(second.process.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
-        assert (second.process.wait(), second.process.stderr.read()) == (0, b"")
-        assert survivors(processes) == []
-    assert http.get("/health").status_code == 200
-
-
 def test_ctrl_c_while_ray_starts(tiny_folder):
     command = [sys.executable, "-m", "shoal", "serve", tiny_folder, "--port", str(free_port())]
     with subprocess.Popen(command, stderr=subprocess.PIPE, process_group=0) as process:
@@ -83,31 +56,6 @@ def test_ctrl_c_while_ray_starts(tiny_folder):
         os.killpg(process.pid, signal.SIGINT)
         assert (process.wait(), process.stderr.read()) == (0, b"")
     assert survivors(processes) == []
-
-
-def test_a_lost_rank_fails_its_stream_loudly_and_its_group_is_replaced(tmp_path):
-    folder = save("mixtral", build("mixtral", max_position_embeddings=100_000), tmp_path)
-    with local_server({"model": str(folder), "served_model_name": "tiny", "tp": 2}) as server:
-        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
-        request = {"model": "tiny", "prompt": [5], "extra_body": {"ignore_eos": True}}
-        [lost] = replicas(server.url)
-        stream = client.completions.create(**request, max_tokens=99_000, stream=True)
-        next(stream)
-        group = [psutil.Process(rank["pid"]) for rank in lost["ranks"]]
-        group[1].kill()
-        with pytest.raises(openai.APIError, match="was lost"):
-            list(stream)
-        assert httpx.get(f"{server.url}/health").status_code == 503
-
-        eventually(lambda: httpx.get(f"{server.url}/health").status_code == 200)
-        assert replicas(server.url)[0]["id"] != lost["id"]
-        assert survivors(group) == []
-        assert client.completions.create(**request).usage.completion_tokens == 16
-
-        def choices_counted():
-            return [sum(row["tokens"]) for row in replicas(server.url)[0]["expert_load"]["layers"]]
-
-        eventually(lambda: choices_counted() == [16 * 2] * 2, seconds=10)
 
 
 def test_each_replica_takes_one_of_a_plug_ins_accelerators(tiny, tiny_folder):

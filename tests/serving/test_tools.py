@@ -57,6 +57,7 @@ def test_bench_against_a_url(server):
     assert summary["inter_token_latency_ms"].keys() == {"median", "p99"}
 
 
+@pytest.mark.exhaustive
 def test_bench_starts_its_own_server(tiny_folder):
     finished = shoal("bench", tiny_folder, "--workload", "single", "--vocab-size", 200)
     assert "Output tokens        128\n" in finished.stdout
@@ -92,6 +93,7 @@ def test_examples(server, example):
     assert EXAMPLES[example.name] in output
 
 
+@pytest.mark.exhaustive
 def test_the_peer_benchmark_runs(server):
     command = [sys.executable, ROOT / "benchmarks/peers.py", "--peer", f"twin={server.url}"]
     command += ["--workload", "single", "--rounds", "1", "--json"]

@@ -108,6 +108,7 @@ def test_calibrations_scales_leave_the_unrounded_model_the_same(
     assert logit_error(LLM(folder).logits(PROMPT), before) < 0.005
 
 
+@pytest.mark.exhaustive
 def test_calibration_helps_a_real_model(smollm, smollm_folder, tmp_path, pytestconfig):
     docs = pytestconfig.rootpath / "docs"
     flags = ["--quantization", "int4", "--calibration", docs / "architecture.md"]

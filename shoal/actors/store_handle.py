@@ -1,0 +1,68 @@
+"""Reaching the KV block store, which Serve may have replaced since the last call."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import ray
+from ray.exceptions import RayActorError, RayError
+from ray.serve._private.constants import SERVE_NAMESPACE
+
+from shoal.kvstore.tier import Parcel
+
+_BLOCKING_SECONDS = 10
+
+
+class StoreError(Exception):
+    """The store is dead, slow or has forgotten us. Whoever asked must do without."""
+
+
+class StoreHandle:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._actor: Any = None
+
+    async def call(self, method: str, *arguments: object, seconds: float) -> Any:
+        try:
+            async with asyncio.timeout(seconds):
+                actor = self._actor or await asyncio.to_thread(self._find)
+                return await getattr(actor, method).remote(*arguments)
+        except (RayError, ValueError, TimeoutError) as error:
+            self._actor = None
+            raise StoreError from error
+
+    def call_and_block(self, method: str, *arguments: object) -> Any:
+        def call(actor: Any) -> Any:
+            return ray.get(getattr(actor, method).remote(*arguments), timeout=_BLOCKING_SECONDS)
+
+        try:
+            with suppress(RayActorError):  # a rank may not have called since it was replaced
+                return call(self._actor or self._find())
+            return call(self._find())
+        except (RayError, ValueError) as error:
+            self._actor = None
+            raise StoreError from error
+
+    def _find(self) -> Any:
+        self._actor = actor = ray.get_actor(self.name, SERVE_NAMESPACE)
+        return actor
+
+
+@dataclass(frozen=True)
+class ObjectDepot:
+    """A rank's way to the cold tier. Bytes go into Ray's object store, and references to ours."""
+
+    store: StoreHandle
+    replica: str
+    ranks: int
+
+    def put(self, rank: int, hashes: list[bytes], rows: np.ndarray) -> None:
+        parcel = Parcel(ray.put(rows), rows.nbytes, hashes, self.replica, rank, self.ranks)
+        self.store.call_and_block("shelve", parcel)
+
+    def get(self, rank: int, hashes: list[bytes]) -> list[np.ndarray]:
+        found = self.store.call_and_block("find", hashes, rank)
+        arrays = ray.get([reference for reference, _ in found], timeout=_BLOCKING_SECONDS)
+        return [array[rows] for array, (_, rows) in zip(arrays, found, strict=True)]

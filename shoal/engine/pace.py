@@ -1,0 +1,51 @@
+"""How fast the engine steps: to tell a slow step from a hung one, and to price a prompt."""
+
+import time
+
+from shoal.engine.blueprint import Blueprint
+from shoal.engine.scheduler import Chunk
+from shoal.host import usable_cores
+
+# In floating-point operations a second. Working hardware is several times faster than these.
+_SLOWEST_CORE, _SLOWEST_ACCELERATOR = 2e10, 5e12
+_LEAST_TIMED_TOKENS = 32  # a smaller step's time is mostly that of reading the weights
+_NEWEST_SHARE = 0.25
+
+
+class Pace:
+    """The engine's thread writes it, and any may read it."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        config, model = blueprint.config, blueprint.model
+        rate = _SLOWEST_CORE * (config.threads or usable_cores())
+        if blueprint.platform.is_accelerator:
+            rate = _SLOWEST_ACCELERATOR
+        parameters = sum(w.count * w.outputs * w.inputs for w in blueprint.outline.weights)
+        # A latent query is as wide as the whole cached key.
+        cached = blueprint.outline.cached_values // model.num_hidden_layers
+        attended = model.num_attention_heads * (cached if model.latent else model.head_dim)
+        self._per_token = 2 * parameters / rate / config.tp
+        self._per_pair = 4 * model.num_hidden_layers * attended / rate / config.tp
+
+        self.steps = 0
+        self.token_seconds = self._per_token  # to prefill one
+        self.step_seconds = 0.0  # of the last
+        self._slowest = (0.0, 0.0)
+        self._began, self._tokens, self._is_measured = 0.0, 0, False
+
+    @property
+    def allowance(self) -> float:
+        """The seconds that the steps under way could honestly take. An accelerator has two."""
+        return sum(self._slowest)
+
+    def begin(self, plan: list[Chunk]) -> None:
+        self._began, self._tokens = time.monotonic(), sum(len(c.token_ids) for c in plan)
+        pairs = sum(len(chunk.token_ids) * chunk.end for chunk in plan)
+        self._slowest = (self._slowest[1], self._tokens * self._per_token + pairs * self._per_pair)
+
+    def end(self) -> None:
+        self.steps += 1
+        self.step_seconds = time.monotonic() - self._began
+        if self._tokens >= _LEAST_TIMED_TOKENS:
+            share, self._is_measured = _NEWEST_SHARE if self._is_measured else 1, True
+            self.token_seconds += share * (self.step_seconds / self._tokens - self.token_seconds)

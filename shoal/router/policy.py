@@ -1,0 +1,89 @@
+"""Which replica a prompt goes to. Plain code: it sees only numbers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from shoal.kvstore.index import Whereabouts
+
+# What a sequence that is there first costs a newcomer, in tokens of prefill.
+_RUNNING_TOKENS = 64  # it shares every step
+_QUEUED_TOKENS = 512  # one must end before the newcomer has a seat
+_WORK_WEIGHT = 4  # its own prefill also delays those who come after, and evicts their pages
+
+
+class Candidate(Protocol):
+    @property
+    def id(self) -> str: ...
+    @property
+    def open(self) -> int: ...  # requests, running or waiting
+    @property
+    def seats(self) -> int: ...  # how many can run at once
+    @property
+    def backlog(self) -> int: ...  # the tokens that they have yet to prefill
+    @property
+    def fetch_share(self) -> float: ...  # what fetching a token costs, over computing it
+
+
+C = TypeVar("C", bound=Candidate)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: int
+    page_size: int
+    pages: Whereabouts
+
+    def work_on(self, replica: Candidate) -> float:
+        """What that replica would have to do for it, in tokens of prefill."""
+        resident = self.pages.resident.get(replica.id, 0)
+        saved = resident + (self.pages.reach - resident) * (1 - replica.fetch_share)
+        return self.tokens - saved * self.page_size
+
+
+class Policy(ABC):
+    """It takes the replica that costs least and, among equals, the one neglected longest."""
+
+    def __init__(self) -> None:
+        self._turn = 0
+        self._last_turn: dict[str, int] = {}
+
+    @abstractmethod
+    def cost(self, prompt: Prompt, replica: Candidate) -> float: ...
+
+    def choose(self, prompt: Prompt, replicas: Sequence[C]) -> C:
+        last = self._last_turn
+        chosen = min(replicas, key=lambda each: (self.cost(prompt, each), last.get(each.id, 0)))
+        self._turn += 1
+        last[chosen.id] = self._turn
+        return chosen
+
+    def forget(self, replica: str) -> None:
+        self._last_turn.pop(replica, None)
+
+
+class FirstToken(Policy):
+    """The least expected time to the first token, in tokens, since replicas are alike."""
+
+    def cost(self, prompt: Prompt, replica: Candidate) -> float:
+        ahead = replica.open
+        crowding = ahead * _RUNNING_TOKENS + max(0, ahead + 1 - replica.seats) * _QUEUED_TOKENS
+        return replica.backlog + crowding + _WORK_WEIGHT * prompt.work_on(replica)
+
+
+class LeastLoaded(Policy):
+    def cost(self, prompt: Prompt, replica: Candidate) -> float:
+        return replica.open
+
+
+class RoundRobin(Policy):
+    def cost(self, prompt: Prompt, replica: Candidate) -> float:
+        return 0
+
+
+POLICIES: dict[str, type[Policy]] = {
+    "first_token": FirstToken,
+    "least_loaded": LeastLoaded,
+    "round_robin": RoundRobin,
+}
