@@ -99,7 +99,8 @@ class EngineServer:
             if self._loop.time() - self._last_flush > BEAT_SECONDS / 2:
                 self._flush()
             progress = self._thread.progress
-            seen, beats = progress, beats + 1 if progress and progress == seen else 0
+            beats = beats + 1 if progress and progress == seen else 0
+            seen = progress
             seconds = beats * BEAT_SECONDS
             if seconds > self._config.stall_timeout + self._engine.pace.allowance:
                 culprit = self._engine.crew.quietest()
@@ -137,7 +138,7 @@ class EngineServer:
 
         def start(_: object = None) -> None:
             wanted = [request for request in orders.start if request.id in self._owners]
-            self._thread.obey(wanted, orders.abort)
+            self._thread.obey(wanted, orders.abort, orders.are_finished)
 
         if orders.fetch and self._trade and (fetching := self._trade.fetch(orders.fetch)):
             return fetching.add_done_callback(start)

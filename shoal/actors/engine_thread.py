@@ -56,12 +56,12 @@ class EngineThread(threading.Thread):
         self.post(lambda: result.set_result(errand()))
         return await asyncio.wrap_future(result)
 
-    def obey(self, start: Sequence[Request] = (), abort: Sequence[str] = ()) -> None:
+    def obey(self, start: Sequence[Request], abort: Sequence[str], are_finished: bool) -> None:
         def errand() -> None:
             for request in start:
                 self._engine.add(request)
             for request_id in abort:
-                self._engine.abort(request_id)
+                self._engine.abort(request_id, is_finished=are_finished)
             self._report([])
 
         self.post(errand)

@@ -12,7 +12,7 @@ from ray import serve
 from ray.serve._private.utils import get_deployment_actor_name
 
 from shoal.actors.engine_server import EngineServer
-from shoal.actors.failures import backoff_seconds
+from shoal.actors.failures import Failure, backoff_seconds
 from shoal.actors.group import start_crew
 from shoal.actors.registry import Registry
 from shoal.actors.scaling import DEMAND, demand
@@ -20,6 +20,8 @@ from shoal.actors.startup import StartupBoard
 from shoal.actors.wire import Farewell
 from shoal.config import ServeConfig
 from shoal.engine.engine import Engine
+from shoal.errors import first_line
+from shoal.host import error_log
 
 logger = logging.getLogger(__name__)
 
@@ -31,18 +33,20 @@ class Replica:
     async def __init__(self, config: ServeConfig) -> None:  # type: ignore[misc]
         context = serve.get_replica_context()
         self._board, self._registry = StartupBoard(context.app_name), Registry(context.app_name)
+        self._name = context.replica_id.unique_id
         self._server: EngineServer | None = None
         await self._back_off()
-        with self._board.reporting_errors():
-            crew = await asyncio.to_thread(start_crew, config, self._on_loss)
-            blueprint = await asyncio.to_thread(crew.draw, config)
-            progress = partial(self._board.post, "loaded")
-            engine = await asyncio.to_thread(Engine, blueprint, progress, crew)
+        try:
+            with self._board.reporting_errors():
+                engine = await asyncio.to_thread(self._load, config)
+        except Exception as error:
+            await asyncio.to_thread(self._record_failed_start, first_line(error))
+            raise
         gc.freeze()  # a full collection of torch's and Ray's objects would stall every stream
 
-        identity = context.replica_id
-        store = get_deployment_actor_name(identity.deployment_id, STORE, context.code_version or "")
-        server = EngineServer(config, identity.unique_id, engine, store)
+        deployment = context.replica_id.deployment_id
+        store = get_deployment_actor_name(deployment, STORE, context.code_version or "")
+        server = EngineServer(config, self._name, engine, store)
         self._card = await server.start(ray.util.get_node_ip_address())
         self._server, self._ending = server, asyncio.create_task(self._end_after(server))
         await self.check_health()
@@ -72,8 +76,31 @@ class Replica:
             logger.warning("Replicas keep failing, so this one waits %.0f s to start", seconds)
             await asyncio.sleep(seconds)
 
+    def _load(self, config: ServeConfig) -> Engine:
+        crew = start_crew(config, self._on_loss)
+        return Engine(crew.draw(config), partial(self._board.post, "loaded"), crew)
+
     def _on_loss(self, cause: str) -> None:
-        (self._server.post_failure if self._server else self._board.leave)(cause)
+        if self._server:
+            self._server.post_failure(cause)
+        else:
+            self._record_failed_start(cause)
+            self._board.leave(cause)
+
+    def _record_failed_start(self, cause: str) -> None:
+        """No gateway knows of this replica yet, so none would."""
+        failure = Failure(
+            time=time.time(),
+            replica=self._name,
+            actor="rank 0",
+            pid=os.getpid(),
+            node=ray.get_runtime_context().get_node_id(),
+            log=error_log(),
+            cause=f"it failed to start: {cause}",
+            requests=[],
+            finished=0,
+        )
+        self._registry.record(failure)
 
     async def _end_after(self, server: EngineServer) -> None:
         """Serve then starts another replica, and that starts another group."""

@@ -9,13 +9,14 @@ DEMAND = "shoal_demand"
 
 
 def demand(stats: Stats, seats: int) -> float:
-    """One replica's work, in replicas. If any wait, then those that run are all that fit."""
-    is_full = stats.waiting and stats.kv_pages_used > 0.9 * stats.kv_pages_total
-    return (stats.running + stats.waiting) / (max(stats.running, 1) if is_full else seats)
+    """One replica's work, in replicas."""
+    fitting = max(stats.running, 1) if stats.is_short_of_pages else seats
+    return (stats.running + stats.waiting) / fitting
 
 
 def wanted_replicas(context: Any) -> tuple[int, dict[str, Any]]:
     """A Serve autoscaling policy. Serve applies the bounds and the delays."""
     reported = (context.aggregated_metrics or {}).get(DEMAND, {})
     demands = [reported[replica] for replica in context.running_replicas if replica in reported]
-    return math.ceil(sum(demands)) if demands else context.target_num_replicas, {}
+    wanted = math.ceil(sum(demands)) if demands else context.target_num_replicas
+    return wanted, {}

@@ -1,6 +1,7 @@
 """Reaching the KV block store, which Serve may have replaced since the last call."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from ray.serve._private.constants import SERVE_NAMESPACE
 from shoal.kvstore.tier import Parcel
 
 _BLOCKING_SECONDS = 10
+_finder = ThreadPoolExecutor(1, "store finder")  # it blocks while Ray's head is away
 
 
 class StoreError(Exception):
@@ -27,7 +29,7 @@ class StoreHandle:
     async def call(self, method: str, *arguments: object, seconds: float) -> Any:
         try:
             async with asyncio.timeout(seconds):
-                actor = self._actor or await asyncio.to_thread(self._find)
+                actor = self._actor or await asyncio.wrap_future(_finder.submit(self._find))
                 return await getattr(actor, method).remote(*arguments)
         except (RayError, ValueError, TimeoutError) as error:
             self._actor = None

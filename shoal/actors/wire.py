@@ -56,6 +56,7 @@ class Orders:
     work: tuple[int, ...] = ()  # for each, the tokens that it is expected to prefill
     fetch: Fetch | None = None
     abort: tuple[str, ...] = ()
+    are_finished: bool = False  # whether those met a stop string, and so count as answered
     drain: bool = False
 
 

@@ -85,7 +85,9 @@ class Engine:
     def add(self, request: Request) -> None:
         self._scheduler.add(request)
 
-    def abort(self, request_id: str) -> None:
+    def abort(self, request_id: str, *, is_finished: bool = False) -> None:
+        if is_finished and request_id in self._scheduler.sequences:
+            self._finished, self.failed_steps = self._finished + 1, 0
         self._scheduler.remove(request_id)
 
     def step(self) -> list[Update]:

@@ -88,6 +88,7 @@ class Stats:
     preemptions: int = 0
     kv_pages_used: int = 0
     kv_pages_total: int = 0
+    is_short_of_pages: bool = False  # whether that is why some wait
     kv_pages_fetched: int = 0  # from other replicas, and from the cold tier
     steps: int = 0
     finished: int = 0  # of those served, the ones that neither failed nor were aborted

@@ -66,7 +66,10 @@ class Porter:
             if self._queued_bytes - self._sent_bytes > _MOST_UNSENT_BYTES:
                 return
             places = upload(self._platform, pages[first : first + most])
-            rows = torch.cat([part.index_select(0, places) for part in self._parts], dim=1)
+            try:
+                rows = torch.cat([part.index_select(0, places) for part in self._parts], dim=1)
+            except torch.OutOfMemoryError:
+                return
             is_read = self._platform.module.Event()
             is_read.record()
             self._queued_bytes += rows.nbytes
@@ -99,7 +102,7 @@ class Porter:
             logger.info("Couldn't fetch pages: %s", first_line(error))
             return torch.empty(0)
         # A page may be sent before the logits that would have condemned it are known.
-        is_spoilt = rows.amax(dim=1).isnan()
+        is_spoilt = ~(rows.amax(dim=1).isfinite() & rows.amin(dim=1).isfinite())
         return rows[: int(is_spoilt.int().argmax())] if is_spoilt.any() else rows
 
     def _send_forever(self) -> None:

@@ -81,6 +81,7 @@ class Scheduler:
         self._running: list[Sequence] = []
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._served = self._preemptions = 0
+        self._is_short_of_pages = False
 
     def add(self, request: Request) -> None:
         salt = request.salt if self._pool.shares_between_requests else request.origin or request.id
@@ -144,6 +145,7 @@ class Scheduler:
             preemptions=self._preemptions,
             kv_pages_used=self._pool.held,
             kv_pages_total=self._pool.size,
+            is_short_of_pages=self._is_short_of_pages and bool(self._waiting),
         )
 
     def _admit(self, shares: bool) -> bool:
@@ -163,6 +165,7 @@ class Scheduler:
             self._pages_for(sequence.length), self._pages_for(longest)
         )
         pages = self._pool.fork(shared, wanted - len(shared))
+        self._is_short_of_pages = pages is None
         if pages is None:
             return False
         sequence.pages, sequence.published = pages, len(shared)

@@ -93,7 +93,11 @@ class PagePool(ABC):
 
     def _note(self, page_hash: bytes, *, is_here: bool) -> None:
         # A change and its reverse cancel, so the journal stays small however long it waits.
-        if self._changes is not None and self._changes.pop(page_hash, None) is None:
+        if self._changes is None:
+            return
+        if page_hash in self._changes:
+            del self._changes[page_hash]
+        else:
             self._changes[page_hash] = is_here
 
 

@@ -125,8 +125,8 @@ class Api:
                 return await send_events(send, writer.chunks(delivery.progress()))
             async for _ in delivery.progress():
                 pass
-        response = await asyncio.to_thread(lambda: json_response(writer.whole()))
-        return await response(scope, receive, send)
+            response = await asyncio.to_thread(lambda: json_response(writer.whole()))
+            return await response(scope, receive, send)
 
     def _check_key(self, request: Request) -> None:
         if key := self._config.api_key:

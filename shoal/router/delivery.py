@@ -69,7 +69,7 @@ class Delivery:
             if delta.finish_reason:
                 self.unfinished -= 1
                 del self._placed[news.request_id]
-                link.abort([news.request_id])
+                link.abort([news.request_id], are_finished=True)
 
     def _resume(self, news: Interruption) -> None:
         stranded = dict(self._placed.pop(key) for key in news.request_ids if key in self._placed)
@@ -78,7 +78,7 @@ class Delivery:
             if (losses := max(self._losses.values(), default=0)) > self._max_retries:
                 message = f"this request has lost {losses} replicas, and may be the cause"
                 raise HttpError(500, f"{message}; the last time, {news.cause}", RETRIES_EXHAUSTED)
-        for link in set(stranded.values()):
+        if link := next(iter(stranded.values()), None):
             self._place(sorted(stranded), link.card.fingerprint)
 
     def _place(self, indices: Iterable[int], fingerprint: bytes | None) -> None:

@@ -29,6 +29,7 @@ class Dispatcher:
         first, newest = requests[0], self._fleet.newest
         hashes, pages = await self._locator.locate(newest, first)
         links = await self._able_links(first)
+        links = [link for link in links if not link.is_suspect] or links
         links = [link for link in links if link.card.fingerprint == fingerprint] or links
 
         prompt = Prompt(len(first.prompt) + len(first.answered), newest.page_size, pages)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -32,6 +33,7 @@ class Fleet:
         self._config, self._registry = config, registry
         self._approached: set[str] = set()  # being connected to, or of another model
         self._arrival = asyncio.Event()
+        self._threads = ThreadPoolExecutor(2, "registry")  # if they block, no request waits for one
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def assemble(self) -> None:
@@ -105,7 +107,7 @@ class Fleet:
         """Ray's head may be away. The replicas that we have go on serving."""
         try:
             async with asyncio.timeout(_REGISTRY_SECONDS):
-                return await asyncio.to_thread(call, *arguments)
+                return await asyncio.wrap_future(self._threads.submit(call, *arguments))
         except Exception as error:
             logger.warning("Can't reach Ray's key-value store: %s", first_line(error))
             return None

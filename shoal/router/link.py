@@ -13,6 +13,7 @@ from shoal.actors.wire import Card, Farewell, Ledger, Orders, Report
 from shoal.engine.messages import ExpertLoad, Update
 
 _CONNECT_SECONDS = 5
+_SUSPECT_BEATS = 4  # of silence, after which it is chosen only if there is no other
 
 
 @dataclass(frozen=True)
@@ -65,19 +66,23 @@ class Link:
     def backlog(self) -> int:
         return self._others_backlog + self._ledger.backlog
 
+    @property
+    def is_suspect(self) -> bool:
+        return self.silent_beats > _SUSPECT_BEATS
+
     def start(self, orders: Orders, customer: Customer) -> None:
         self._customers |= {request.id: customer for request in orders.start}
         self._send(orders)
 
-    def abort(self, request_ids: Iterable[str]) -> None:
+    def abort(self, request_ids: Iterable[str], *, are_finished: bool = False) -> None:
         if still_open := tuple(key for key in request_ids if self._customers.pop(key, None)):
-            self._send(Orders(abort=still_open))
+            self._send(Orders(abort=still_open, are_finished=are_finished))
 
     def drain(self) -> None:
         self._send(Orders(drain=True))
 
     def give_up_waiting(self) -> None:
-        """Take back the requests that haven't begun, so that they are routed afresh."""
+        """Take back as many of our youngest unanswered requests as wait there, to route afresh."""
         if self.stats.waiting:
             self._interrupt(list(self._ledger.unanswered)[-self.stats.waiting :], None)
 

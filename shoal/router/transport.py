@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -10,11 +11,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from shoal.errors import ShoalError
+from shoal.errors import GenerationError, ShoalError
 from shoal.router.errors import RETRIES_EXHAUSTED, HttpError, error_body, status_of
 
 MAX_BODY_BYTES = 16 << 20
 KEEP_ALIVE_SECONDS = 5
+UNREAD_SECONDS = 60  # a client that reads nothing for this long loses its places in the queue
 
 
 async def read_body(request: Request) -> bytes:
@@ -38,7 +40,8 @@ def error_response(error: ShoalError) -> Response:
     response = json_response(error_body(error), status_of(error))
     if response.status_code in (429, 503):
         response.headers["retry-after"] = "2"
-    if isinstance(error, HttpError) and error.code == RETRIES_EXHAUSTED:
+    is_exhausted = isinstance(error, HttpError) and error.code == RETRIES_EXHAUSTED
+    if is_exhausted or isinstance(error, GenerationError):  # sending it again would harm a replica
         response.headers["x-should-retry"] = "false"  # OpenAI's and Anthropic's clients obey it
     return response
 
@@ -51,13 +54,15 @@ async def send_events(send: Send, batches: AsyncIterator[list[Any]]) -> None:
         nonlocal written
         body = b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in events) + tail
         written = time.monotonic()
-        await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+        async with asyncio.timeout(UNREAD_SECONDS):
+            await send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
     async def keep_alive() -> None:
         while True:
             await asyncio.sleep(written + KEEP_ALIVE_SECONDS - time.monotonic())
             if time.monotonic() >= written + KEEP_ALIVE_SECONDS:
-                await write([], b": keep-alive\n\n")
+                with suppress(TimeoutError):
+                    await write([], b": keep-alive\n\n")
 
     headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -85,7 +90,8 @@ class WhileConnected(Response):
         try:
             await asyncio.wait([responding, leaving], return_when=asyncio.FIRST_COMPLETED)
             if responding.done():
-                responding.result()
+                with suppress(TimeoutError):  # it has stopped reading, and is hung up on
+                    responding.result()
         finally:
             responding.cancel()
             leaving.cancel()

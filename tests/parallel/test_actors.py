@@ -63,7 +63,8 @@ def errors(llm, single):
 
 class TestEachShape:
     @pytest.fixture(scope="class", params=SHAPES, ids="hosts %d, tp %d, ep %d".__mod__)
-    def shape(self, request):
+    @classmethod
+    def shape(cls, request):
         return dict(zip(("hosts", "tp", "ep"), request.param, strict=True))
 
     @pytest.mark.parametrize("name", MODELS)

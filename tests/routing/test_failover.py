@@ -155,6 +155,14 @@ def test_a_silent_replica_is_given_up_and_taken_back(pond):
     assert resumed.result() == expected
 
 
+def test_new_requests_avoid_a_replica_that_has_gone_quiet(pond):
+    quiet, _ = pond.start(2, stall_timeout=60, routing="round_robin")
+    quiet.server._flush = lambda: None
+    eventually(lambda: pond.gateways[0].api._fleet.links[quiet.name].is_suspect)
+    assert complete(pond) == complete(pond)
+    assert quiet.engine.stats().served == 0
+
+
 def test_slow_steps_and_a_long_queue_are_not_sickness(pond):
     [only] = pond.start(1, stall_timeout=2, max_num_seqs=1, max_num_batched_tokens=10)
     only.slow_down(0.6)
@@ -188,7 +196,7 @@ def test_a_failed_step_is_counted_and_caches_nothing_and_repeats_end_the_replica
         model.logits = broken
         response = pond.http.post("/v1/completions", json=BODY | bad)
         model.logits = logits
-        assert response.status_code == 500
+        assert (response.status_code, response.headers["x-should-retry"]) == (500, "false")
         return response.json()["error"]["message"]
 
     assert kind.replace("_", " ") in fail()
@@ -198,6 +206,13 @@ def test_a_failed_step_is_counted_and_caches_nothing_and_repeats_end_the_replica
     assert usage["prompt_tokens_details"]["cached_tokens"] == 0
     fail()
     assert complete(pond) == expected  # an answer between failures clears the count
+    fail()
+    fail()
+    only.slow_down(0.005)
+    assert (
+        complete(pond, stop=expected[0]["text"][:3])[0]["finish_reason"] == "stop"
+    )  # as this does
+    eventually(lambda: pond.states("running") == {"r0": 0})
     for _ in range(3):
         fail()
     assert pond.failures(1)[0]["cause"].endswith("3 times in a row")

@@ -6,6 +6,7 @@ import pytest
 
 from shoal.actors.scaling import demand
 from shoal.engine.messages import Stats
+from tests.engine.test_scheduler import Simulation
 from tests.routing.test_failover import BODY, complete, in_background
 from tests.serving.helpers import events, eventually
 
@@ -82,8 +83,21 @@ def test_closing_lets_requests_finish_and_fails_the_rest_loudly(pond):
     patient.result()
 
 
+def test_a_client_that_stops_reading_loses_its_places(pond, monkeypatch):
+    monkeypatch.setattr("shoal.router.transport.UNREAD_SECONDS", 0.5)
+    pond.start(1, max_queue=0, kv_cache_tokens=300_000)
+    body = BODY | {"n": 64, "max_tokens": 4000, "logprobs": 20, "stream": True}
+    with pond.http.stream("POST", "/v1/completions", json=body):
+        assert pond.http.post("/v1/completions", json=BODY).status_code == 429
+        eventually(lambda: pond.http.post("/v1/completions", json=BODY).status_code == 200, 60)
+        assert pond.states("finished") == {"r0": 1}
+
+
 def test_demand_counts_what_a_replica_can_really_run():
     assert demand(Stats(running=16, kv_pages_total=100), seats=64) == 0.25
     assert demand(Stats(running=64, waiting=64, kv_pages_total=100), seats=64) == 2
-    short_of_pages = Stats(running=4, waiting=8, kv_pages_used=99, kv_pages_total=100)
-    assert demand(short_of_pages, seats=64) == 3
+    short_of_pages = Simulation(pages=10, page_size=1)
+    for token in range(6):
+        short_of_pages.add([token] * 4, max_tokens=2)
+    short_of_pages.step()
+    assert demand(short_of_pages.scheduler.stats(), seats=64) == 3

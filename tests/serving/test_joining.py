@@ -125,10 +125,11 @@ def test_the_builder_takes_the_keys_of_a_config_file(cluster, neighbour, tiny_fo
     cluster.run("serve.delete('built')")
 
 
-def deploy(cluster, name, **arguments):
+def deploy(cluster, name, waits=True, **arguments):
     cluster.run(
         "from shoal.cluster.app import build\n"
-        f"serve.run(build({arguments}), name={name!r}, route_prefix='/{name}')"
+        f"target = serve.RunTarget(build({arguments}), {name!r}, '/{name}')\n"
+        f"serve.run_many([target], wait_for_applications_running={waits})"
     )
     return f"http://127.0.0.1:{cluster.port}/{name}"
 
@@ -180,7 +181,8 @@ def test_an_update_hands_a_stream_over(cluster, neighbour, slow_folder):
     [old] = replicas(url)
     with endless_stream(url) as chunks:
         goes_on(chunks)
-        deploy(cluster, "updated", **arguments, max_num_seqs=3)
+        # The update isn't over until the old gateway's streams are.
+        deploy(cluster, "updated", waits=False, **arguments, max_num_seqs=3)
         eventually(lambda: [r["id"] != old["id"] and r["running"] for r in replicas(url)] == [1])
         tokens = goes_on(chunks)
     assert is_the_start_of_its_answer(tokens, slow_folder)
