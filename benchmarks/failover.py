@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -20,7 +21,7 @@ from shoal.cluster.settings import local_cluster_environment
 from shoal.tools.local_server import local_server
 
 DENSE, MOE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
-BODY = {"prompt": "Write a story about a shoal of herring.\n\n", "max_tokens": 96, "seed": 7}
+BODY = {"prompt": list(range(1000, 1128)), "max_tokens": 96, "seed": 7}
 BODY |= {"ignore_eos": True, "stream": True, "logprobs": 0}
 TOKENS_BEFORE, REPLACEMENT_SECONDS = 32, 300
 # The model, its options, and which of a replica's actors to hit.
@@ -40,7 +41,8 @@ def status(url: str) -> dict[str, Any]:
 def stream(url: str, disturb: Disturbance | None = None) -> tuple[object, float]:
     """The text with its logprobs, and the longest gap after the first token."""
     text, logprobs, arrivals = "", [], []
-    with httpx.stream("POST", f"{url}/v1/completions", json=BODY, timeout=600) as response:
+    body = BODY | {"cache_salt": uuid.uuid4().hex}  # so that resuming finds nothing cached
+    with httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=600) as response:
         for line in response.iter_lines():
             if line.startswith("data: {"):
                 [choice] = json.loads(line.removeprefix("data: "))["choices"]

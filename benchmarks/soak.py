@@ -24,6 +24,7 @@ OPTIONS = {"replicas": REPLICAS, "max_num_seqs": SEATS, "max_queue": QUEUE}
 # Small enough that pages are evicted, and the tier overflows, all through the run.
 OPTIONS |= {"kv_cache_tokens": 1536, "kv_store_memory": "64MiB"}
 KINDS, CLIENTS, LEAVING_SHARE = 100, 12, 0.1
+RETRY_SECONDS = 2  # as Retry-After says
 OVERLOAD_SECONDS, SETTLING_SECONDS = 30, 300
 
 Json = dict[str, Any]
@@ -78,17 +79,24 @@ class Soak:
                 whole[2] = piece["finish_reason"]
         return dict(choices)
 
+    async def insist(self, body: Json) -> object:
+        """A lost replica takes its share of the queue with it."""
+        while (answer := await self.complete(body)) == 429:
+            self.counts["told to wait"] += 1
+            await asyncio.sleep(RETRY_SECONDS)
+        return answer
+
     async def run(self, requests: int) -> None:
         turns, draw = asyncio.Semaphore(CLIENTS), random.Random(1)
 
         async def first(body: Json) -> object:
             async with turns:
-                return await self.complete(body)
+                return await self.insist(body)
 
         async def again(kind: int, patience: float | None) -> None:
             async with turns:
                 try:
-                    answer = await asyncio.wait_for(self.complete(self.bodies[kind]), patience)
+                    answer = await asyncio.wait_for(self.insist(self.bodies[kind]), patience)
                 except TimeoutError:
                     self.counts["left early" if patience else "LOST"] += 1
                 else:
@@ -139,7 +147,7 @@ class Soak:
                 outcomes[200 if answer == self.expected[kind] else str(answer)[:80]] += 1
                 if answer == 429:
                     refusals.append(time.monotonic() - began)
-                    await asyncio.sleep(2)  # as Retry-After says
+                    await asyncio.sleep(RETRY_SECONDS)
 
         clients = 10 * REPLICAS * (SEATS + QUEUE)
         await asyncio.gather(*(client(random.Random(seed)) for seed in range(clients)))
@@ -168,7 +176,10 @@ async def soak(url: str, requests: int) -> bool:
         ("gateway", "store", "replica"), zip(*run.memory, strict=True), strict=True
     ):
         print(f"  {name}: {list(sizes)}")
-    is_whole = run.counts.keys() <= {"same", "left early"} and outcomes.keys() == {200, "429"}
+    is_whole = run.counts.keys() <= {"same", "left early", "told to wait"} and outcomes.keys() == {
+        200,
+        "429",
+    }
     return is_whole and ids[0] == ids[1] and not leaked
 
 
