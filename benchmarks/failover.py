@@ -18,12 +18,12 @@ import httpx
 import psutil
 
 from shoal.cluster.settings import local_cluster_environment
-from shoal.tools.local_server import local_server
+from shoal.tools.local_server import free_port, local_server
 
 DENSE, MOE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 BODY = {"prompt": list(range(1000, 1128)), "max_tokens": 96, "seed": 7}
 BODY |= {"ignore_eos": True, "stream": True, "logprobs": 0}
-TOKENS_BEFORE, REPLACEMENT_SECONDS = 32, 300
+TOKENS_BEFORE, REPLACEMENT_SECONDS, PORT = 32, 300, free_port()
 # The model, its options, and which of a replica's actors to hit.
 SHAPES = {
     "rank": (DENSE, {}, ("ranks", 0)),
@@ -93,7 +93,7 @@ def remove_a_node() -> Iterator[bool]:
     """The head has no CPUs, so the replicas are on the workers, over which Serve spreads them."""
     with head_and_workers() as cluster:
         options = {"model": DENSE, "replicas": 2, "threads": 1, "address": cluster.address}
-        with local_server(options | {"kv_cache_tokens": 4096}) as server:
+        with local_server(options | {"kv_cache_tokens": 4096, "port": PORT}) as server:
 
             def disturb(replica: dict[str, Any]) -> None:
                 [node] = [
@@ -110,12 +110,17 @@ def remove_a_node() -> Iterator[bool]:
 def head_and_workers() -> Iterator[Any]:
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(local_cluster_environment(Path(home)))
+        import ray
+        from ray import serve
         from ray.cluster_utils import Cluster
 
         cluster = Cluster()
         try:
             for cpus in (0, 1, 1):
                 cluster.add_node(num_cpus=cpus, include_dashboard=False, object_store_memory=2e8)
+            # These nodes share one address, so the client might reach the doomed node's proxy.
+            with ray.init(cluster.address, log_to_driver=False, logging_level="ERROR"):
+                serve.start(proxy_location="HeadOnly", http_options={"port": PORT})
             yield cluster
         finally:
             cluster.shutdown()

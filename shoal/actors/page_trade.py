@@ -69,7 +69,8 @@ class PageTrade:
         if (pages := len(hashes) - wanted.first) <= 0:
             return None
         computing = pages * self._config.page_size * self._pace.token_seconds
-        fetching = _FETCH_SECONDS + 2 * self._pace.step_seconds + computing * self.fetch_share
+        waiting = 2 * self._pace.step_seconds if self._thread.progress else 0
+        fetching = _FETCH_SECONDS + waiting + computing * self.fetch_share
         if self._config.kv_fetch == "always":
             patience: float = _MOST_PATIENCE
         elif fetching < computing:

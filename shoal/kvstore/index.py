@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import compress
+
+_VACANT = ""
 
 
 @dataclass(frozen=True)
@@ -19,16 +21,18 @@ class PageIndex:
     def __init__(self) -> None:
         self._holders: dict[bytes, int] = {}
         self._pages: dict[str, set[bytes]] = {}  # by replica
-        self._bit_of: dict[str, int] = {}
+        self._replicas: list[str] = []  # by bit
 
     def __len__(self) -> int:
         return len(self._holders)
 
     def update(self, replica: str, stored: Iterable[bytes], removed: Iterable[bytes] = ()) -> None:
-        if replica not in self._bit_of:
-            taken = set(self._bit_of.values())
-            self._bit_of[replica] = next(1 << n for n in count() if 1 << n not in taken)
-        bit, pages = self._bit_of[replica], self._pages.setdefault(replica, set())
+        if replica not in self._pages:
+            self._pages[replica] = set()
+            if _VACANT not in self._replicas:
+                self._replicas.append(_VACANT)
+            self._replicas[self._replicas.index(_VACANT)] = replica
+        bit, pages = 1 << self._replicas.index(replica), self._pages[replica]
         for page_hash in stored:
             pages.add(page_hash)
             self._holders[page_hash] = self._holders.get(page_hash, 0) | bit
@@ -39,23 +43,21 @@ class PageIndex:
 
     def forget(self, replica: str) -> None:
         self.update(replica, (), list(self._pages.get(replica, ())))
-        del self._pages[replica], self._bit_of[replica]
+        del self._pages[replica]
+        self._replicas[self._replicas.index(replica)] = _VACANT
 
     def prefixes(self, hashes: Sequence[bytes]) -> dict[str, int]:
         """For each replica that has the first of these pages, how many it has in a row."""
         holders = self._holders.get(hashes[0], 0) if hashes else 0
-        left_at: dict[int, int] = {}  # the replicas whose prefix has each length
+        lengths: dict[str, int] = {}
         for length, page_hash in enumerate(hashes):
-            staying = holders & self._holders.get(page_hash, 0)
-            if staying != holders:
-                left_at[length], holders = holders ^ staying, staying
             if not holders:
                 break
-        left_at[len(hashes)] = holders
-        return {
-            replica: length
-            for length, replicas in left_at.items()
-            if replicas
-            for replica, bit in self._bit_of.items()
-            if replicas & bit
-        }
+            if (staying := holders & self._holders.get(page_hash, 0)) != holders:
+                lengths |= dict.fromkeys(self._named(holders ^ staying), length)
+                holders = staying
+        return lengths | dict.fromkeys(self._named(holders), len(hashes))
+
+    def _named(self, holders: int) -> Iterable[str]:
+        lowest_first = bin(holders)[:1:-1]
+        return compress(self._replicas, map("1".__eq__, lowest_first))
