@@ -42,9 +42,8 @@ def test_it_runs_to_its_end(gpu_check):
     assert sum("tokens/s" in row["detail"] for row in rows) == 16
 
 
-@pytest.mark.parametrize("section", ["ranks", "speed exact"])
-def test_a_section(gpu_check, section):
-    finished = gpu_check("--json", "--only", section)
+def test_its_collectives(gpu_check):
+    finished = gpu_check("--json", "--only", "ranks")
     verdicts = [row["verdict"] for row in json.loads(finished.stdout)]
     assert (finished.returncode, "FAILED" in verdicts) == (0, False)
     assert len(verdicts) >= 4

@@ -94,7 +94,7 @@ def test_yarn_lengthens_the_context(tmp_path):
 def test_a_latent_page_holds_only_the_latent_and_the_rotary_key(tmp_path):
     engine = LLM(save("deepseek_v3", build("deepseek_v3"), tmp_path))._engine
     assert engine.pool.page_bytes == 16 * 2 * (26 + 6) * 2
-    [pages, _] = engine._member.runner._cache
+    [pages, _] = engine._member.runner.cache
     assert (pages.keys.shape[1:], pages.values.data_ptr()) == ((1, 16, 32), pages.keys.data_ptr())
 
 

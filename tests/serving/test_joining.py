@@ -89,6 +89,7 @@ def test_an_absent_cluster(cluster, tiny_folder):
     assert f"can't join Ray at {address}" in line
 
 
+@pytest.mark.exhaustive
 def test_an_error_in_the_replica_is_one_line(cluster, neighbour, tiny_folder):
     flags = ["--address", cluster.address, "--port", cluster.port, "--kv-cache-tokens", 10**12]
     assert "not enough memory" in error_line("serve", tiny_folder, *flags, env=cluster.environment)

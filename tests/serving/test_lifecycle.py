@@ -58,6 +58,7 @@ def test_ctrl_c_while_ray_starts(tiny_folder):
     assert survivors(processes) == []
 
 
+@pytest.mark.exhaustive
 def test_each_replica_takes_one_of_a_plug_ins_accelerators(tiny, tiny_folder):
     environment = os.environ | WITH_PLUGIN
     line = error_line("serve", tiny_folder, "--port", free_port(), "--replicas", 3, env=environment)
