@@ -7,6 +7,7 @@ import sys
 
 import httpx
 import psutil
+import pytest
 
 from shoal import SamplingParams
 from shoal.tools.local_server import free_port, local_server
