@@ -10,6 +10,7 @@ import msgspec
 from ray.experimental import internal_kv
 
 from shoal.actors.failures import Failure, merged
+from shoal.actors.startup import namespace_of
 from shoal.actors.wire import Card
 
 T = TypeVar("T")
@@ -19,7 +20,7 @@ _KEPT_FAILURES = 50
 
 class Registry:
     def __init__(self, application: str) -> None:
-        self._namespace = f"shoal/{application}"
+        self._namespace = namespace_of(application)
 
     def post(self, card: Card) -> None:
         self._put(f"card/{card.id}", card)

@@ -21,9 +21,14 @@ _LAST_WORD_SECONDS = 1
 Topic = Literal["loaded", "error"]  # the share of the weights that is loaded; an error's message
 
 
+def namespace_of(application: str) -> str:
+    """For all of an application's keys, so that clearing its board clears its registry too."""
+    return f"shoal/{application}"
+
+
 class StartupBoard:
     def __init__(self, application: str) -> None:
-        self._namespace = f"shoal/{application}"
+        self._namespace = namespace_of(application)
 
     def post(self, topic: Topic, news: object) -> None:
         internal_kv._internal_kv_put(topic, str(news), namespace=self._namespace)
