@@ -7,7 +7,7 @@ from shoal.errors import GroupError, RequestError, ShoalError
 
 if TYPE_CHECKING:
     from shoal.engine.params import SamplingParams
-    from shoal.llm import LLM, Result
+    from shoal.llm import LLM, Result, ToolCall
     from shoal.models.hooks import firing_rank, log_statistics
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Result",
     "SamplingParams",
     "ShoalError",
+    "ToolCall",
     "firing_rank",
     "log_statistics",
 ]
@@ -26,6 +27,7 @@ _HOMES = {
     "LLM": "shoal.llm",
     "Result": "shoal.llm",
     "SamplingParams": "shoal.engine.params",
+    "ToolCall": "shoal.llm",
     "firing_rank": "shoal.models.hooks",
     "log_statistics": "shoal.models.hooks",
 }

@@ -1,11 +1,12 @@
 """Every option, defined once. Each is a flag, a key in a config file and an `LLM` keyword."""
 
 import difflib
+import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-import yaml
 from pydantic import (
     BaseModel,
     ByteSize,
@@ -17,7 +18,8 @@ from pydantic import (
     field_validator,
 )
 
-from shoal.errors import ShoalError, first_line
+from shoal.errors import ShoalError
+from shoal.text_files import read_text
 
 # vLLM's names for options that mean the same here.
 ALIASES = {"tensor_parallel_size": "tp", "block_size": "page_size"}
@@ -28,8 +30,35 @@ _DTYPE_ALIASES = {
     "float": "float32",
     "fp32": "float32",
 }
+_JINJA = re.compile(r"\{[{%]")
+# These belong to the endpoint, so its models can't differ in them.
+_ENDPOINT_OPTIONS = {
+    "host",
+    "port",
+    "address",
+    "gateways",
+    "devices",
+    "drain_timeout",
+    "api_key",
+    "allowed_origins",
+    "request_log",
+    "log_prompts",
+}
 
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
+CallFormatName = Literal[
+    "auto",
+    "deepseek_v3",
+    "deepseek_v31",
+    "granite",
+    "hermes",
+    "llama3_json",
+    "mistral",
+    "mistral_v11",
+]
+ThoughtFormatName = Literal[
+    "auto", "none", "deepseek_r1", "granite", "granite_v33", "mistral", "qwen3"
+]
 
 
 class EngineConfig(BaseModel):
@@ -91,13 +120,22 @@ class EngineConfig(BaseModel):
     threads: Annotated[int, Field(ge=1, le=1024)] | None = Field(
         None, description="Threads for the C++ kernels. By default, an even share of the cores."
     )
+    chat_template: str | None = Field(
+        None, repr=False, description="A Jinja chat template, or its file, in place of the model's."
+    )
+    tool_call_parser: CallFormatName = Field(
+        "auto", description="How the model writes tool calls. By default, found from its template."
+    )
+    reasoning_parser: ThoughtFormatName = Field(
+        "auto", description="How it marks its reasoning, likewise. 'none' leaves that in the text."
+    )
 
     @classmethod
     def parse(cls, options: Mapping[str, Any]) -> Self:
         """Validate options from any source. Keys may use dashes, or vLLM's names."""
-        named = {_canonical(key): value for key, value in options.items()}
+        named = {canonical_name(key): value for key, value in options.items()}
         for key in named.keys() - cls.model_fields.keys():
-            close = difflib.get_close_matches(key, cls.model_fields, n=1)
+            close = difflib.get_close_matches(key, [*cls.model_fields, "models"], n=1)
             hint = f"; did you mean {close[0]!r}?" if close else ""
             raise ShoalError(f"unknown option {key!r}{hint}")
         try:
@@ -121,6 +159,20 @@ class EngineConfig(BaseModel):
     def _accept_short_names(cls, dtype: object) -> object:
         name = str(dtype).removeprefix("torch.")
         return _DTYPE_ALIASES.get(name, name)
+
+    @field_validator("chat_template")
+    @classmethod
+    def _read_a_named_template(cls, given: str | None) -> str | None:
+        """At once, since the file may not be on the nodes that use it."""
+        if given is None or _JINJA.search(given):
+            return given
+        try:
+            template = read_text(Path(given).expanduser())
+        except ShoalError as error:
+            raise ValueError(error) from None
+        if not _JINJA.search(template):
+            raise ValueError(f"{given} is not a Jinja template")
+        return template
 
     @field_validator("devices", mode="before")
     @classmethod
@@ -185,9 +237,41 @@ class ServeConfig(EngineConfig):
     api_key: str | None = Field(
         None, min_length=1, repr=False, description="Require this bearer token (SHOAL_API_KEY)."
     )
+    allowed_origins: tuple[str, ...] = Field(
+        (), description="The web origins that may call the API, with commas between, or *."
+    )
+    request_log: str | None = Field(
+        None, min_length=1, description="A file to append each request's log line to."
+    )
+    log_prompts: bool = Field(False, description="Put each request's body in its log line.")
     served_model_name: str | None = Field(
         None, description="The model's name in the API. By default, MODEL as given."
     )
+
+    @classmethod
+    def parse_all(cls, options: Mapping[str, Any]) -> list[Self]:
+        """One for each of the endpoint's models. An entry of `models` overrides the other keys."""
+        shared = {canonical_name(key): value for key, value in options.items()}
+        if (entries := shared.pop("models", None)) is None:
+            return [cls.parse(shared)]
+        if not entries or not isinstance(entries, list):
+            raise ShoalError("option models: must be a list, with an entry for each model")
+        for key in ("model", "served_model_name"):
+            if key in shared:
+                raise ShoalError(f"option {key}: can't stand beside models; put it in an entry")
+        configs: dict[str, Self] = {}
+        for number, entry in enumerate(entries, 1):
+            own = entry if isinstance(entry, Mapping) else {"model": entry}
+            own = {canonical_name(key): value for key, value in own.items()}
+            try:
+                for key in own.keys() & _ENDPOINT_OPTIONS:
+                    raise ShoalError(f"option {key}: is the same for all, so goes outside models")
+                config = cls.parse(shared | own)
+                if configs.setdefault(config.public_name, config) is not config:
+                    raise ShoalError(f"{config.public_name} is taken; set its served_model_name")
+            except ShoalError as error:
+                raise ShoalError(f"entry {number} of models: {error}") from None
+        return list(configs.values())
 
     @property
     def public_name(self) -> str:
@@ -207,6 +291,23 @@ class ServeConfig(EngineConfig):
             raise ValueError("must be N or MIN:MAX, from 1 to 1024, with MIN no more than MAX")
         return ReplicaRange(counts[0], counts[-1])
 
+    @field_validator("allowed_origins", mode="before")
+    @classmethod
+    def _accept_commas_or_json(cls, origins: object) -> object:
+        if not isinstance(origins, str):
+            return origins
+        is_json = origins.startswith("[")  # as vLLM takes them
+        return json.loads(origins) if is_json else origins.replace(",", " ").split()
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _spell_as_browsers_do(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        origins = tuple(origin.rstrip("/").lower() for origin in origins)
+        for origin in origins:
+            if not re.fullmatch(r"\*|[a-z-]+://[^/*]+", origin):
+                raise ValueError(f"{origin!r} is not * or an origin such as https://example.com")
+        return origins
+
     @field_validator("kv_store_memory")
     @classmethod
     def _refuse_a_missing_unit(cls, size: ByteSize) -> ByteSize:
@@ -215,31 +316,6 @@ class ServeConfig(EngineConfig):
         return size
 
 
-def read_config_file(path: Path) -> dict[str, Any]:
-    """Values stay text, as flags do: YAML would make 012345 a number. A blank is unset."""
-    try:
-        # As bytes, so that a BOM picks the encoding.
-        document = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-    except OSError as error:
-        raise ShoalError(f"can't read {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ShoalError(f"{path}{line}: not valid YAML: {error.problem}") from None
-    except yaml.YAMLError as error:
-        raise ShoalError(f"{path} is not UTF-8 or UTF-16 text: {first_line(error)}") from None
-    if not isinstance(document, yaml.MappingNode | None):
-        raise ShoalError(f"{path} must hold 'option: value' lines")
-    options = {}
-    for key, value in document.value if document else []:
-        name, where = _canonical(key.value), f"{path}, line {key.start_mark.line + 1}"
-        if name in options:
-            raise ShoalError(f"{where}: {name} is set twice")
-        if not isinstance(value, yaml.ScalarNode):
-            raise ShoalError(f"{where}: {name} takes a single value")
-        options[name] = None if value.tag.endswith(":null") else value.value
-    return {name: value for name, value in options.items() if value is not None}
-
-
-def _canonical(key: object) -> str:
+def canonical_name(key: object) -> str:
     name = str(key).replace("-", "_")
     return ALIASES.get(name, name)

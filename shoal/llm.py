@@ -4,16 +4,18 @@ import os
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias, cast, overload
 
 from torch import Tensor
 
+from shoal.chat.chat import Chat, Reply
+from shoal.chat.turn import Message, Turn
 from shoal.config import EngineConfig
 from shoal.engine.answer import Answer, Delta
 from shoal.engine.blueprint import Blueprint
 from shoal.engine.engine import Engine
-from shoal.engine.frontend import Frontend, Message, Prompt
+from shoal.engine.frontend import Frontend, Prompt
 from shoal.engine.messages import ExpertLoad, FinishReason, Stats, TokenLogprob
 from shoal.engine.params import SamplingParams
 from shoal.engine.tokenizer import Tokenizer
@@ -32,6 +34,12 @@ Conversation = Sequence[Message]
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True)
 class Result:
     """One answer. `text`, `token_ids` and `logprobs` cover the new tokens only."""
 
@@ -42,6 +50,9 @@ class Result:
     prompt_token_ids: list[int]
     prompt_logprobs: list[TokenLogprob]  # from the prompt's second token on
     cached_tokens: int
+    # Of a chat, whose `text` is then without them.
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 class LLM:
@@ -59,6 +70,7 @@ class LLM:
             engine = _start_engine(self.config, progress)
         self._engine: AnyEngine | None = engine
         self._frontend = Frontend(self.folder, tokenizer, engine.limits)
+        self._chat = Chat(self._frontend, self.config)
         self.members = engine.members  # the ranks, then the expert actors
         self.max_model_len = engine.limits.max_model_len
         self._turn = threading.RLock()
@@ -69,31 +81,49 @@ class LLM:
         params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[Result]:
         """Continue each prompt. Results are in order, with a prompt's `n` answers side by side."""
-        return self._complete([self._frontend.encode(p) for p in _as_batch(prompts)], params)
+        encoded = [self._frontend.encode(prompt) for prompt in _as_batch(prompts)]
+        pairs = zip(encoded, _one_each(params, len(encoded)), strict=True)
+        answers = [answer for pair in pairs for answer in self._frontend.open_answers(*pair)]
+        self._finish(answers)
+        return list(map(_result, answers))
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Result]:
-        """Reply to a conversation, or to each in a list of them."""
+        """Reply to a conversation, or to each in a list of them. The keywords are as over HTTP."""
         if not isinstance(messages, list | tuple):
             raise RequestError("messages", "must be a list of messages, or a list of such lists")
         is_batch = messages and not isinstance(messages[0], Mapping | str)
         conversations = cast(Sequence[Conversation], messages if is_batch else [messages])
-        return self._complete([self._frontend.encode_chat(c) for c in conversations], params)
+        replies = []
+        for conversation, settings in zip(
+            conversations, _one_each(params, len(conversations)), strict=True
+        ):
+            turn = Turn.read(
+                conversation, tools, tool_choice, chat_template_kwargs=chat_template_kwargs
+            )
+            replies += self._chat.open_replies(turn, settings)
+        self._finish([reply.answer for reply in replies])
+        return list(map(_chat_result, replies))
 
     def stream(
         self, prompt: Prompt | Conversation, params: SamplingParams | None = None
     ) -> Generator[str, None, None]:
-        """One answer to a prompt or a conversation, piece by piece as it is written."""
-        if params and params.n > 1:
+        """One answer to a prompt or a conversation, as it is written, with any reasoning."""
+        params = params or SamplingParams()
+        if params.n > 1:
             raise RequestError("n", "a stream carries one answer")
         if len(prompt) and isinstance(prompt[0], Mapping):
-            tokens = self._frontend.encode_chat(cast(Conversation, prompt))
+            answers = [reply.answer for reply in self._chat.open_replies(Turn.read(prompt), params)]
         else:
             tokens = self._frontend.encode(cast(Prompt, prompt))
-        answers = self._frontend.open_answers(tokens, params or SamplingParams())
+            answers = self._frontend.open_answers(tokens, params)
         return (delta.text for delta in self._run(answers) if delta.text)
 
     @overload
@@ -138,20 +168,9 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _complete(
-        self, prompts: list[list[int]], params: SamplingParams | Sequence[SamplingParams] | None
-    ) -> list[Result]:
-        if not isinstance(params, Sequence):
-            params = [params or SamplingParams()] * len(prompts)
-        if not all(isinstance(each, SamplingParams) for each in params):
-            raise RequestError("params", "must be a SamplingParams, or a list of them")
-        if len(params) != len(prompts):
-            raise RequestError("params", f"got {len(params)} for {len(prompts)} prompts")
-        pairs = zip(prompts, params, strict=True)
-        answers = [answer for pair in pairs for answer in self._frontend.open_answers(*pair)]
+    def _finish(self, answers: list[Answer]) -> None:
         for _ in self._run(answers):
             pass
-        return [_result(answer) for answer in answers]
 
     def _run(self, answers: list[Answer]) -> Iterator[Delta]:
         answer_to = {answer.request.id: answer for answer in answers}
@@ -203,6 +222,28 @@ def _is_one_prompt(prompts: Any) -> bool:
 
 def _as_batch(prompts: Prompt | Sequence[Prompt]) -> Sequence[Prompt]:
     return cast(Sequence[Prompt], [prompts] if _is_one_prompt(prompts) else prompts)
+
+
+def _one_each(
+    params: SamplingParams | Sequence[SamplingParams] | None, count: int
+) -> Sequence[SamplingParams]:
+    if not isinstance(params, Sequence):
+        params = [params or SamplingParams()] * count
+    if not all(isinstance(each, SamplingParams) for each in params):
+        raise RequestError("params", "must be a SamplingParams, or a list of them")
+    if len(params) != count:
+        raise RequestError("params", f"got {len(params)} for {count} prompts")
+    return params
+
+
+def _chat_result(reply: Reply) -> Result:
+    reply.read(reply.answer.whole)
+    return replace(
+        _result(reply.answer),
+        text=reply.joined("text"),
+        reasoning=reply.joined("reasoning"),
+        tool_calls=[ToolCall(call.name, call.text) for call in reply.calls],
+    )
 
 
 def _result(answer: Answer) -> Result:

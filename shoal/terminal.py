@@ -1,7 +1,10 @@
-"""Progress on standard error. Nothing is drawn unless that is a terminal."""
+"""What a command shows while it runs."""
 
+import os
+import tempfile
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 from rich.markup import escape
@@ -10,8 +13,28 @@ from rich.progress import Progress
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
-    """Yields a function that takes the share done, from 0 to 1."""
+    """On standard error, if that is a terminal. Yields a function of the share done, 0 to 1."""
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(escape(label), total=None)
         yield lambda share: bar.update(task, total=1, completed=share)
+
+
+@contextmanager
+def pipe_to_standard_output() -> Iterator[str]:
+    """Yields a path. What other processes write to it is printed here."""
+    with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
+        os.mkfifo(path := os.path.join(folder, "output"))
+        copying = threading.Thread(target=_print_all, args=[path], daemon=True)
+        copying.start()
+        with open(path, "wb"):  # so that the pipe doesn't end between two writers
+            yield path
+        copying.join(timeout=1)
+
+
+def _print_all(path: str) -> None:
+    with open(path, "rb") as pipe:
+        for line in pipe:
+            with suppress(OSError):  # nobody is reading, which mustn't block the writers
+                while line:
+                    line = line[os.write(1, line) :]

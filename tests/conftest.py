@@ -7,6 +7,7 @@ from hypothesis import settings
 
 from shoal import LLM
 from shoal.models.hub import find_model
+from tests.chat.templates import write_tagged_tokenizer
 from tests.gpu.conftest import PLUGIN
 from tests.tiny import SMOLLM, write_llama
 
@@ -41,6 +42,14 @@ def smollm(smollm_folder):
 def tiny_folder(tmp_path_factory):
     """A random model with no tokenizer. Don't change it: use `tiny_copy`."""
     return write_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tagged_folder(tmp_path_factory, smollm_folder):
+    """A random model whose tokenizer has every family's tags, and whose embedding is padded."""
+    folder = tmp_path_factory.mktemp("tagged")
+    size = write_tagged_tokenizer(smollm_folder, folder)
+    return write_llama(folder, vocab_size=size + 500, max_position_embeddings=2048)
 
 
 @pytest.fixture

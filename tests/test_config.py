@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from shoal import ShoalError
-from shoal.config import ServeConfig, read_config_file
+from shoal.config import ServeConfig
+from shoal.config_file import read_config_file
 
 ROOT = Path(__file__).parents[1]
 

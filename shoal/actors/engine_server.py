@@ -14,6 +14,7 @@ from shoal.actors.wire import BEAT_SECONDS, Card, Farewell, Ledger, Orders, Repo
 from shoal.config import ServeConfig
 from shoal.engine.engine import Engine
 from shoal.engine.messages import Update
+from shoal.errors import first_line
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class EngineServer:
         self._is_load_new = False
         self._gateways: set[_Gateway] = set()
         self._owners: dict[str, _Gateway] = {}  # by request id
+        self._starting: set[asyncio.Task[None]] = set()
         self._flush_timer: asyncio.TimerHandle | None = None
         self._last_flush = 0.0
 
@@ -58,7 +60,6 @@ class EngineServer:
         config, engine = self._config, self._engine
         return Card(
             id=self._name,
-            model=config.model,
             host=host,
             port=self._server.sockets[0].getsockname()[1],
             secret=self._secret,
@@ -136,13 +137,27 @@ class EngineServer:
         for request_id in orders.abort:
             self._owners.pop(request_id, None)
 
-        def start(_: object = None) -> None:
-            wanted = [request for request in orders.start if request.id in self._owners]
-            self._thread.obey(wanted, orders.abort, orders.are_finished)
+        if orders.abort:
+            self._thread.abort(orders.abort, orders.are_finished)
+        if orders.start:
+            self._starting.add(task := asyncio.create_task(self._begin(orders)))
+            task.add_done_callback(self._starting.discard)
+        return None
 
-        if orders.fetch and self._trade and (fetching := self._trade.fetch(orders.fetch)):
-            return fetching.add_done_callback(start)
-        return start()
+    async def _begin(self, orders: Orders) -> None:
+        """Pages are fetched, and a grammar compiled, while the engine gets on with others."""
+        fetching = orders.fetch and self._trade and self._trade.fetch(orders.fetch)
+        compiled = None
+        if grammar := orders.start[0].grammar:
+            try:
+                compiled = await asyncio.to_thread(self._engine.compiler.compile, grammar)
+            except Exception as error:  # the gateway could, so this node's files are at fault
+                cause = f"a replica can't compile grammars: {first_line(error)}"
+                failed = [Update(request.id, error=cause) for request in orders.start]
+                return self._distribute(News(failed, self.stats, None))
+        if fetching:
+            await asyncio.wait([fetching])
+        return self._thread.add([r for r in orders.start if r.id in self._owners], compiled)
 
     def _post_news(self, news: News) -> None:
         self._loop.call_soon_threadsafe(self._distribute, news)

@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
 
+from llguidance import LLMatcher
+
 from shoal.engine.engine import Engine
 from shoal.engine.messages import ExpertLoad, Request, Stats, Update
 from shoal.errors import GroupError, ShoalError, first_line
@@ -56,11 +58,17 @@ class EngineThread(threading.Thread):
         self.post(lambda: result.set_result(errand()))
         return await asyncio.wrap_future(result)
 
-    def obey(self, start: Sequence[Request], abort: Sequence[str], are_finished: bool) -> None:
+    def add(self, requests: Sequence[Request], compiled: LLMatcher | None) -> None:
         def errand() -> None:
-            for request in start:
-                self._engine.add(request)
-            for request_id in abort:
+            for request in requests:
+                self._engine.add(request, compiled)
+            self._report([])
+
+        self.post(errand)
+
+    def abort(self, request_ids: Sequence[str], are_finished: bool) -> None:
+        def errand() -> None:
+            for request_id in request_ids:
                 self._engine.abort(request_id, is_finished=are_finished)
             self._report([])
 
@@ -84,7 +92,9 @@ class EngineThread(threading.Thread):
         self._is_load_stale = True
         self._report(updates)
         if self._engine.failed_steps >= _MOST_FAILED_STEPS:
-            cause = next(update.error for update in updates if update.error)
+            cause = next(
+                update.error for update in updates if update.error and not update.is_refusal
+            )
             raise ShoalError(f"{cause}, {_MOST_FAILED_STEPS} times in a row")
 
     def _next_errand(self) -> Callable[[], object]:

@@ -30,9 +30,10 @@ _LAST_WORD_SECONDS = 0.3  # for a farewell to leave the socket
 
 
 class Replica:
-    async def __init__(self, config: ServeConfig) -> None:  # type: ignore[misc]
+    async def __init__(self, config: ServeConfig, pool: str) -> None:  # type: ignore[misc]
         context = serve.get_replica_context()
-        self._board, self._registry = StartupBoard(context.app_name), Registry(context.app_name)
+        self._board = StartupBoard(context.app_name)
+        self._registry = Registry(context.app_name, pool)
         self._name = context.replica_id.unique_id
         self._server: EngineServer | None = None
         await self._back_off()

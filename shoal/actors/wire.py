@@ -23,7 +23,6 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Card:
     id: str
-    model: str
     host: str
     port: int
     secret: bytes

@@ -10,7 +10,8 @@ import typer
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
-from shoal.config import ALIASES, EngineConfig, ReplicaRange, ServeConfig, read_config_file
+from shoal.config import ALIASES, EngineConfig, ReplicaRange, ServeConfig
+from shoal.config_file import read_config_file
 from shoal.errors import ShoalError
 
 Command = Callable[..., None]
@@ -52,6 +53,8 @@ def named_model(model: str | None, options: dict[str, Any]) -> str:
 
 def engine_options(options: dict[str, Any]) -> dict[str, Any]:
     """Without the model and the server's own keys, so that a server's config file works too."""
+    if "models" in options:
+        raise ShoalError("the --config file lists several models, which only `shoal serve` takes")
     unused = ServeConfig.model_fields.keys() - EngineConfig.model_fields.keys() | {"model"}
     return {key: value for key, value in options.items() if key not in unused}
 
@@ -64,7 +67,7 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
         *([f"{flags[0]}/--no-{flags[0][2:]}"] if is_switch else flags),
         help=field.description,
         metavar=None if is_switch else _placeholder(field.annotation),
-        show_default=False if field.default is None or is_switch else str(field.default),
+        show_default=False if field.default in (None, ()) or is_switch else str(field.default),
     )
     # Values stay text, for the config model to convert: errors then read the same everywhere.
     return _parameter(name, bool if is_switch else str, option)
@@ -74,7 +77,7 @@ def _placeholder(annotation: Any) -> str:
     if get_origin(annotation) is Literal:
         return "NAME"
     if get_origin(annotation) is tuple:
-        return "N,N"
+        return ",".join([_placeholder(get_args(annotation)[0])] * 2)
     if inner := get_args(annotation):
         return _placeholder(inner[0])
     return {int: "N", float: "X", ByteSize: "SIZE", ReplicaRange: "N[:N]"}.get(annotation, "TEXT")

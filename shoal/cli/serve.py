@@ -7,12 +7,16 @@ from shoal.config import ServeConfig
 
 @with_options(ServeConfig)
 def serve(model: OptionalModelArgument = None, *, options: dict[str, Any]) -> None:
-    """Serve a model behind an OpenAI-compatible endpoint, until Ctrl-C."""
+    """Serve a model, or the --config file's models, behind one endpoint until Ctrl-C."""
     options = {"api_key": os.environ.get("SHOAL_API_KEY") or None} | options
-    config = ServeConfig.parse(options | {"model": named_model(model, options)})
-    print(f"Starting {config.public_name}...", flush=True)
+    if model or "models" not in options:
+        options["model"] = named_model(model, options)
+    configs = ServeConfig.parse_all(options)
+    names = ", ".join(config.public_name for config in configs)
+    print(f"Starting {names}...", flush=True)
 
     from shoal.cluster.server import run_server
 
-    ready = f"Serving {config.public_name} at {config.url}/v1 (Ctrl-C to stop)"
-    run_server(config, on_ready=lambda: print(ready, flush=True))
+    url = configs[0].url
+    ready = f"Serving {names} at {url}/v1, with a page at {url} (Ctrl-C to stop)"
+    run_server(configs, on_ready=lambda: print(ready, flush=True))

@@ -46,23 +46,11 @@ def drain(
 
 
 def _describe(state: dict[str, Any]) -> Iterator[str]:
-    yield f"{state['model']}\n"
-    row = "{:<10}{:<8}{:>8}{:>9}{:>8}{:>8}{:>16}  {}".format
-    yield row("replica", "state", "running", "waiting", "served", "errors", "KV pages", "pids")
-    for each in state["replicas"]:
-        counts = (each["running"], each["waiting"], each["served"], sum(each["errors"].values()))
-        pages = f"{each['kv_pages_used']}/{each['kv_pages_total']}"
-        pids = " ".join(str(member["pid"]) for member in each["ranks"] + each["experts"])
-        yield row(each["id"], each["state"], *counts, pages, pids)
-    if not state["replicas"]:
-        yield "none is ready"
+    for model in state["models"]:
+        replicas = [each for each in state["replicas"] if each["model"] == model["name"]]
+        yield from _describe_model(model, replicas)
 
-    store = state["kv_store"]
-    cold = f"{store['cold_pages']} in the cold tier ({store['cold_bytes'] >> 20} MiB)"
-    held = f"pid {store['pid']}, {store['pages']} pages in replicas, {cold}"
-    yield f"\nKV store: {held if store['pid'] else 'not answering'}"
-
-    yield "\nRecent failures:" if state["failures"] else "No recent failures."
+    yield "Recent failures:" if state["failures"] else "No recent failures."
     for each in state["failures"][-_SHOWN_FAILURES:]:
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(each["time"]))
         shown, more = each["requests"][:_SHOWN_REQUESTS], each["requests"][_SHOWN_REQUESTS:]
@@ -70,6 +58,24 @@ def _describe(state: dict[str, Any]) -> Iterator[str]:
         yield f"  actor     {each['actor']}, pid {each['pid']}, on node {each['node']}"
         yield f"  requests  {', '.join(shown) or 'none'}" + f" and {len(more)} more" * bool(more)
         yield f"  log       {each['log'] or 'unknown'}"
+
+
+def _describe_model(model: dict[str, Any], replicas: list[dict[str, Any]]) -> Iterator[str]:
+    yield f"{model['name']}\n"
+    row = "{:<10}{:<8}{:>8}{:>9}{:>8}{:>8}{:>16}  {}".format
+    yield row("replica", "state", "running", "waiting", "served", "errors", "KV pages", "pids")
+    for each in replicas:
+        counts = (each["running"], each["waiting"], each["served"], sum(each["errors"].values()))
+        pages = f"{each['kv_pages_used']}/{each['kv_pages_total']}"
+        pids = " ".join(str(member["pid"]) for member in each["ranks"] + each["experts"])
+        yield row(each["id"], each["state"], *counts, pages, pids)
+    if not replicas:
+        yield "none is ready"
+
+    store = model["kv_store"]
+    cold = f"{store['cold_pages']} in the cold tier ({store['cold_bytes'] >> 20} MiB)"
+    held = f"pid {store['pid']}, {store['pages']} pages in replicas, {cold}"
+    yield f"\nKV store: {held if store['pid'] else 'not answering'}\n"
 
 
 def _call(method: str, url: str, path: str, api_key: str | None) -> Any:

@@ -1,4 +1,4 @@
-"""The Serve application: gateways in front of the model's replicas and their KV block store."""
+"""The Serve application: gateways in front of each model's replicas and their KV block store."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, DeploymentAct
 
 from shoal.actors.group import actor_options
 from shoal.actors.kv_store import KvStore
+from shoal.actors.registry import pool_names
 from shoal.actors.replica import STORE, Replica
 from shoal.actors.scaling import wanted_replicas
 from shoal.cluster import placement
@@ -24,15 +25,37 @@ _LOOK_BACK_SECONDS = 15  # Serve wants more than the 10 between two reports
 
 def build(args: dict[str, Any]) -> Application:
     """The builder for `serve deploy` and KubeRay. `args` has the keys of a config file."""
-    config = ServeConfig.parse(args)
-    placement.refuse_devices(config)
-    bundles = placement.bundles(config, is_own_machine=False)
-    placement.warn_of_shortage(config, bundles * config.replicas.least)
-    return assemble(config, bundles, listen=False)
+    configs = ServeConfig.parse_all(args)
+    placement.refuse_devices(configs[0])
+    bundles = [placement.bundles(config, is_own_machine=False) for config in configs]
+    placement.warn_of_shortage(configs, placement.least_wanted(configs, bundles))
+    return assemble(configs, bundles, listen=False)
 
 
-def assemble(config: ServeConfig, bundles: list[placement.Bundle], *, listen: bool) -> Application:
+def assemble(
+    configs: list[ServeConfig], bundles: list[list[placement.Bundle]], *, listen: bool
+) -> Application:
     """With `listen`, the gateway opens the configured port itself, in place of Serve's proxy."""
+    names = ["Replica", *(f"Replica{number}" for number in range(2, len(configs) + 1))]
+    pools = map(_replicas, configs, bundles, names, pool_names(configs))
+    count = configs[0].gateways
+    # The cluster doesn't outlive its head in any case, so a lone gateway is safest there.
+    where = {HEAD_NODE_RESOURCE_NAME: 0.001} if count == 1 else {}
+    gateway = serve.deployment(
+        Gateway,
+        num_replicas=count,
+        max_ongoing_requests=_MAX_OPEN_REQUESTS,
+        ray_actor_options={"num_cpus": 0, "resources": where},
+        max_surge_percent=100,
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=max(max(c.failover_timeout, c.drain_timeout) for c in configs),
+    )
+    return gateway.bind(configs, *pools, listen=listen)
+
+
+def _replicas(
+    config: ServeConfig, bundles: list[placement.Bundle], name: str, pool: str
+) -> Application:
     group: dict[str, Any] = {"placement_group_bundles": bundles} if len(bundles) > 1 else {}
     store = DeploymentActorConfig(
         name=STORE,
@@ -42,6 +65,7 @@ def assemble(config: ServeConfig, bundles: list[placement.Bundle], *, listen: bo
     )
     replicas = serve.deployment(
         Replica,
+        name=name,
         ray_actor_options=actor_options(bundles[0]),
         deployment_actors=[store],
         health_check_period_s=_HEALTH_SECONDS,
@@ -51,18 +75,7 @@ def assemble(config: ServeConfig, bundles: list[placement.Bundle], *, listen: bo
         **_scaling(config),
         **group,
     )
-    # The cluster doesn't outlive its head in any case, so a lone gateway is safest there.
-    where = {HEAD_NODE_RESOURCE_NAME: 0.001} if config.gateways == 1 else {}
-    gateway = serve.deployment(
-        Gateway,
-        num_replicas=config.gateways,
-        max_ongoing_requests=_MAX_OPEN_REQUESTS,
-        ray_actor_options={"num_cpus": 0, "resources": where},
-        max_surge_percent=100,
-        graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=max(config.failover_timeout, config.drain_timeout),
-    )
-    return gateway.bind(config, replicas.bind(config), listen=listen)
+    return replicas.bind(config, pool)
 
 
 def _scaling(config: ServeConfig) -> dict[str, Any]:

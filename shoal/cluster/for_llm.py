@@ -33,7 +33,7 @@ def start_in_actors(config: EngineConfig, progress: Progress) -> "RemoteEngine":
     bundles = placement.bundles(config, is_own_machine=is_own_machine)
     if environments:  # Ray would choose other devices than these
         bundles = [{"CPU": bundle["CPU"]} for bundle in bundles]
-    placement.check_cluster(config, bundles)
+    placement.check_cluster([config], bundles)
     engine = RemoteEngine(config, bundles, environments)
     try:
         engine.load(config, progress)

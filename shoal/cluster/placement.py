@@ -4,12 +4,12 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from shoal.config import EngineConfig
+from shoal.config import EngineConfig, ServeConfig
 from shoal.engine.blueprint import Blueprint
 from shoal.engine.layout import Layout
 from shoal.engine.memory import GIB, LEAST_WORKING_BYTES, Room, size_pool
@@ -34,8 +34,13 @@ def with_absolute_path(config: Config) -> Config:
     )
 
 
-def share_this_machine(config: Config, replicas: int) -> tuple[Config, Platform]:
-    """Each replica's settings. A bad model, or one that can't fit, is refused before Ray starts."""
+def share_this_machine(
+    config: Config, replicas: int, memory: int | None = None
+) -> tuple[Config, Platform]:
+    """Each replica's settings. A bad model, or one that can't fit, is refused before Ray starts.
+
+    The replicas share `memory` bytes of the host's, or by default all that is free.
+    """
     blueprint = Blueprint.draw(config)
     platform = blueprint.platform
     shares: dict[str, object] = {"device": platform.name}
@@ -44,7 +49,7 @@ def share_this_machine(config: Config, replicas: int) -> tuple[Config, Platform]
     elif config.devices:
         raise ShoalError("devices chooses among accelerators, but the model would run on the CPU")
     else:
-        host, limit = socket.gethostname(), available_memory_bytes() // replicas
+        host, limit = socket.gethostname(), (memory or available_memory_bytes()) // replicas
         parts = blueprint.layout.footprints(
             blueprint.kernels.resident_dtype(blueprint.source.dtype)
         )
@@ -55,18 +60,32 @@ def share_this_machine(config: Config, replicas: int) -> tuple[Config, Platform]
     return config.model_copy(update=shares), platform
 
 
+def share_among_models(configs: Sequence[ServeConfig]) -> list[tuple[ServeConfig, Platform]]:
+    """Memory goes by the size of their weights. Cores aren't divided, as one may often be idle."""
+    sizes = [1]
+    if len(configs) > 1:
+        sizes = [
+            config.replicas.most * (_weight_bytes(config) + LEAST_WORKING_BYTES)
+            for config in configs
+        ]
+    free = available_memory_bytes()
+    return [
+        share_this_machine(config, config.replicas.most, free * size // sum(sizes))
+        for config, size in zip(configs, sizes, strict=True)
+    ]
+
+
 def accelerators_of(platform: Platform) -> Bundle:
     """This machine's, to tell Ray of, which may not find them."""
     return {platform.ray_resource: platform.module.device_count()} if platform.ray_resource else {}
 
 
-def hide_unchosen_devices(config: Config, platform: Platform) -> tuple[Config, Bundle]:
+def hide_unchosen_devices(devices: Sequence[int] | None, platform: Platform) -> Bundle:
     """From a cluster that is about to start. Returns the accelerators that are left to it."""
-    if not config.devices:
-        return config, accelerators_of(platform)
-    os.environ.update(platform.showing(config.devices))
-    left: Bundle = {str(platform.ray_resource): len(config.devices)}
-    return config.model_copy(update={"devices": None}), left
+    if not devices:
+        return accelerators_of(platform)
+    os.environ.update(platform.showing(devices))
+    return {str(platform.ray_resource): len(devices)}
 
 
 def refuse_devices(config: EngineConfig) -> None:
@@ -93,6 +112,11 @@ def bundles(config: EngineConfig, *, is_own_machine: bool) -> list[Bundle]:
     return [{"CPU": _CPU_SHARE} for _ in range(config.members)]
 
 
+def least_wanted(configs: Sequence[ServeConfig], each_replica: list[list[Bundle]]) -> list[Bundle]:
+    pairs = zip(configs, each_replica, strict=True)
+    return [bundle for config, one in pairs for bundle in one * config.replicas.least]
+
+
 def accelerator_resource(config: EngineConfig) -> str | None:
     """The Ray resource of which a member takes one. `auto` goes by the cluster, not this node."""
     import ray
@@ -107,48 +131,53 @@ def accelerator_resource(config: EngineConfig) -> str | None:
     return next((p.ray_resource for p in allowed if p.ray_resource in present), None)
 
 
-def check_cluster(config: EngineConfig, wanted: list[Bundle]) -> None:
+def check_cluster(configs: Sequence[EngineConfig], wanted: list[Bundle]) -> None:
     """Ray waits in silence for what a cluster lacks. That is right only if it can grow."""
     from ray._private.state import state
 
-    if not shortage(config, wanted, state.total_resources_per_node()):
+    if not shortage(configs, wanted, state.total_resources_per_node()):
         due = time.monotonic() + _RELEASE_SECONDS
         while (
-            shortage(config, wanted, state.available_resources_per_node())
+            shortage(configs, wanted, state.available_resources_per_node())
             and time.monotonic() < due
         ):
             time.sleep(0.1)
-    if lack := shortage(config, wanted, state.available_resources_per_node()):
+    if lack := shortage(configs, wanted, state.available_resources_per_node()):
         if not _can_grow(wanted):
             raise ShoalError(f"{lack} free")
         logger.warning("Waiting for the cluster to grow: %s free", lack)
 
 
-def warn_of_shortage(config: EngineConfig, wanted: list[Bundle]) -> None:
+def warn_of_shortage(configs: Sequence[EngineConfig], wanted: list[Bundle]) -> None:
     """For a deployment, which may come before its nodes, and replace one that holds them."""
     import ray
     from ray._private.state import state
 
     if ray.is_initialized() and (
-        lack := shortage(config, wanted, state.total_resources_per_node())
+        lack := shortage(configs, wanted, state.total_resources_per_node())
     ):
         logger.warning("Waiting for more nodes: %s", lack)
 
 
 def shortage(
-    config: EngineConfig, wanted: list[Bundle], nodes: Mapping[str, Mapping[str, float]]
+    configs: Sequence[EngineConfig], wanted: list[Bundle], nodes: Mapping[str, Mapping[str, float]]
 ) -> str | None:
+    shapes = "; ".join(f"tp {config.tp}, ep {config.ep}" for config in configs)
     for resource in sorted({name for bundle in wanted for name in bundle}):
         sizes = [bundle.get(resource, 0) for bundle in wanted]
         offers = [node.get(resource, 0) for node in nodes.values()]
         if not _fits(sizes, list(offers)):
             return (
-                f"{len(wanted)} actors (tp {config.tp}, ep {config.ep}) need "
+                f"{len(wanted)} actors ({shapes}) need "
                 f"{_amount(resource, sum(sizes))} of Ray's {resource}, up to "
                 f"{_amount(resource, max(sizes))} each, and the nodes have "
                 + ", ".join(_amount(resource, offer) for offer in offers)
             )
     return None
+
+
+def _weight_bytes(config: EngineConfig) -> int:
+    return sum(part.weight_bytes for part in Layout.from_config(config).footprints())
 
 
 def _most_resources() -> Mapping[str, float]:

@@ -6,14 +6,15 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from shoal.cluster import placement
 from shoal.cluster.runtime import APP_NAME, embedded_cluster, joined_cluster
 from shoal.config import ServeConfig
 from shoal.errors import ShoalError
 from shoal.host import listen_on
-from shoal.terminal import progress_bar
+from shoal.terminal import pipe_to_standard_output, progress_bar
 
 logger = logging.getLogger(__name__)
 
@@ -22,32 +23,48 @@ _CLOSING_SECONDS = 5
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def run_server(config: ServeConfig, on_ready: Callable[[], None]) -> None:
-    """Serve until a signal says to stop."""
+def run_server(configs: list[ServeConfig], on_ready: Callable[[], None]) -> None:
+    """Serve these models until a signal says to stop."""
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
             signal.signal(number, _stop)
-    if not config.api_key and not _is_loopback(config.host):
+    endpoint = configs[0]
+    if not endpoint.api_key and not _is_loopback(endpoint.host):
         logger.warning(
-            "Listening on %s without --api-key: anyone who can connect may use it", config.host
+            "Listening on %s without --api-key: anyone who can connect may use it", endpoint.host
         )
-    try:
-        config = config.model_copy(update={"served_model_name": config.public_name})
-        config = placement.with_absolute_path(config)
-        if config.address:
-            placement.refuse_devices(config)
-            cluster = joined_cluster(config)
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        configs = [
+            placement.with_absolute_path(_changed(config, served_model_name=config.public_name))
+            for config in configs
+        ]
+        if endpoint.address:
+            placement.refuse_devices(endpoint)
+            stack.enter_context(joined_cluster(endpoint))
         else:
-            listen_on(config.host, config.port).close()
-            shares = placement.share_this_machine(config, config.replicas.most)
-            config, accelerators = placement.hide_unchosen_devices(*shares)
-            cluster = embedded_cluster(accelerators, config.kv_store_memory)
-        with cluster:
-            _deploy(config)
-            on_ready()
-            _serve_until_stopped(config)
-    except KeyboardInterrupt:
-        pass
+            configs = _start_own_cluster(configs, stack)
+        _deploy(configs)
+        on_ready()
+        _serve_until_stopped(endpoint)
+
+
+def _start_own_cluster(configs: list[ServeConfig], stack: ExitStack) -> list[ServeConfig]:
+    """Returns the models' settings on it."""
+    endpoint = configs[0]
+    listen_on(endpoint.host, endpoint.port).close()
+    shares = placement.share_among_models(configs)
+    accelerators: placement.Bundle = {}
+    for platform in {platform.name: platform for _, platform in shares}.values():
+        accelerators |= placement.hide_unchosen_devices(endpoint.devices, platform)
+    log = endpoint.request_log or stack.enter_context(pipe_to_standard_output())
+    log = str(Path(log).expanduser().absolute())
+    cold_bytes = sum(config.kv_store_memory for config in configs)
+    stack.enter_context(embedded_cluster(accelerators, cold_bytes))
+    return [_changed(config, devices=None, request_log=log) for config, _ in shares]
+
+
+def _changed(config: ServeConfig, **changes: object) -> ServeConfig:
+    return config.model_copy(update=changes)
 
 
 class _Terminated(KeyboardInterrupt):
@@ -93,17 +110,18 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _deploy(config: ServeConfig) -> None:
+def _deploy(configs: list[ServeConfig]) -> None:
     from ray import serve
 
     from shoal.actors.startup import StartupBoard
     from shoal.cluster.app import assemble
 
-    bundles = placement.bundles(config, is_own_machine=not config.address)
-    placement.check_cluster(config, bundles * config.replicas.least)
+    is_own_machine = not configs[0].address
+    bundles = [placement.bundles(config, is_own_machine=is_own_machine) for config in configs]
+    placement.check_cluster(configs, placement.least_wanted(configs, bundles))
     board = StartupBoard(APP_NAME)
     board.clear()
-    application = assemble(config, bundles, listen=not config.address)
+    application = assemble(configs, bundles, listen=is_own_machine)
     serve.run_many(
         [serve.RunTarget(application, APP_NAME)],
         wait_for_ingress_deployment_creation=False,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from shoal.engine.messages import FinishReason, Request, TokenLogprob, Update
 from shoal.engine.params import SamplingParams
 from shoal.engine.tokenizer import Tokenizer
-from shoal.errors import GenerationError
+from shoal.errors import GenerationError, RequestError
 
 
 @dataclass
@@ -48,16 +48,22 @@ class Answer:
     """It goes token by token, so how tokens are grouped into updates changes nothing."""
 
     def __init__(
-        self, request: Request, params: SamplingParams, tokenizer: Tokenizer | None
+        self,
+        request: Request,
+        params: SamplingParams,
+        tokenizer: Tokenizer | None,
+        shown_ids: frozenset[int] = frozenset(),
     ) -> None:
+        """The special tokens in `shown_ids` are never skipped."""
         self.request = request
         self.whole = Delta()
         self.prompt_logprobs: list[TokenLogprob] = []
         self.cached_tokens = 0
+        self.stop_string: str | None = None  # the one that ended it
         self._stops = params.stop
         self._decoder = TextDecoder(tokenizer)
         skipped = tokenizer.special_ids if tokenizer and params.skip_special_tokens else frozenset()
-        self._silent = skipped | request.stop_token_ids
+        self._silent = (skipped - shown_ids) | request.stop_token_ids
         self._held = ""  # text that may yet turn out to begin a stop string
 
     @property
@@ -73,6 +79,8 @@ class Answer:
 
     def advance(self, update: Update) -> Delta:
         """The new part. A stop string finishes the answer unknown to the engine: abort it there."""
+        if update.error and update.is_refusal:
+            raise RequestError(None, update.error)
         if update.error:
             raise GenerationError(update.error)
         if not self.whole.token_ids:
@@ -95,8 +103,8 @@ class Answer:
 
     def _release(self, new_text: str, delta: Delta) -> None:
         text = self._held + new_text
-        if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            end, delta.finish_reason = min(found), "stop"
+        if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            (end, self.stop_string), delta.finish_reason = min(found), "stop"
         else:
             undecided = (i for i in range(len(text)) if self._could_begin_stop(text[i:]))
             end = next(undecided, len(text))

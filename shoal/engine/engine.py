@@ -6,14 +6,17 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
+from llguidance import LLMatcher
 from torch import Tensor
 
 from shoal.engine.balance import Balancer
 from shoal.engine.blueprint import Blueprint
 from shoal.engine.crew import Solo
 from shoal.engine.follower import START_SECONDS
+from shoal.engine.grammar import Compiler
 from shoal.engine.member import Member
 from shoal.engine.memory import PoolSize, out_of_memory, size_pool
 from shoal.engine.messages import ExpertLoad, Limits, Request, Sampling, Stats, Update
@@ -22,6 +25,7 @@ from shoal.engine.porter import Depot
 from shoal.engine.sampler import Outcome, Sampler
 from shoal.engine.scheduler import Chunk, Scheduler
 from shoal.engine.shipping import Shipping
+from shoal.engine.tokenizer import Tokenizer
 from shoal.errors import ShoalError
 from shoal.kvstore.pool import POOLS
 from shoal.models.checkpoint import Progress
@@ -41,6 +45,8 @@ class Engine:
         self._in_flight: Outcome | None = None
         self._balancer: Balancer | None = None
         self._shipping: Shipping | None = None
+        load_tokenizer = partial(Tokenizer.load, blueprint.folder, config.trust_remote_code)
+        self.compiler = Compiler(blueprint.folder, load_tokenizer)
         self.pace = Pace(blueprint)
         self.failed_steps = 0  # since an answer was last finished
         self._finished, self._errors = 0, Counter[str]()
@@ -82,8 +88,13 @@ class Engine:
         with self.crew.together(self._deadline):
             return self._balancer.load() if self._balancer else None
 
-    def add(self, request: Request) -> None:
-        self._scheduler.add(request)
+    def add(self, request: Request, compiled: LLMatcher | None = None) -> None:
+        """A grammar that hasn't been `compiled` is compiled here, while other requests wait."""
+        if request.grammar:
+            compiled = compiled or self.compiler.compile(request.grammar)
+        sequence = self._scheduler.add(request)
+        if compiled:
+            self._sampler.guides.add(sequence, compiled)
 
     def abort(self, request_id: str, *, is_finished: bool = False) -> None:
         if is_finished and request_id in self._scheduler.sequences:
@@ -186,25 +197,28 @@ class Engine:
 
     def _advance(self, plan: list[Chunk]) -> list[Update]:
         self.pace.begin(plan)
-        launched = self._launch(plan) if plan else None
-        due = self._in_flight if self._overlaps else launched
-        updates = self._commit(due) if due else []
+        is_working = bool(plan or self._in_flight)
+        sequences = [self._scheduler.sequences[chunk.request_id] for chunk in plan]
+        updates, launched = [], None
+        if plan:
+            self._run(plan, self._in_flight.tokens if self._in_flight else None)
+            # A grammar needs the last step's token. The device has this step to get on with.
+            if self._in_flight and any(sequence.request.grammar for sequence in sequences):
+                updates, self._in_flight = self._commit(self._in_flight), None
+            launched = self._sampler.launch(plan, sequences)
+        if due := self._in_flight if self._overlaps else launched:
+            updates = self._commit(due)
         self._in_flight = launched if self._overlaps else None
-        if launched or due:
+        if is_working:
             self.pace.end()
         return updates
 
     def _count(self, updates: list[Update], error_kind: str) -> None:
         if finished := sum(update.finish_reason is not None for update in updates):
             self._finished, self.failed_steps = self._finished + finished, 0
-        if failed := sum(update.error is not None for update in updates):
-            self._errors[error_kind] += failed
-            self.failed_steps += 1
-
-    def _launch(self, plan: list[Chunk]) -> Outcome:
-        self._run(plan, self._in_flight.tokens if self._in_flight else None)
-        sequences = [self._scheduler.sequences[chunk.request_id] for chunk in plan]
-        return self._sampler.launch(plan, sequences)
+        kinds = ["grammar" if each.is_refusal else error_kind for each in updates if each.error]
+        self._errors.update(kinds)
+        self.failed_steps += error_kind in kinds
 
     def _run(self, plan: list[Chunk], sampled: Tensor | None) -> None:
         if self._shipping:

@@ -3,23 +3,22 @@
 import operator
 import secrets
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from shoal.engine.answer import Answer
-from shoal.engine.messages import Limits, Request, Sampling
+from shoal.engine.grammar import MAX_GRAMMAR_BYTES, Compiler, answer_rules, complaint
+from shoal.engine.messages import Grammar, Limits, Request, Sampling
 from shoal.engine.params import SamplingParams
 from shoal.engine.tokenizer import Tokenizer
 from shoal.errors import RequestError, ShoalError
 from shoal.models.files import read_json
 
 Prompt = str | Sequence[int]
-Message = Mapping[str, Any]
 
 _GREEDY_BELOW = 1e-5  # temperature
 _NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Frontend:
@@ -28,6 +27,7 @@ class Frontend:
     def __init__(self, folder: Path, tokenizer: Tokenizer | None, limits: Limits) -> None:
         self.limits = limits
         self.tokenizer = tokenizer
+        self._compiler = Compiler(folder, lambda: tokenizer)
         generation = read_json(folder / "generation_config.json", optional=True)
         self._defaults = _read_defaults(generation, folder)
         self._eos_ids = _eos_ids(generation) | _eos_ids(read_json(folder / "config.json"))
@@ -36,38 +36,53 @@ class Frontend:
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
-            return self._encode_text("prompt", prompt, add_special_tokens=True)
+            return self.encode_text("prompt", prompt, add_special_tokens=True)
         try:
             self._check_length("prompt", len(prompt))
             tokens = list(map(operator.index, prompt))
         except TypeError:
             raise RequestError("prompt", "must be text or a list of token ids") from None
-        self._check_ids("prompt", tokens)
+        self.check_ids("prompt", tokens)
         return tokens
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        if not messages:
-            raise RequestError("messages", "must not be empty")
-        plain = [_plain_message(message, index) for index, message in enumerate(messages)]
-        text = self._tokenizer_for("messages").render_chat(plain)
-        # The template writes any BOS itself.
-        return self._encode_text("messages", text, add_special_tokens=False)
+    def encode_text(self, field: str, text: str, *, add_special_tokens: bool) -> list[int]:
+        tokenizer = self.tokenizer_for(field)
+        if not text:
+            raise RequestError(field, "must not be empty")
+        if len(text) > self.limits.max_model_len * tokenizer.longest_token:
+            raise self._too_long(field, f"the prompt has {len(text)} characters")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(field, f"character {error.start} is not valid Unicode") from None
+        tokens = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        self._check_length(field, len(tokens))
+        self.check_ids(field, tokens)
+        return tokens
 
     def open_answers(
-        self, prompt: list[int], params: SamplingParams, default_length: int | None = None
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        default_length: int | None = None,
+        *,
+        grammar: Grammar | None = None,
+        shown_ids: frozenset[int] = frozenset(),
     ) -> list[Answer]:
         """`params.n` empty answers, each with the request that will fill it.
 
         Without `max_tokens` from the user or the model, an answer may run to `default_length`
-        tokens, or else to the end of the context.
+        tokens, or else to the end of the context. A `grammar` replaces that of `params`.
         """
-        self._check_ids("logit_bias", params.logit_bias)
-        self._check_ids("stop_token_ids", params.stop_token_ids)
+        self.check_ids("logit_bias", params.logit_bias)
+        self.check_ids("stop_token_ids", params.stop_token_ids)
         if params.stop:
-            self._tokenizer_for("stop")
+            self.tokenizer_for("stop")
         max_tokens = self._max_tokens(len(prompt), params.max_tokens, default_length)
+        if params.constraint and not grammar:
+            grammar = self.grammar(params.constraint, ["start: answer", *answer_rules(params)])
         stop_ids = frozenset(params.stop_token_ids).union(
-            () if params.ignore_eos else self._eos_ids
+            () if params.ignore_eos and not grammar else self._eos_ids
         )
         seed = secrets.randbits(64) if params.seed is None else params.seed % (1 << 64)
         origin = uuid.uuid4().hex
@@ -82,10 +97,35 @@ class Frontend:
                 params.prompt_logprobs,
                 origin,
                 params.cache_salt,
+                grammar=grammar,
             )
             for choice in range(params.n)
         )
-        return [Answer(request, params, self.tokenizer) for request in requests]
+        return [Answer(request, params, self.tokenizer, shown_ids) for request in requests]
+
+    def grammar(self, field: str, rules: Iterable[str]) -> Grammar:
+        """From lines of Lark. It is compiled here too, so that a bad one is refused at once."""
+        size = self.tokenizer_for(field).size
+        end_ids = tuple(sorted(token for token in self._eos_ids if 0 <= token < size))
+        if not end_ids:
+            raise RequestError(field, "this model has no end token, so it couldn't stop")
+        grammar = Grammar("\n".join(rules), end_ids)
+        if len(grammar.lark) > MAX_GRAMMAR_BYTES:
+            raise RequestError(field, f"is over {MAX_GRAMMAR_BYTES >> 20} MiB as a grammar")
+        if (matcher := self._compiler.compile(grammar)).is_error():
+            raise RequestError(field, f"is not supported: {complaint(matcher)}")
+        return grammar
+
+    def tokenizer_for(self, field: str) -> Tokenizer:
+        if not self.tokenizer:
+            raise RequestError(field, "this model has no tokenizer, so it takes token ids only")
+        return self.tokenizer
+
+    def check_ids(self, field: str, tokens: Iterable[int]) -> None:
+        size = self.limits.vocab_size
+        for token in tokens:
+            if not 0 <= token < size:
+                raise RequestError(field, f"token id {token} is outside 0 to {size - 1}")
 
     def _sampling(self, params: SamplingParams, seed: int, choice: int) -> Sampling:
         chosen: dict[str, Any] = dict(_NEUTRAL)
@@ -113,37 +153,11 @@ class Frontend:
             raise self._too_long("max_tokens", detail)
         return asked
 
-    def _encode_text(self, field: str, text: str, *, add_special_tokens: bool) -> list[int]:
-        tokenizer = self._tokenizer_for(field)
-        if not text:
-            raise RequestError(field, "must not be empty")
-        if len(text) > self.limits.max_model_len * tokenizer.longest_token:
-            raise self._too_long(field, f"the prompt has {len(text)} characters")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(field, f"character {error.start} is not valid Unicode") from None
-        tokens = tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        self._check_length(field, len(tokens))
-        self._check_ids(field, tokens)
-        return tokens
-
-    def _tokenizer_for(self, field: str) -> Tokenizer:
-        if not self.tokenizer:
-            raise RequestError(field, "this model has no tokenizer, so it takes token ids only")
-        return self.tokenizer
-
     def _check_length(self, field: str, length: int) -> None:
         if not length:
             raise RequestError(field, "must not be empty")
         if length > self.limits.max_model_len:
             raise self._too_long(field, f"the prompt has {length}")
-
-    def _check_ids(self, field: str, tokens: Iterable[int]) -> None:
-        size = self.limits.vocab_size
-        for token in tokens:
-            if not 0 <= token < size:
-                raise RequestError(field, f"token id {token} is outside 0 to {size - 1}")
 
     def _too_long(self, field: str, detail: str) -> RequestError:
         # Clients such as LiteLLM recognise this error by its opening words.
@@ -165,29 +179,3 @@ def _eos_ids(config: dict[str, Any]) -> set[int]:
     listed = config.get("eos_token_id")
     candidates = listed if isinstance(listed, list) else [listed]
     return {token for token in candidates if isinstance(token, int)}
-
-
-def _plain_message(message: object, index: int) -> Message:
-    """The message with its content as one string, as chat templates expect."""
-
-    def refuse(problem: str) -> RequestError:
-        return RequestError("messages", f"message {index} {problem}")
-
-    if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
-        raise refuse(f"needs a role: one of {', '.join(_ROLES)}")
-    role, content = message["role"], message.get("content")
-    if content is None and role == "assistant":
-        content = ""
-    if not isinstance(content, str | list):
-        raise refuse("needs content: text, or a list of text parts")
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
-        match part:
-            case str(text) | {"type": "text", "text": str(text)}:
-                texts.append(text)
-            case {"type": str(kind)} if kind != "text":
-                raise refuse(f"has a part of type {kind[:40]!r}, and only text is supported")
-            case _:
-                raise refuse("has a part without text")
-    role = "system" if role == "developer" else role
-    return {**message, "role": role, "content": "\n".join(texts)}

@@ -30,6 +30,12 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Grammar:
+    lark: str
+    end_ids: tuple[int, ...]  # the tokens that may follow a whole match
+
+
+@dataclass(frozen=True)
 class Request:
     """One answer to one prompt. It has been validated, and the engine trusts it."""
 
@@ -44,6 +50,7 @@ class Request:
     origin: str = ""  # the same for a prompt's n answers, which fork from one another
     salt: str = ""  # it shares pages only with requests that have the same
     answered: list[int] = field(default_factory=list)  # by another engine; they count as ours
+    grammar: Grammar | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,7 @@ class Update:
     logprobs: list[TokenLogprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: str | None = None
+    is_refusal: bool = False  # whether the error is the request's fault, not the engine's
 
     @property
     def is_last(self) -> bool:

@@ -2,12 +2,14 @@
 
 from typing import Annotated, Any
 
+import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, field_validator
 
 from shoal.errors import RequestError
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
+MAX_REGEX_LENGTH = 65_536
 MAX_SALT_LENGTH = 1024
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -42,12 +44,33 @@ class SamplingParams(BaseModel):
     logprobs: TopCount | None = None
     prompt_logprobs: TopCount | None = None
     cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] = ""
+    # At most one of these, which the whole answer must then match.
+    json_schema: dict[str, Any] | None = None
+    regex: Annotated[str, Field(min_length=1, max_length=MAX_REGEX_LENGTH)] | None = None
+    choice: Annotated[list[str], Field(min_length=1)] | None = None
 
     def __init__(self, /, **settings: Any) -> None:
         try:
             super().__init__(**{key: value for key, value in settings.items() if value is not None})
         except ValidationError as error:
             raise as_request_error(error) from None
+        if len(given := self._constraints()) > 1:
+            raise RequestError(given[1], f"can't be combined with {given[0]}")
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the setting that the answer is held to."""
+        return next(iter(self._constraints()), None)
+
+    def _constraints(self) -> list[str]:
+        return [key for key in ("json_schema", "regex", "choice") if getattr(self, key) is not None]
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _accept_text_or_a_pydantic_model(cls, schema: object) -> object:
+        if isinstance(schema, type) and issubclass(schema, BaseModel):
+            return schema.model_json_schema()
+        return pydantic_core.from_json(schema) if isinstance(schema, str) else schema
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from shoal.engine.blueprint import Blueprint
+from shoal.engine.guides import Guides
 from shoal.engine.messages import Request, TokenLogprob, Update
 from shoal.engine.penalties import Penalties
 from shoal.engine.scheduler import Chunk, Sequence
@@ -38,6 +39,7 @@ class Outcome:
     requests: list[Request]
     tokens: Tensor | None  # on the device, for the next step
     download: Download
+    dead_ends: dict[str, str]  # why a grammar can't go on, by request id
 
     def updates(self) -> list[Update]:
         """One for each chunk. This is the engine's only wait for the device."""
@@ -55,6 +57,9 @@ class Outcome:
                     update.logprobs = [_entry(token, next(scores), request.logprobs, request)]
             if -1 in update.token_ids or any(math.isnan(e.logprob) for e in update.prompt_logprobs):
                 update = Update(request.id, error=_NOT_FINITE)
+            elif cause := self.dead_ends.get(request.id):
+                error = f"the answer can't be held to its format: {cause}"
+                update = Update(request.id, error=error, is_refusal=True)
             updates.append(update)
         return updates
 
@@ -66,10 +71,11 @@ class Sampler:
         self._penalties = Penalties(
             self._kernels, blueprint.max_sequences, blueprint.model.vocab_size
         )
+        self.guides = Guides(self._platform, self._kernels.device)
 
     def launch(self, plan: list[Chunk], sequences: list[Sequence]) -> Outcome:
         """The plan must just have been run."""
-        tables, sampling, last_rows = {}, [], []
+        tables, sampling, last_rows, dead_ends = {}, [], [], dict[str, str]()
         ends = accumulate(len(chunk.token_ids) for chunk in plan)
         for chunk, sequence, end in zip(plan, sequences, ends, strict=True):
             if chunk.scored:
@@ -80,27 +86,36 @@ class Sampler:
                 sampling.append((sequence, chunk.end))
                 last_rows.append(end - 1)
         if sampling:
-            tables |= self._sample(self._logits(last_rows), sampling)
+            sampled, dead_ends = self._sample(self._logits(last_rows), sampling)
+            tables |= sampled
         requests = [sequence.request for sequence in sequences]
-        return Outcome(plan, requests, tables.get("tokens"), Download(self._platform, tables))
+        download = Download(self._platform, tables)
+        return Outcome(plan, requests, tables.get("tokens"), download, dead_ends)
 
-    def _sample(self, logits: Tensor, sampling: list[tuple[Sequence, int]]) -> dict[str, Tensor]:
-        """Each row comes with its sequence, and the position of the token to sample."""
-        requests = [sequence.request for sequence, _ in sampling]
+    def _sample(
+        self, logits: Tensor, sampling: list[tuple[Sequence, int]]
+    ) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """Each row comes with its sequence, and the position of the token to sample.
+
+        Returns the tables to fetch, and the dead ends.
+        """
+        sequences = [sequence for sequence, _ in sampling]
+        requests = [sequence.request for sequence in sequences]
         asking = [row for row, request in enumerate(requests) if request.logprobs is not None]
         logprobs = self._kernels.log_softmax(self._take(logits, asking)) if asking else None
 
         self._add_bias(logits, requests)
-        self._penalties.apply(logits, [sequence for sequence, _ in sampling])
+        self._penalties.apply(logits, sequences)
         self._hide_padding(logits, requests)
+        dead_ends = self.guides.apply(logits, sequences)
         tokens = self._kernels.sample(logits, [_settings(*pair) for pair in sampling])
         self._penalties.count(tokens)
         if logprobs is None:
-            return {"tokens": tokens}
+            return {"tokens": tokens}, dead_ends
         askers = [requests[row] for row in asking]
         top = max(request.logprobs or 0 for request in askers)
         chosen = self._take(tokens, asking).clamp(min=0)
-        return {"tokens": tokens, "scores": self._score(logprobs, chosen, top, askers)}
+        return {"tokens": tokens, "scores": self._score(logprobs, chosen, top, askers)}, dead_ends
 
     def _score_prompt(self, chunk: Chunk, sequence: Sequence, offset: int) -> Tensor:
         """`offset` takes a position to its place in the step."""

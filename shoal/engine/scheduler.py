@@ -83,12 +83,13 @@ class Scheduler:
         self._served = self._preemptions = 0
         self._is_short_of_pages = False
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request) -> Sequence:
         salt = request.salt if self._pool.shares_between_requests else request.origin or request.id
         root = root_hash(self._fingerprint, salt)
         sequence = Sequence(request, request.prompt + request.answered, root)
         self.sequences[request.id] = sequence
         self._waiting[sequence] = None
+        return sequence
 
     def remove(self, request_id: str, *, keep_cached: bool = True) -> None:
         """End a sequence, if it hasn't ended already, and free its pages."""

@@ -1,15 +1,17 @@
 """Text to token ids, and token ids to bytes."""
 
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from shoal.errors import RequestError, ShoalError, first_line
+from shoal.errors import ShoalError, first_line
 from shoal.models.files import read_json
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_TAG = re.compile(r"<.*>")
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -40,6 +42,13 @@ class Tokenizer:
         self.longest_token = max(map(len, vocabulary))  # in characters
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
         self.eos_id: int | None = inner.eos_token_id
+        self.named_tokens: dict[str, str] = inner.special_tokens_map  # such as eos_token
+        # Tokens such as <think>, which a grammar names by id, whether or not they are special.
+        self.tags = {
+            text: token
+            for token, text in self._added.items()
+            if token in self.special_ids or (_TAG.fullmatch(text) and not _BYTE_TOKEN.match(text))
+        }
 
     @classmethod
     def load(cls, folder: Path, trust_remote_code: bool = False) -> Self | None:
@@ -76,17 +85,32 @@ class Tokenizer:
         )
         return ids
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        if not self._inner.chat_template:
-            raise RequestError("messages", "this model has no chat template; send a plain prompt")
-        try:
-            text: str = self._inner.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            problem = f"the chat template refused them: {first_line(error)}"
-            raise RequestError("messages", problem) from None
+    def decode(self, tokens: Sequence[int]) -> str:
+        """As a text of its own, where `token_bytes` continues one."""
+        known = [token for token in tokens if token < self.size]
+        text: str = self._inner.decode(known, clean_up_tokenization_spaces=False)
         return text
+
+    def chat_template(self, *, with_tools: bool = False) -> str | None:
+        """A few models keep a second one for tools."""
+        template: str | dict[str, str] | None = self._inner.chat_template
+        if isinstance(template, dict):
+            return (with_tools and template.get("tool_use")) or template.get("default")
+        return template
+
+    def render_chat(
+        self, template: str, messages: Sequence[Mapping[str, Any]], **variables: Any
+    ) -> str:
+        """In Jinja's sandbox. A template is a program, and may raise anything."""
+        text: str = self._inner.apply_chat_template(
+            list(messages), chat_template=template, tokenize=False, **variables
+        )
+        return text
+
+    def is_template_variable(self, name: str) -> bool:
+        """False for a name that would change how a template is run, instead of being given it."""
+        taken = inspect.signature(self._inner.apply_chat_template).parameters.keys()
+        return name == "documents" or name not in taken | {"self", "messages", "conversations"}
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text, which may be part of a character."""

@@ -29,6 +29,10 @@ class Delivery:
         self._placing: list[asyncio.Task[None]] = []
         self._attempts, self._losses = count(), Counter[int]()
 
+    @property
+    def failovers(self) -> int:
+        return self._losses.total()
+
     def receive(self, news: News) -> None:
         self._inbox.put_nowait(news)
 

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 _STRAGGLER_SECONDS = 30
 _REGISTRY_SECONDS = 5
+_threads = ThreadPoolExecutor(2, "registry")  # if they block, no request waits for one
 
 
 class Fleet:
@@ -31,9 +32,8 @@ class Fleet:
         self.links: dict[str, Link] = {}
         self.on_departure: Callable[[Link], None] = lambda _: None
         self._config, self._registry = config, registry
-        self._approached: set[str] = set()  # being connected to, or of another model
+        self._approached: set[str] = set()  # being connected to
         self._arrival = asyncio.Event()
-        self._threads = ThreadPoolExecutor(2, "registry")  # if they block, no request waits for one
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def assemble(self) -> None:
@@ -50,7 +50,7 @@ class Fleet:
         await self._arrival.wait()
 
     async def failures(self) -> list[Failure]:
-        return await self._ask(self._registry.failures) or []
+        return await ask_ray(self._registry.failures) or []
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
@@ -59,10 +59,9 @@ class Fleet:
     async def _search(self) -> None:
         while True:
             known = self._approached | self.links.keys()
-            for card in await self._ask(self._registry.cards, known) or []:
+            for card in await ask_ray(self._registry.cards, known) or []:
                 self._approached.add(card.id)
-                if card.model == self._config.model:  # an update may be changing the model
-                    self.spawn(self._connect(card))
+                self.spawn(self._connect(card))
             await asyncio.sleep(BEAT_SECONDS)
 
     async def _listen_for_silence(self) -> None:
@@ -79,7 +78,7 @@ class Fleet:
             link = await Link.connect(card, self._remove)
         except OSError as error:
             logger.info("Can't reach replica %s: %s", card.id, first_line(error))
-            await self._ask(self._registry.withdraw, card.id)
+            await ask_ray(self._registry.withdraw, card.id)
         else:
             for older in self.links.values():
                 older.give_up_waiting()
@@ -96,18 +95,19 @@ class Fleet:
         self.on_departure(link)
         if failure:
             logger.error("Lost replica %s: %s. Its log is %s", link.id, failure.cause, failure.log)
-            self.spawn(self._ask(self._registry.record, failure))
+            self.spawn(ask_ray(self._registry.record, failure))
 
     def _take_stock(self) -> None:
         if cards := [link.card for link in self.links.values()]:
             self.limits = min((card.limits for card in cards), key=lambda each: each.max_model_len)
             self.newest = max(cards, key=lambda card: card.started)
 
-    async def _ask(self, call: Callable[..., T], *arguments: object) -> T | None:
-        """Ray's head may be away. The replicas that we have go on serving."""
-        try:
-            async with asyncio.timeout(_REGISTRY_SECONDS):
-                return await asyncio.wrap_future(self._threads.submit(call, *arguments))
-        except Exception as error:
-            logger.warning("Can't reach Ray's key-value store: %s", first_line(error))
-            return None
+
+async def ask_ray(call: Callable[..., T], *arguments: object) -> T | None:
+    """Ray's head may be away. The replicas that we have go on serving."""
+    try:
+        async with asyncio.timeout(_REGISTRY_SECONDS):
+            return await asyncio.wrap_future(_threads.submit(call, *arguments))
+    except Exception as error:
+        logger.warning("Can't reach Ray's key-value store: %s", first_line(error))
+        return None

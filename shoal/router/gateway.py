@@ -10,16 +10,13 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 
-from shoal.actors.registry import Registry
+from shoal.actors.registry import Noticeboard, Registry, pool_names
 from shoal.actors.replica import Replica
 from shoal.actors.startup import StartupBoard
 from shoal.config import ServeConfig
-from shoal.engine.frontend import Frontend
-from shoal.engine.tokenizer import Tokenizer
 from shoal.host import listen_on
-from shoal.models.hub import find_model
 from shoal.router.api import Api
-from shoal.router.fleet import Fleet
+from shoal.router.served import ServedModel
 
 _KEEP_ALIVE_SECONDS = 90  # longer than clients keep an idle connection, so they close it first
 
@@ -29,27 +26,30 @@ class Gateway:
     """Answers through Serve's proxy or, with `listen`, on a socket of its own."""
 
     async def __init__(  # type: ignore[misc]
-        self, config: ServeConfig, replicas: DeploymentHandle[Replica], *, listen: bool
+        self, configs: list[ServeConfig], *replicas: DeploymentHandle[Replica], listen: bool
     ) -> None:
         """`replicas` only binds them into the application. The registry says where they are."""
-        application = serve.get_replica_context().app_name
-        fleet = Fleet(config, Registry(application))
+        application, config = serve.get_replica_context().app_name, configs[0]
+        registries = [Registry(application, pool) for pool in pool_names(configs)]
         with StartupBoard(application).reporting_errors():
-            folder = await asyncio.to_thread(find_model, config.model, weights=False)
-            tokenizer = await asyncio.to_thread(Tokenizer.load, folder, config.trust_remote_code)
-            await fleet.assemble()
-            self._api = Api(config, Frontend(folder, tokenizer, fleet.limits), fleet)
+            self._api = Api(
+                [await ServedModel.load(*pair) for pair in zip(configs, registries, strict=True)]
+            )
             self._app = self._api.asgi_app()
+            duties = []
             if listen:
                 listener = listen_on(config.host, config.port, is_shared=config.gateways > 1)
-                fleet.spawn(HttpServer(self._app).serve([listener]))
+                duties.append(HttpServer(self._app).serve([listener]))
+        if config.gateways > 1:
+            duties.append(self._api.traffic.share(Noticeboard(application), config.gateways))
+        self._duties = list(map(asyncio.create_task, duties))
         gc.freeze()  # a full collection of the libraries' objects would stall every stream
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return self._app
 
     async def close(self, seconds: float) -> None:
-        await self._api.admission.close(seconds)
+        await self._api.close(seconds)
 
 
 class HttpServer(uvicorn.Server):

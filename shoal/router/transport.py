@@ -11,12 +11,20 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from shoal.engine.answer import Delta
 from shoal.errors import GenerationError, ShoalError
-from shoal.router.errors import RETRIES_EXHAUSTED, HttpError, error_body, status_of
+from shoal.router.dialects import DIALECTS, Exchange
+from shoal.router.dialects.fields import Json
+from shoal.router.errors import RETRIES_EXHAUSTED, HttpError, status_of
 
 MAX_BODY_BYTES = 16 << 20
 KEEP_ALIVE_SECONDS = 5
 UNREAD_SECONDS = 60  # a client that reads nothing for this long loses its places in the queue
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+)
 
 
 async def read_body(request: Request) -> bytes:
@@ -36,8 +44,18 @@ def json_response(content: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
-def error_response(error: ShoalError) -> Response:
-    response = json_response(error_body(error), status_of(error))
+def route_of(scope: Scope) -> str:
+    """The path, without any prefix that Serve has mounted us under."""
+    return str(scope["path"]).removeprefix(scope.get("root_path", "")) or "/"
+
+
+def error_response(request: Request, error: ShoalError) -> Response:
+    """In the dialect of the request's route."""
+    request.scope["error"] = error  # for the log
+    dialect = DIALECTS.get(route_of(request.scope).removesuffix("/count_tokens"), Exchange)
+    response = json_response(dialect.error_body(error), status_of(error))
+    if response.status_code == 401:
+        response.headers["www-authenticate"] = "Bearer"
     if response.status_code in (429, 503):
         response.headers["retry-after"] = "2"
     is_exhausted = isinstance(error, HttpError) and error.code == RETRIES_EXHAUSTED
@@ -46,13 +64,16 @@ def error_response(error: ShoalError) -> Response:
     return response
 
 
-async def send_events(send: Send, batches: AsyncIterator[list[Any]]) -> None:
-    """Stream server-sent events, with one write for each batch, and comments in silences."""
+async def send_events(
+    scope: Scope, send: Send, exchange: Exchange, progress: AsyncIterator[dict[int, Delta]]
+) -> None:
+    """Stream server-sent events, with one write for each advance, and comments in silences."""
     written = time.monotonic()
 
-    async def write(events: list[Any], tail: bytes = b"", *, is_last: bool = False) -> None:
+    async def write(events: list[Json], tail: bytes = b"", *, is_last: bool = False) -> None:
         nonlocal written
-        body = b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in events) + tail
+        if not (body := b"".join(map(exchange.frame, events)) + tail) and not is_last:
+            return
         written = time.monotonic()
         async with asyncio.timeout(UNREAD_SECONDS):
             await send({"type": "http.response.body", "body": body, "more_body": not is_last})
@@ -64,17 +85,17 @@ async def send_events(send: Send, batches: AsyncIterator[list[Any]]) -> None:
                 with suppress(TimeoutError):
                     await write([], b": keep-alive\n\n")
 
-    headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    last_events, keeping_alive = [], asyncio.create_task(keep_alive())
+    await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+    keeping_alive = asyncio.create_task(keep_alive())
     try:
-        async for events in batches:
-            await write(events)
+        async for deltas in progress:
+            await write(exchange.events(deltas))
+        last_events = exchange.last_events()
     except ShoalError as error:  # clients take a stream that just ends for a success
-        last_events = [error_body(error)]
+        scope["error"], last_events = error, [exchange.error_event(error)]
     finally:
         keeping_alive.cancel()
-    await write(last_events, b"data: [DONE]\n\n", is_last=True)
+    await write(last_events, exchange.ending, is_last=True)
 
 
 class WhileConnected(Response):

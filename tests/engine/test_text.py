@@ -7,6 +7,9 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from shoal import SamplingParams
+from shoal.chat.chat import Chat
+from shoal.chat.turn import Turn
+from shoal.config import EngineConfig
 from shoal.engine.answer import Answer
 from shoal.engine.frontend import Frontend
 from shoal.engine.messages import Limits, Request, Update
@@ -85,7 +88,9 @@ def test_sentencepiece_keeps_spaces_and_joins_bytes(sentencepiece):
 def test_bos_comes_once_and_content_parts_are_joined(sentencepiece, tiny_folder):
     frontend = Frontend(tiny_folder, sentencepiece, Limits(300, 100))
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    tokens = frontend.encode_chat([{"role": "developer", "content": parts}])
+    turn = Turn.read([{"role": "developer", "content": parts}])
+    [reply] = Chat(frontend, EngineConfig(model="m")).open_replies(turn, SamplingParams())
+    tokens = reply.answer.request.prompt
     assert b"".join(map(sentencepiece.token_bytes, tokens)) == b"<s>system:a\nb;"
     assert frontend.encode("hi").count(0) == 1
 

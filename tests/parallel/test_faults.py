@@ -77,10 +77,10 @@ def test_a_cluster_that_can_grow_is_waited_for(cluster, monkeypatch, caplog):
     from shoal.config import EngineConfig
 
     monkeypatch.setattr(state, "get_max_resources_from_cluster_config", lambda: {"GPU": 2})
-    check_cluster(EngineConfig(model="m", tp=2), [{"GPU": 1}] * 2)
+    check_cluster([EngineConfig(model="m", tp=2)], [{"GPU": 1}] * 2)
     assert "Waiting for the cluster to grow: 2 actors" in caplog.text
     with pytest.raises(ShoalError, match="need 3 of Ray's GPU"):
-        check_cluster(EngineConfig(model="m", tp=3), [{"GPU": 1}] * 3)
+        check_cluster([EngineConfig(model="m", tp=3)], [{"GPU": 1}] * 3)
     assert accelerator_resource(EngineConfig(model="m")) == "GPU"  # though no such node is up
 
 

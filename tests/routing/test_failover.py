@@ -65,7 +65,7 @@ def test_an_unseeded_answer_keeps_the_seed_that_it_was_given(pond):
     seen = []
     for replica in (first, second):
         add = replica.engine.add
-        replica.engine.add = lambda request, add=add: (seen.append(request), add(request))
+        replica.engine.add = lambda request, _, add=add: (seen.append(request), add(request))
     next(r for r in (first, second) if r.name == next(iter(pond.states("id")))).die_at(50)
     choices = complete(pond, seed=None)
     assert [len(request.answered) for request in seen] == [0, 21]
@@ -151,14 +151,15 @@ def test_a_silent_replica_is_given_up_and_taken_back(pond):
     resumed = in_background(complete, pond)
     assert "silent" in pond.failures(1)[0]["cause"]
     del only.server._flush
-    eventually(lambda: pond.registry.post(only.card) or resumed.done())  # as its health check does
+    [registry] = pond.registries
+    eventually(lambda: registry.post(only.card) or resumed.done())  # as its health check does
     assert resumed.result() == expected
 
 
 def test_new_requests_avoid_a_replica_that_has_gone_quiet(pond):
     quiet, _ = pond.start(2, stall_timeout=60, routing="round_robin")
     quiet.server._flush = lambda: None
-    eventually(lambda: pond.gateways[0].api._fleet.links[quiet.name].is_suspect)
+    eventually(lambda: pond.gateways[0].links[quiet.name].is_suspect)
     assert complete(pond) == complete(pond)
     assert quiet.engine.stats().served == 0
 

@@ -18,7 +18,7 @@ def release():
 
 
 def open_requests(pond, gateway=0):
-    return {name: link.open for name, link in pond.gateways[gateway].api._fleet.links.items()}
+    return {name: link.open for name, link in pond.gateways[gateway].links.items()}
 
 
 def test_past_the_bound_comes_a_429_on_every_gateway(pond, release):
@@ -72,13 +72,13 @@ def test_closing_lets_requests_finish_and_fails_the_rest_loudly(pond):
     body = BODY | {"max_tokens": 4000, "stream": True}
     endless = in_background(pond.http.post, "/v1/completions", json=body)
     eventually(lambda: pond.states("running") == {"r0": 2})
-    admission = pond.gateways[0].api.admission
-    patient = in_background(pond.run, admission.close(60))
+    api = pond.gateways[0].api
+    patient = in_background(pond.run, api.close(60))
     eventually(lambda: pond.http.get("/health").status_code == 503)
     assert pond.http.post("/v1/completions", json=BODY).status_code == 503
     assert short.result()[0]["finish_reason"] == "length"
 
-    pond.run(admission.close(0))
+    pond.run(api.close(0))
     assert events(endless.result().iter_lines())[-1]["error"]["code"] == "shutting_down"
     patient.result()
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 
 def guarded_environment(log):
@@ -42,6 +43,15 @@ def eventually(condition, seconds=120):
 
 def replicas(url, **options):
     return httpx.get(f"{url}/status", **options).json()["replicas"]
+
+
+def metric(http, name, query="", **labels):
+    """The sum of the samples that have these labels."""
+    families = text_string_to_metric_families(http.get(f"/metrics{query}").raise_for_status().text)
+    samples = (sample for family in families for sample in family.samples)
+    return sum(
+        s.value for s in samples if s.name == f"shoal_{name}" and s.labels.items() >= labels.items()
+    )
 
 
 def events(lines):

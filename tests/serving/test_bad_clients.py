@@ -52,7 +52,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (CHAT, "messages", [{"role": "user"}]),
         (CHAT, "top_logprobs", 3),
         (CHAT, "max_completion_tokens", -1),
-        (CHAT, "response_format", {"type": "json_object"}),
+        (CHAT, "response_format", {"type": "yaml"}),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -1,0 +1,1 @@
+"""Conversations: a chat template on the way in, and reasoning and tool calls on the way out."""

@@ -1,0 +1,89 @@
+"""The grammar of a whole reply: any reasoning, then tool calls or an answer in a set form."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from shoal.chat.formats import TAG, CallFormat
+from shoal.chat.reader import Expected
+from shoal.chat.turn import Tool, Turn
+from shoal.engine.grammar import answer_rules, json_rule, literal
+from shoal.engine.params import SamplingParams
+
+# The lexer is greedy. Were a call's opening one lexeme, a JSON answer couldn't begin as it does.
+_LEXEME = re.compile(rf'({TAG.pattern[1:-1]}|"[^"]*"|[{{:,])')
+_PLAIN_KEYS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+
+
+def holds_calls(turn: Turn) -> bool:
+    """Otherwise the model writes its calls freely, which costs nothing."""
+    is_bound = any(tool.strict for tool in turn.tools) or not turn.is_parallel
+    return bool(turn.forced or (turn.tools and is_bound))
+
+
+class ReplyGrammar:
+    def __init__(self, expected: Expected, tags: Mapping[str, int]) -> None:
+        """`tags` are the tokenizer's."""
+        self._expected, self._tags = expected, tags
+
+    def rules(self, turn: Turn, params: SamplingParams) -> Iterator[str]:
+        thought, calls = self._expected.thought, self._expected.calls
+        yield "TEXT: /(?s:.*)/"
+        if thought:
+            is_open = self._expected.is_thinking
+            yield self._text_up_to("reasoning", thought.closing)
+            yield rf"thought: {'' if is_open else self._spell(thought.opening)} reasoning /\n\n?/?"
+            yield f"start: thought{'' if is_open else '?'} reply"
+        else:
+            yield "start: reply"
+
+        if params.constraint and not turn.forced:
+            yield from answer_rules(params)
+        if not calls:
+            yield "reply: answer"
+            return
+        yield from self._calls(calls, turn)
+        trigger = calls.trigger or ""
+        if turn.forced:
+            yield f"reply: {self._spell(trigger)} calls"
+        elif params.constraint:
+            yield f"reply: answer | {self._spell(trigger)} calls"
+        elif trigger:
+            yield self._text_up_to("preamble", trigger)
+            yield "reply: TEXT | preamble calls"
+        else:
+            yield r"reply: /[^{\s](?s:.*)/ | calls"
+
+    def _calls(self, form: CallFormat, turn: Turn) -> Iterator[str]:
+        """All that follows the first trigger."""
+        tools = turn.forced or turn.tools
+        for index, tool in enumerate(tools):
+            schema = _arguments_schema(tool) if turn.forced or tool.strict else {"type": "object"}
+            head, tail = map(self._spell, form.around_arguments(tool.name))
+            yield f"call_{index}: {head} arguments_{index} {tail}"
+            yield f"arguments_{index}: {json_rule(schema, 'tools')}"
+        names = " | ".join(f"call_{index}" for index in range(len(tools)))
+        yield f"call: ({names}) {self._spell(form.after)}"
+        first = self._spell((form.opening + form.before).removeprefix(form.trigger or ""))
+        more = f"({self._spell(form.separator + form.before)} call)*" if turn.is_parallel else ""
+        yield f"calls: {first} call {more} {self._spell(form.closing)}"
+
+    def _text_up_to(self, rule: str, ending: str) -> str:
+        laziness = "" if ending in self._tags else "[lazy]"  # TEXT never matches a tag's token
+        return f"{rule}{laziness}: TEXT {self._spell(ending)}"
+
+    def _spell(self, text: str) -> str:
+        parts = filter(None, _LEXEME.split(text))
+        return " ".join(f"<[{self._tags[p]}]>" if p in self._tags else literal(p) for p in parts)
+
+
+def _arguments_schema(tool: Tool) -> dict[str, Any]:
+    """JSON Schema allows any further key, but a function doesn't."""
+    schema = {"type": "object", **(tool.parameters or {"properties": {}})}
+    known, required = schema.get("properties"), schema.get("required", [])
+    is_plain = (
+        schema.keys() <= _PLAIN_KEYS and isinstance(known, dict) and isinstance(required, list)
+    )
+    if is_plain and all(str(name) in schema["properties"] for name in required):
+        return schema | {"additionalProperties": False}
+    return schema

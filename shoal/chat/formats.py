@@ -1,0 +1,163 @@
+"""How each family writes its tool calls and its reasoning.
+
+A model's format is the first whose `sign` its chat template holds.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+TAG = re.compile(r"(<[^<>]+>|\[/?[A-Z_]+\])")  # a tokenizer may have one token for it
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """Calls are: opening, then (before, a call, after) with separators, then closing.
+
+    A call is a JSON object with its name and arguments or, with `between`, the bare name, that,
+    and the arguments.
+    """
+
+    sign: str
+    opening: str = ""
+    before: str = ""
+    between: str | None = None
+    after: str = ""
+    separator: str = ""
+    closing: str = ""
+    arguments_key: str = "arguments"
+    other_triggers: tuple[str, ...] = ()  # that models write in place of `trigger`
+    other_tags: tuple[str, ...] = ()
+    id_length: int | None = None  # that its template demands
+
+    @cached_property
+    def trigger(self) -> str | None:
+        """The tag that ends the text. Without one, a reply is either all text or all calls."""
+        return match[0] if (match := TAG.match(self.opening + self.before)) else None
+
+    @cached_property
+    def triggers(self) -> tuple[str, ...]:
+        return (self.trigger, *self.other_triggers) if self.trigger else self.other_triggers
+
+    @cached_property
+    def marks(self) -> tuple[str, ...]:
+        """What may stand around a call, beside spaces. Longest first."""
+        text = " ".join((self.opening, self.before, self.after, self.separator, self.closing))
+        marks = {*re.findall(rf"{TAG.pattern[1:-1]}|\S+", text), *self.other_triggers}
+        return tuple(sorted(marks, key=len, reverse=True))
+
+    @property
+    def tags(self) -> list[str]:
+        return TAG.findall("".join((*self.marks, self.between or "", *self.other_tags)))
+
+    def around_arguments(self, name: str) -> tuple[str, str]:
+        if self.between:
+            return name + self.between, ""
+        return f'{{"name": "{name}", "{self.arguments_key}": ', "}"
+
+    def write(self, functions: Iterable[Mapping[str, Any]]) -> str:
+        """Each function has a `name` and `arguments`."""
+        calls = []
+        for function in functions:
+            head, tail = self.around_arguments(function["name"])
+            arguments = json.dumps(function["arguments"], ensure_ascii=False)
+            calls.append(self.before + head + arguments + tail + self.after)
+        return self.opening + self.separator.join(calls) + self.closing
+
+
+@dataclass(frozen=True)
+class ThoughtFormat:
+    sign: str
+    opening: str = "<think>"
+    closing: str = "</think>"
+    answer_opening: str | None = None
+    answer_closing: str | None = None
+
+    @property
+    def tags(self) -> list[str]:
+        return TAG.findall(self.opening + self.closing)
+
+
+_DEEPSEEK_SEP = "<｜tool▁sep｜>"
+_DEEPSEEK_BEGIN, _DEEPSEEK_END = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
+_DEEPSEEK_OPENING, _DEEPSEEK_CLOSING = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+
+CALL_FORMATS = {
+    "granite": CallFormat(
+        sign="<|tool_call|>",
+        opening="<|tool_call|>[",
+        separator=", ",
+        closing="]",
+        other_triggers=("<tool_call>",),
+    ),
+    "hermes": CallFormat(
+        sign="<tool_call>", before="<tool_call>\n", after="\n</tool_call>", separator="\n"
+    ),
+    "mistral_v11": CallFormat(
+        sign="[ARGS]",
+        before="[TOOL_CALLS]",
+        between="[ARGS]",
+        other_tags=("[CALL_ID]",),
+        id_length=9,
+    ),
+    "mistral": CallFormat(
+        sign="[TOOL_CALLS]", opening="[TOOL_CALLS][", separator=", ", closing="]", id_length=9
+    ),
+    "deepseek_v3": CallFormat(
+        sign="```json",
+        opening=_DEEPSEEK_OPENING,
+        before=f"{_DEEPSEEK_BEGIN}function{_DEEPSEEK_SEP}",
+        between="\n```json\n",
+        after=f"\n```{_DEEPSEEK_END}",
+        separator="\n",
+        closing=_DEEPSEEK_CLOSING,
+    ),
+    "deepseek_v31": CallFormat(
+        sign=_DEEPSEEK_SEP,
+        opening=_DEEPSEEK_OPENING,
+        before=_DEEPSEEK_BEGIN,
+        between=_DEEPSEEK_SEP,
+        after=_DEEPSEEK_END,
+        closing=_DEEPSEEK_CLOSING,
+    ),
+    "llama3_json": CallFormat(
+        sign="<|start_header_id|>",
+        separator="; ",
+        arguments_key="parameters",
+        other_triggers=("<|python_tag|>",),
+    ),
+}
+
+THOUGHT_FORMATS = {
+    "granite_v33": ThoughtFormat(
+        sign="<response>", answer_opening="<response>", answer_closing="</response>"
+    ),
+    "granite": ThoughtFormat(
+        sign="Here is my thought process:",
+        opening="Here is my thought process:",
+        closing="Here is my response:",
+    ),
+    "qwen3": ThoughtFormat(sign="</think>"),
+    "deepseek_r1": ThoughtFormat(sign="<think>"),
+    "mistral": ThoughtFormat(sign="[THINK]", opening="[THINK]", closing="[/THINK]"),
+}
+
+
+def call_format(name: str, template: str) -> CallFormat:
+    """A model that has none is taught Hermes's, which most have seen."""
+    if name != "auto":
+        return CALL_FORMATS[name]
+    known = (
+        f for f in CALL_FORMATS.values() if f.sign in template and (f.trigger or "") in template
+    )
+    return next(known, CALL_FORMATS["hermes"])
+
+
+def thought_format(name: str, template: str) -> ThoughtFormat | None:
+    if name != "auto":
+        return THOUGHT_FORMATS.get(name)
+    known = (f for f in THOUGHT_FORMATS.values() if f.sign in template and f.closing in template)
+    return next(known, None)

@@ -1,0 +1,51 @@
+"""Reads a `--config` file."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shoal.config import canonical_name
+from shoal.errors import ShoalError, first_line
+from shoal.text_files import read_text
+
+_LISTS = ("models", "allowed_origins", "devices")
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    """Values stay text, as flags do: YAML would make 012345 a number. A blank is unset."""
+    try:
+        document = yaml.compose(read_text(path), yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ShoalError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ShoalError(f"{path} is not valid YAML: {first_line(error)}") from None
+    if not isinstance(document, yaml.MappingNode | None):
+        raise ShoalError(f"{path} must hold 'option: value' lines")
+    return _options(document, path, _LISTS) if document else {}
+
+
+def _options(node: yaml.MappingNode, path: Path, lists: tuple[str, ...] = ()) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for key, value in node.value:
+        name, where = canonical_name(key.value), f"{path}, line {key.start_mark.line + 1}"
+        if name in options:
+            raise ShoalError(f"{where}: {name} is set twice")
+        if name in lists and isinstance(value, yaml.SequenceNode):
+            options[name] = [
+                _options(item, path)
+                if isinstance(item, yaml.MappingNode)
+                else _text(item, where, name)
+                for item in value.value
+            ]
+        else:
+            options[name] = _text(value, where, name)
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _text(node: yaml.Node, where: str, name: str) -> str | None:
+    if not isinstance(node, yaml.ScalarNode):
+        shape = "a list, with a dash before each entry" if name in _LISTS else "a single value"
+        raise ShoalError(f"{where}: {name} takes {shape}")
+    return None if node.tag.endswith(":null") else str(node.value)

@@ -1,0 +1,108 @@
+"""Grammars that hold an answer to a schema, a pattern or a choice, in llguidance's Lark."""
+
+import json
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, lru_cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
+
+from shoal.engine.messages import Grammar
+from shoal.engine.params import SamplingParams
+from shoal.engine.tokenizer import Tokenizer
+from shoal.errors import RequestError
+
+MAX_SCHEMA_BYTES = 256 << 10
+MAX_GRAMMAR_BYTES = 1 << 20
+
+# Left unbounded, a model that is unsure what to write may write spaces until its context is full.
+_JSON_OPTIONS = {"whitespace_pattern": r"[ \t\n]{1,24}"}
+# Forcing would spell out a pattern such as a{1000000000} before its first token.
+_PREAMBLE = '%llguidance {"no_forcing": true}\n'
+_LIMITS = LLParserLimits(verbose_errors=False)
+_KEPT_GRAMMARS = 64
+# The compiler follows a chain of $refs by recursion, and an overflow would end the process.
+_STACK_BYTES = 512 << 20
+_stack_size_lock = threading.Lock()
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def json_rule(schema: Mapping[str, Any], field: str) -> str:
+    try:
+        text = json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, separators=(",", ":"))
+    except (TypeError, ValueError) as error:
+        raise RequestError(field, f"the schema is not JSON: {error}") from None
+    if len(text) > MAX_SCHEMA_BYTES:
+        raise RequestError(field, f"the schema is over {MAX_SCHEMA_BYTES >> 10} KiB")
+    return f"%json {text}"
+
+
+def answer_rules(params: SamplingParams) -> Iterable[str]:
+    """Lines that define `answer`, for settings that have a `constraint`."""
+    if params.json_schema is not None:
+        return [f"answer: {json_rule(params.json_schema, 'json_schema')}"]
+    if params.regex is not None:
+        return [f"answer: /{regex_to_lark(params.regex, 'dw')}/"]
+    return ["answer: CHOICE", f"CHOICE: {' | '.join(map(literal, params.choice or ()))}"]
+
+
+class Compiler:
+    """Any thread may use it. The first grammar takes a moment longer, to index the vocabulary."""
+
+    def __init__(self, folder: Path, load_tokenizer: Callable[[], Tokenizer | None]) -> None:
+        self._folder, self._load_tokenizer = folder, load_tokenizer
+        self._vocabulary, self._indexing = cache(self._index), threading.Lock()
+        self.compile = lru_cache(_KEPT_GRAMMARS)(self._compile)
+
+    def _compile(self, grammar: Grammar) -> LLMatcher:
+        """A matcher at its start, to be copied before use. Ask it whether it `is_error`."""
+        with self._indexing:
+            vocabulary = self._vocabulary(grammar.end_ids)
+
+        def build() -> LLMatcher:
+            matcher = LLMatcher(vocabulary, _PREAMBLE + grammar.lark, log_level=0, limits=_LIMITS)
+            matcher.compute_bitmask()  # only this finds that no text would match
+            return matcher
+
+        with ThreadPoolExecutor(1, "grammar") as thread:
+            with _stack_size_lock:
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    building = thread.submit(build)
+                finally:
+                    threading.stack_size(usual)
+            return building.result()
+
+    def _index(self, end_ids: tuple[int, ...]) -> LLTokenizer:
+        with suppress(OSError, ValueError):  # this way spares a replica importing transformers
+            text = (self._folder / "tokenizer.json").read_text("utf-8")
+            return LLTokenizer(text, eos_token=list(end_ids))
+        tokenizer = self._load_tokenizer()
+        assert tokenizer, "the frontend allows no grammar without one"
+        description = SimpleNamespace(
+            tokens=list(map(tokenizer.token_bytes, range(tokenizer.size))),
+            special_token_ids=sorted(tokenizer.special_ids | set(tokenizer.tags.values())),
+            eos_token_id=end_ids[0],
+            bos_token_id=None,
+        )
+        return LLTokenizer(TokenizerWrapper(description), eos_token=list(end_ids))
+
+
+def complaint(matcher: LLMatcher) -> str:
+    """A failed matcher's error, without its view of our Lark."""
+    lines = matcher.get_error().splitlines()
+    if "NoExtension" in lines[0]:
+        return "no text can match it"
+    detail = next((line for line in lines if line.startswith("error: ")), lines[0])
+    return re.sub(r"^(error: |(at )?\d+\(\d+\): (failed to compile JSON schema: )?)", "", detail)[
+        :300
+    ]

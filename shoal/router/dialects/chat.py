@@ -1,0 +1,96 @@
+"""OpenAI's chat completions, with the keys that vLLM adds."""
+
+from typing import Any
+
+from pydantic import BaseModel, NonNegativeInt
+
+from shoal.chat.chat import Chat, Reply
+from shoal.chat.reader import Piece
+from shoal.chat.turn import Turn
+from shoal.engine.answer import Answer, Delta
+from shoal.engine.messages import TokenLogprob
+from shoal.engine.params import TopCount
+from shoal.errors import RequestError
+from shoal.router.dialects.choices import Choices, ChoicesBody, finite
+from shoal.router.dialects.fields import Json, effort_variables, parse
+
+
+class TurnBody(BaseModel):
+    messages: list[Any]
+    tools: list[Any] = []
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+class ChatBody(ChoicesBody):
+    max_completion_tokens: NonNegativeInt | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+
+
+def read_turn(fields: Json) -> Turn:
+    keys = dict(parse(TurnBody, fields))
+    variables = effort_variables(keys.pop("reasoning_effort"), fields)
+    return Turn.read(**keys, chat_template_kwargs=variables)
+
+
+class ChatCompletion(Choices):
+    id_prefix = "chatcmpl-"
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def _read(self, fields: Json, chat: Chat) -> list[Answer]:
+        body = parse(ChatBody, fields)
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs", "needs logprobs to be true")
+        if body.max_completion_tokens is not None:
+            fields = fields | {"max_tokens": body.max_completion_tokens}
+            self.spellings = {"max_tokens": "max_completion_tokens"}
+        top = body.top_logprobs if body.logprobs else None
+        params = self._read_shared(body, fields, chat, logprobs=top)
+        self._replies = chat.open_replies(read_turn(fields), params)
+        return [reply.answer for reply in self._replies]
+
+    def _content(self, index: int, delta: Delta, is_first: bool) -> Json:
+        reply = self._replies[index]
+        message = ({"role": "assistant"} if is_first else {}) | self._message(reply, delta)
+        content: Json = {"delta" if self.is_streamed else "message": message, "logprobs": None}
+        if reply.answer.request.logprobs is not None:
+            content["logprobs"] = {"content": list(map(self._position, delta.logprobs))}
+        if delta.finish_reason == "stop" and reply.calls:
+            content["finish_reason"] = "tool_calls"
+        return content
+
+    def _message(self, reply: Reply, delta: Delta) -> Json:
+        pieces = reply.read(delta)
+        message: Json = {"content": "".join(p.text for p in pieces if p.block.kind == "text")}
+        if reasoning := "".join(p.text for p in pieces if p.block.kind == "reasoning"):
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        if calls := [self._call(reply, p) for p in pieces if p.block.kind == "call"]:
+            message |= {"content": message["content"] or None, "tool_calls": calls}
+        return message
+
+    def _call(self, reply: Reply, piece: Piece) -> Json:
+        call: Json = {"function": {"arguments": piece.text}}
+        if piece.is_first:
+            call |= {"id": f"call_{piece.block.id}", "type": "function"}
+            call["function"]["name"] = piece.block.name
+        if self.is_streamed:
+            call["index"] = sum(block.kind == "call" for block in reply.blocks[: piece.index])
+        return call
+
+    def _usage(self) -> Json:
+        reasoning_tokens = sum(reply.reasoning_tokens for reply in self._replies)
+        return super()._usage() | {
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens}
+        }
+
+    def _position(self, entry: TokenLogprob) -> Json:
+        top = [self._token(token, logprob) for token, logprob in entry.top]
+        return self._token(entry.token_id, entry.logprob) | {"top_logprobs": top}
+
+    def _token(self, token: int, logprob: float) -> Json:
+        raw = list(self._bytes(token))
+        return {"token": self._text(token), "logprob": finite(logprob), "bytes": raw}

@@ -1,0 +1,32 @@
+import { call } from "./api.js";
+import { startChat } from "./chat.js";
+import { record, showCluster, showHealth } from "./cluster.js";
+import { byId } from "./dom.js";
+
+const POLL_MILLISECONDS = 1000;
+
+function listModels(names) {
+  const select = byId("model");
+  const chosen = select.value;
+  if ([...select.options].map((option) => option.value).join("\n") === names.join("\n")) return;
+  select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen)));
+  select.hidden = false;
+}
+
+async function poll() {
+  try {
+    if (document.hidden) return;
+    const status = await (await call("status")).json();
+    listModels(status.models.map((model) => model.name));
+    record(status);
+    showCluster();
+  } catch {
+    showHealth("bad", "The server isn't answering");
+  } finally {
+    setTimeout(poll, POLL_MILLISECONDS);
+  }
+}
+
+byId("model").addEventListener("change", showCluster);
+startChat();
+poll();

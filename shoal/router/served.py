@@ -1,0 +1,73 @@
+"""One of the endpoint's models, as a gateway sees it."""
+
+import asyncio
+from dataclasses import asdict
+from typing import Self
+
+from shoal.actors.registry import Registry
+from shoal.chat.chat import Chat
+from shoal.config import ServeConfig
+from shoal.engine.frontend import Frontend
+from shoal.engine.tokenizer import Tokenizer
+from shoal.models.hub import find_model
+from shoal.router.admission import Admission
+from shoal.router.delivery import Delivery
+from shoal.router.dialects import Exchange
+from shoal.router.dialects.fields import Json
+from shoal.router.dispatcher import Dispatcher
+from shoal.router.fleet import Fleet
+from shoal.router.link import Link
+from shoal.router.locator import Locator
+
+
+class ServedModel:
+    def __init__(self, config: ServeConfig, chat: Chat, fleet: Fleet) -> None:
+        self.name, self.config, self.fleet = config.public_name, config, fleet
+        self.admission = Admission(fleet, config.max_queue)
+        self._chat, self._locator = chat, Locator()
+        self._dispatcher = Dispatcher(config, fleet, self._locator)
+
+    @classmethod
+    async def load(cls, config: ServeConfig, registry: Registry) -> Self:
+        """Returns once it has replicas."""
+        fleet = Fleet(config, registry)
+        folder = await asyncio.to_thread(find_model, config.model, weights=False)
+        tokenizer = await asyncio.to_thread(Tokenizer.load, folder, config.trust_remote_code)
+        await fleet.assemble()
+        return cls(config, Chat(Frontend(folder, tokenizer, fleet.limits), config), fleet)
+
+    @property
+    def chat(self) -> Chat:
+        self._chat.frontend.limits = self.fleet.limits  # they change with the replicas
+        return self._chat
+
+    def delivery(self, exchange: Exchange) -> Delivery:
+        return Delivery(exchange.id, exchange.answers, self._dispatcher, self.config.max_retries)
+
+    async def status(self) -> Json:
+        fleet = self.fleet
+        store, failures = await asyncio.gather(self._locator.status(fleet.newest), fleet.failures())
+        return {
+            "name": self.name,
+            "max_model_len": fleet.limits.max_model_len,
+            "least_replicas": self.config.replicas.least,
+            "kv_store": store,
+            "replicas": [self._replica_status(link) for link in fleet.links.values()],
+            "failures": [{"model": self.name} | asdict(failure) for failure in failures],
+        }
+
+    def _replica_status(self, link: Link) -> Json:
+        card = link.card
+        return {
+            "id": card.id,
+            "model": self.name,
+            "state": "ready",
+            **asdict(link.stats),
+            "device": card.device,
+            "kernels": card.ranks[0].kernels,
+            "weight_bytes": sum(member.weight_bytes for member in card.ranks + card.experts),
+            "kv_pool_bytes": sum(rank.kv_pool_bytes for rank in card.ranks),
+            "ranks": card.ranks,
+            "experts": card.experts,
+            "expert_load": link.expert_load,
+        }

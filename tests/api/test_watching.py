@@ -1,0 +1,115 @@
+"""Metrics, the dashboard and alerts that use them, and the request log."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from shoal.actors.registry import Noticeboard
+from tests.api.lines import QUESTION
+from tests.serving.helpers import eventually, metric
+from tests.tiny import random_tokens
+
+ROOT = Path(__file__).parents[2]
+BODY = {"model": "moe", "max_tokens": 10, "ignore_eos": True}
+
+
+def test_counters_follow_the_traffic(http):
+    def read():
+        names = "prompt_tokens_total cached_tokens_total completion_tokens_total"
+        names += " first_token_seconds_count request_seconds_count"
+        found = [metric(http, name, model="moe") for name in names.split()]
+        return [
+            *found,
+            *(metric(http, "requests_total", model="moe", status=s) for s in ("200", "400")),
+        ]
+
+    before, body = read(), BODY | {"prompt": random_tokens(40, seed=4)}
+    for changes in ({}, {"n": 2, "stream": True}, {"n": 0}):
+        http.post("/v1/completions", json=body | changes)
+    eventually(
+        lambda: [a - b for a, b in zip(read(), before, strict=True)] == [80, 32, 30, 2, 2, 2, 1], 5
+    )
+
+    eventually(lambda: metric(http, "expert_tokens_total", "?experts", layer="0") >= 2 * 40, 5)
+    assert metric(http, "expert_balance_loss", layer="1") > 0.9
+    assert "shoal_expert_tokens_total{" not in http.get("/metrics").text
+
+
+def test_latency_and_gauges_during_a_stream(http, actor):
+    def read(name):
+        return metric(http, name, model="actor")
+
+    actor.slow_down(0.05)
+    seconds, count = read("inter_token_seconds_sum"), read("inter_token_seconds_count")
+    body = {"prompt": [5] * 40, "max_tokens": 2000, "ignore_eos": True, "n": 70, "stream": True}
+    left = metric(http, "requests_total", status="499")
+    with http.stream("POST", "/v1/completions", json=body):
+        eventually(lambda: (read("running_sequences"), read("waiting_sequences")) == (64, 6), 20)
+        assert 0 < read("kv_usage_ratio") <= 1
+        eventually(lambda: read("inter_token_seconds_count") > count + 200, 20)
+    gap = (read("inter_token_seconds_sum") - seconds) / (read("inter_token_seconds_count") - count)
+    assert gap > 0.04  # each step sleeps for longer
+    eventually(lambda: read("running_sequences") == read("kv_usage_ratio") == 0, 20)
+    assert metric(http, "requests_total", status="499") == left + 1
+
+
+def test_any_gateway_shows_the_traffic_of_all(pond, http):
+    other = pond.add_gateway()
+    other.headers["x-api-key"] = "sesame"
+    for gateway in (pond.gateways[0], pond.gateways[-1]):
+        pond.spawn(gateway.api.traffic.share(Noticeboard("test"), 2))
+    http.post("/v1/completions", json=BODY | {"prompt": "a"})
+    total = metric(http, "completion_tokens_total") + 10
+    other.post("/v1/completions", json=BODY | {"prompt": "a"})
+    eventually(lambda: {metric(h, "completion_tokens_total") for h in (http, other)} == {total}, 10)
+
+
+def test_the_dashboard_alerts_and_docs_name_real_metrics(http):
+    families = list(text_string_to_metric_families(http.get("/metrics").text))
+    endings = {"counter": ["_total"], "gauge": [""], "histogram": ["_bucket", "_sum", "_count"]}
+    real = {family.name + ending for family in families for ending in endings[family.type]}
+    dashboard = json.loads((ROOT / "configs/grafana-dashboard.json").read_text())
+    [group] = yaml.safe_load((ROOT / "configs/prometheus-alerts.yaml").read_text())["groups"]
+    for query in [*(t for panel in dashboard["panels"] for t in panel["targets"]), *group["rules"]]:
+        named = set(re.findall(r"shoal_\w+", query["expr"]))
+        assert named
+        assert named <= real
+    page = (ROOT / "docs/monitoring.md").read_text()
+    assert [f.name for f in families if f"`{f.name.removeprefix('shoal_')}" not in page] == []
+
+
+def logged(log, response):
+    def lines():
+        every = map(json.loads, log.read_text().splitlines())
+        return [line for line in every if line["id"] == response.headers["x-request-id"]]
+
+    [line] = eventually(lines, 5)
+    return line
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_one_line_for_each_request_without_its_prompt(http, request_log, path):
+    body = BODY | {"messages": QUESTION, "input": QUESTION, "max_output_tokens": 10}
+    response = http.post(path, json=body, headers={"x-request-id": 'mine"'})
+    line = logged(request_log, response)
+    expected = {"id": response.json()["id"], "client_id": 'mine"', "route": path, "model": "moe"}
+    assert line.items() >= (expected | {"status": 200, "completion_tokens": 10}).items()
+    assert 0 < line["first_token_seconds"] <= line["seconds"]
+
+    parts = [{"role": "user", "content": [{"type": "France"}]}]
+    refused = http.post(path, json=body | {"messages": parts, "input": parts})
+    assert ("France" in refused.text, logged(request_log, refused)["status"]) == (True, 400)
+    assert "France" not in request_log.read_text()
+
+
+def test_prompts_are_logged_if_asked_and_stay_on_their_line(pond, tmp_path):
+    gateway = pond.add_gateway(log_prompts=True, request_log=str(log := tmp_path / "log"))
+    body = {"prompt": "a\n\x1b[2J\u2028\x9b"}
+    response = gateway.post("/v1/completions", json=body, headers={"x-api-key": "sesame"})
+    assert logged(log, response)["body"] == body
+    assert log.read_text().strip().isprintable()
+    assert "sesame" not in log.read_text()

@@ -1,0 +1,44 @@
+"""Small chat templates, each with the habits of a family, and a tokenizer that has their tags."""
+
+from transformers import AutoTokenizer
+
+from shoal.chat.formats import CALL_FORMATS, THOUGHT_FORMATS
+
+# Shows tools, calls, results and reasoning. It thinks unless told not to, or opens the thought.
+THINKER = """\
+{% if tools %}Tools, to use within <tool_call>: {{ tools | tojson }}
+{% endif %}
+{% for m in messages %}<|im_start|>{{ m.role }}
+{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}\
+{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}<|im_start|>assistant
+{% if enable_thinking is false %}<think></think>
+{% elif opens %}<think>
+{% endif %}{% endif %}"""
+
+# Knows two roles, which must alternate.
+BARE = """\
+{% for m in messages %}\
+{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('must alternate') }}{% endif %}\
+{{ m.role }}: {{ m.content }};{% endfor %}"""
+
+STRICT_IDS = """\
+{% for m in messages %}{{ m.content }}\
+{% for c in m.tool_calls %}\
+{% if c.id | length != 9 %}{{ raise_exception('bad id') }}{% endif %}\
+[TOOL_CALLS]{{ c.id }}{{ c.function.arguments | tojson }}{% endfor %}\
+{% if m.role == 'tool' %}@{{ m.tool_call_id }}{% endif %};{% endfor %}"""
+
+TAGS = sorted({t for f in (*CALL_FORMATS.values(), *THOUGHT_FORMATS.values()) for t in f.tags})
+
+
+def write_tagged_tokenizer(source, folder):
+    """Qwen's tags are plain added tokens, and the others are special. Returns its size."""
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    plain = [tag for tag in TAGS if tag.endswith(("think>", "tool_call>"))]
+    tokenizer.add_tokens(plain)
+    tokenizer.add_tokens([tag for tag in TAGS if tag not in plain], special_tokens=True)
+    tokenizer.chat_template = THINKER
+    tokenizer.save_pretrained(folder)
+    return len(tokenizer)
