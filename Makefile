@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 NATIVE_SOURCES := CMakeLists.txt $(shell find shoal/kernels/cpu/csrc -type f)
 
-.PHONY: install serve test lint format lock
+.PHONY: install serve test test-clients lint format lock
 
 install: $(INSTALLED)
 
@@ -13,7 +13,12 @@ serve: $(INSTALLED)
 	$(BIN)/shoal serve "$(MODEL)" $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+
+# lm-eval and LangChain, which bring many packages with them.
+test-clients: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev,clients]'
+	$(BIN)/pytest tests/clients $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -1,7 +1,7 @@
 """Checks the GPU path and times it, in under eight minutes, and prints one table.
 
 It runs from a bare checkout, with no network, no Ray and no built extension. Beside torch, triton
-and transformers, it needs pydantic and psutil. docs/gpu.md explains the rows.
+and transformers, it needs llguidance, pydantic and psutil. docs/gpu.md explains the rows.
 """
 
 import argparse

@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A folder's tests share servers, builds and models, so one worker takes them all."""
+    items.sort(key=lambda item: item.path.parent.name != "serving")  # the longest, so it goes first
     for item in items:
         item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
         if item.get_closest_marker("exhaustive") and not os.environ.get("EXHAUSTIVE"):

@@ -82,13 +82,48 @@ def test_other_replicas_are_refused(text):
         ServeConfig.parse({"model": "m", "replicas": text})
 
 
+def test_several_models_share_the_keys_around_them(tmp_path):
+    (path := tmp_path / "shoal.yaml").write_text(
+        "port: 9000\nmax-num-seqs: 3\nallowed_origins: [http://a, http://b]\nmodels:\n"
+        "  - a\n  - {model: a, served-model-name: 007, max_num_seqs: 5}\n"
+    )
+    configs = ServeConfig.parse_all(read_config_file(path))
+    assert [(c.public_name, c.port, c.max_num_seqs) for c in configs] == [
+        ("a", 9000, 3),
+        ("007", 9000, 5),
+    ]
+    assert configs[1].allowed_origins == ("http://a", "http://b")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"models": []}, "must be a list"),
+        ({"models": "a"}, "must be a list"),
+        ({"modles": ["a"]}, "did you mean 'models'"),
+        ({"models": ["a"], "model": "b"}, "can't stand beside models"),
+        ({"models": ["a", "a"]}, "entry 2 of models: a is taken"),
+        (
+            {"models": ["a", {"model": "b", "api-key": "k"}]},
+            "entry 2 .* api_key: is the same for all",
+        ),
+        ({"models": [{"tp": 2}]}, "entry 1 of models: option model: "),
+        ({"model": "a", "allowed_origins": "example.com"}, "'example.com' is not .* an origin"),
+    ],
+)
+def test_bad_endpoints(options, message):
+    with pytest.raises(ShoalError, match=message):
+        ServeConfig.parse_all(options)
+
+
 def test_a_size_needs_its_unit():
     with pytest.raises(ShoalError, match="Give a unit"):
         ServeConfig.parse({"model": "m", "kv_store_memory": "4"})
 
 
-def test_the_shipped_config_is_valid():
-    assert ServeConfig.parse(read_config_file(ROOT / "configs/laptop.yaml")).kv_cache_tokens
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+def test_the_shipped_configs_are_valid(path):
+    assert ServeConfig.parse_all(read_config_file(path))
 
 
 def test_every_option_is_documented():

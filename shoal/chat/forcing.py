@@ -1,6 +1,5 @@
 """The grammar of a whole reply: any reasoning, then tool calls or an answer in a set form."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,8 +9,6 @@ from shoal.chat.turn import Tool, Turn
 from shoal.engine.grammar import answer_rules, json_rule, literal
 from shoal.engine.params import SamplingParams
 
-# The lexer is greedy. Were a call's opening one lexeme, a JSON answer couldn't begin as it does.
-_LEXEME = re.compile(rf'({TAG.pattern[1:-1]}|"[^"]*"|[{{:,])')
 _PLAIN_KEYS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
 
@@ -37,6 +34,9 @@ class ReplyGrammar:
         else:
             yield "start: reply"
 
+        if calls and not calls.trigger and not turn.forced and params.json_schema is not None:
+            yield f"reply: {json_rule(_answer_or_call(params.json_schema, calls, turn), 'tools')}"
+            return
         if params.constraint and not turn.forced:
             yield from answer_rules(params)
         if not calls:
@@ -58,10 +58,9 @@ class ReplyGrammar:
         """All that follows the first trigger."""
         tools = turn.forced or turn.tools
         for index, tool in enumerate(tools):
-            schema = _arguments_schema(tool) if turn.forced or tool.strict else {"type": "object"}
             head, tail = map(self._spell, form.around_arguments(tool.name))
             yield f"call_{index}: {head} arguments_{index} {tail}"
-            yield f"arguments_{index}: {json_rule(schema, 'tools')}"
+            yield f"arguments_{index}: {json_rule(_arguments_schema(tool, turn), 'tools')}"
         names = " | ".join(f"call_{index}" for index in range(len(tools)))
         yield f"call: ({names}) {self._spell(form.after)}"
         first = self._spell((form.opening + form.before).removeprefix(form.trigger or ""))
@@ -73,12 +72,28 @@ class ReplyGrammar:
         return f"{rule}{laziness}: TEXT {self._spell(ending)}"
 
     def _spell(self, text: str) -> str:
-        parts = filter(None, _LEXEME.split(text))
+        parts = filter(None, TAG.split(text))
         return " ".join(f"<[{self._tags[p]}]>" if p in self._tags else literal(p) for p in parts)
 
 
-def _arguments_schema(tool: Tool) -> dict[str, Any]:
+def _answer_or_call(answer: dict[str, Any], form: CallFormat, turn: Turn) -> dict[str, Any]:
+    """Two rules that both begin with a brace can't be alternatives, but two schemas can.
+
+    Each part has an $id, so that its references stay within it.
+    """
+    options = [answer | {"$id": "urn:answer"}]
+    for index, tool in enumerate(turn.tools):
+        arguments = _arguments_schema(tool, turn) | {"$id": f"urn:tool:{index}"}
+        keys = {"name": {"const": tool.name}, form.arguments_key: arguments}
+        closed = {"required": list(keys), "additionalProperties": False}
+        options.append({"type": "object", "properties": keys} | closed)
+    return {"anyOf": options}
+
+
+def _arguments_schema(tool: Tool, turn: Turn) -> dict[str, Any]:
     """JSON Schema allows any further key, but a function doesn't."""
+    if not turn.forced and not tool.strict:
+        return {"type": "object"}
     schema = {"type": "object", **(tool.parameters or {"properties": {}})}
     known, required = schema.get("properties"), schema.get("required", [])
     is_plain = (

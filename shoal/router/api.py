@@ -180,6 +180,7 @@ class Api:
             "owned_by": "shoal",
             "max_model_len": model.fleet.limits.max_model_len,
             "type": "model",
+            "lifecycle": "active",
             "display_name": model.name,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started)),
         }

@@ -37,7 +37,8 @@ def local_server(options: Mapping[str, Any], **popen_options: Any) -> Iterator[L
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         yaml.safe_dump({**options, "host": _HOST, "port": port}, file)
         command = [sys.executable, "-m", "shoal", "serve", "--config", file.name]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, **popen_options) as process:
+        popen_options.setdefault("stdout", subprocess.DEVNULL)
+        with subprocess.Popen(command, **popen_options) as process:
             try:
                 while not _is_healthy(port):
                     if process.poll() is not None:

@@ -121,12 +121,11 @@ def test_slow_preparation_holds_up_no_other_request(pond, http, actor, monkeypat
     assert slow.result().json()["choices"][0]["text"] == "b"
 
 
-def test_minus_infinity_is_clamped(client, actor, monkeypatch):
+def test_minus_infinity_is_clamped(http, actor, monkeypatch):
     model, head = actor.engine._model, actor.engine._model.logits
     monkeypatch.setattr(
         model, "logits", lambda x: head(x).index_fill_(1, torch.tensor([7]), -torch.inf)
     )
-    reply = client.completions.create(
-        model="actor", prompt=[5, 7], echo=True, logprobs=1, max_tokens=0
-    )
-    assert reply.choices[0].logprobs.token_logprobs == [None, -9999]
+    body = {"prompt": [5, 7], "echo": True, "logprobs": 1, "max_tokens": 0}
+    [choice] = http.post("/v1/completions", json=body).json()["choices"]
+    assert choice["logprobs"]["token_logprobs"] == [None, -9999]

@@ -45,10 +45,11 @@ def test_each_spelling_of_a_constraint_on_both_routes(client, constraint):
     assert {json.loads(chat)["port"], json.loads(text)["port"]} <= {"Brest", "Cork"}
 
 
-def test_json_object(client):
+def test_json_object(client, actor):
+    actor.recite('{"a": [1, null]} is my answer')
     form = {"type": "json_object"}
-    reply = client.chat.completions.create(**GREEDY, messages=QUESTION, response_format=form)
-    assert isinstance(json.loads(reply.choices[0].message.content), dict)
+    reply = client.chat.completions.create(model="actor", messages=QUESTION, response_format=form)
+    assert reply.choices[0].message.content == '{"a": [1, null]}'
 
 
 def test_an_unsupported_schema_is_a_400_before_the_stream(client):
@@ -202,7 +203,7 @@ def test_a_responses_events_and_sending_its_items_back(client, actor):
 
 
 def test_a_response_that_is_forced_cut_short_or_stateful(client):
-    request = {"model": "moe", "input": "a", "seed": 1}
+    request = {"model": "moe", "input": "a", "extra_body": {"seed": 1}}
     named = {"type": "function", "name": "moon"}
     [call] = client.responses.create(**request, tools=FLAT_TOOLS, tool_choice=named).output
     assert (call.name, json.loads(call.arguments)) == ("moon", {})

@@ -90,7 +90,8 @@ def test_another_model_with_its_heat_map_and_an_error(page):
     shades = """() => {
         const canvas = document.getElementById("heat-map");
         const row = canvas.getContext("2d").getImageData(0, 5, canvas.width, 1).data;
-        return new Set([1, 3, 5, 7, 9].map((n) => row[4 * Math.floor(canvas.width * n / 10) + 3])).size;
+        const opacity = (tenths) => row[4 * Math.floor(canvas.width * tenths / 10) + 3];
+        return new Set([1, 3, 5, 7, 9].map(opacity)).size;
     }"""
     eventually(lambda: page.evaluate(shades) > 2, 10)
     page.locator("#heat-map").hover(position={"x": 5, "y": 5})

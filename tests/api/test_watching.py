@@ -1,19 +1,28 @@
 """Metrics, the dashboard and alerts that use them, and the request log."""
 
 import json
+import os
 import re
+import shutil
+import subprocess
+from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from shoal.actors.registry import Noticeboard
+from shoal.tools.local_server import free_port
 from tests.api.lines import QUESTION
 from tests.serving.helpers import eventually, metric
 from tests.tiny import random_tokens
 
 ROOT = Path(__file__).parents[2]
+ALERTS = ROOT / "configs/monitoring/prometheus-alerts.yaml"
+DASHBOARD = json.loads((ROOT / "configs/monitoring/grafana-dashboard.json").read_text())
+PLOTS = [target for panel in DASHBOARD["panels"] for target in panel["targets"]]
 BODY = {"model": "moe", "max_tokens": 10, "ignore_eos": True}
 
 
@@ -72,14 +81,61 @@ def test_the_dashboard_alerts_and_docs_name_real_metrics(http):
     families = list(text_string_to_metric_families(http.get("/metrics").text))
     endings = {"counter": ["_total"], "gauge": [""], "histogram": ["_bucket", "_sum", "_count"]}
     real = {family.name + ending for family in families for ending in endings[family.type]}
-    dashboard = json.loads((ROOT / "configs/grafana-dashboard.json").read_text())
-    [group] = yaml.safe_load((ROOT / "configs/prometheus-alerts.yaml").read_text())["groups"]
-    for query in [*(t for panel in dashboard["panels"] for t in panel["targets"]), *group["rules"]]:
+    [group] = yaml.safe_load(ALERTS.read_text())["groups"]
+    for query in [*PLOTS, *group["rules"]]:
         named = set(re.findall(r"shoal_\w+", query["expr"]))
         assert named
         assert named <= real
     page = (ROOT / "docs/monitoring.md").read_text()
     assert [f.name for f in families if f"`{f.name.removeprefix('shoal_')}" not in page] == []
+
+
+@pytest.fixture
+def ask_prometheus(http, tmp_path):
+    """Of a real one, which scrapes the endpoint and has the alert rules."""
+    if not shutil.which("prometheus") and not os.environ.get("CI"):
+        pytest.skip("needs Prometheus")
+    job = {"job_name": "shoal", "authorization": {"credentials": "sesame"}}
+    settings = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": [str(ALERTS)],
+        "scrape_configs": [
+            job | {"static_configs": [{"targets": [http.base_url.netloc.decode()]}]}
+        ],
+    }
+    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(settings))
+    address = f"127.0.0.1:{free_port()}"
+
+    def ask(path, **parameters):
+        with suppress(httpx.ConnectError):
+            response = httpx.get(f"http://{address}/api/v1/{path}", params=parameters)
+            return response.status_code != 503 and response.raise_for_status().json()["data"]
+
+    command = ["prometheus", "--config.file=prometheus.yml", f"--web.listen-address={address}"]
+    with subprocess.Popen([*command, "--storage.tsdb.path=data"], cwd=tmp_path) as process:
+        try:
+            eventually(lambda: ask("rules"), 30)
+            yield ask
+        finally:
+            process.kill()
+
+
+def test_prometheus_fills_every_plot_and_runs_every_rule(http, ask_prometheus):
+    def is_drawn(plot):
+        http.post("/v1/completions", json=BODY | {"prompt": "a"})
+        query = plot["expr"].replace("$model", "moe").replace("$__rate_interval", "1m")
+        points = ask_prometheus("query", query=query)["result"]
+        return points and all(point["value"][1] != "NaN" for point in points)
+
+    for plot in PLOTS:
+        eventually(lambda plot=plot: is_drawn(plot), 30)
+
+    def outcomes():
+        [group] = ask_prometheus("rules")["groups"]
+        return {r["name"]: (r["health"], r["state"]) for r in group["rules"]}
+
+    eventually(lambda: {health for health, _ in outcomes().values()} == {"ok"}, 30)
+    eventually(lambda: outcomes()["ShoalNotScraped"] == ("ok", "inactive"), 30)
 
 
 def logged(log, response):

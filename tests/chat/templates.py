@@ -20,7 +20,8 @@ THINKER = """\
 # Knows two roles, which must alternate.
 BARE = """\
 {% for m in messages %}\
-{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('must alternate') }}{% endif %}\
+{% if m.role != loop.cycle('user', 'assistant') %}\
+{{ raise_exception('must alternate') }}{% endif %}\
 {{ m.role }}: {{ m.content }};{% endfor %}"""
 
 STRICT_IDS = """\

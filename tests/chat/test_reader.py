@@ -25,7 +25,8 @@ SAMPLES = [
     ),
     (
         "llama3_json",
-        '{"name": "tide", "parameters": {"port": "Brest"}}; {"name": "tide_table", "parameters": {}}',
+        '{"name": "tide", "parameters": {"port": "Brest"}}; '
+        '{"name": "tide_table", "parameters": {}}',
     ),
     (
         "llama3_json",

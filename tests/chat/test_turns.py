@@ -83,8 +83,9 @@ def test_granites_template_drops_calls_so_they_are_written_in():
 
 
 def test_call_ids_are_fitted_to_mistrals_rule(chat_with):
-    expected = '[TOOL_CALLS]000000000{"port": "Cork"}[TOOL_CALLS]000000001{};none@000000001;noon@000000000;'
-    assert chat_with(STRICT_IDS).render(Turn.read(HISTORY)) == f"When?;{expected}"
+    calls = '[TOOL_CALLS]000000000{"port": "Cork"}[TOOL_CALLS]000000001{}'
+    expected = f"When?;{calls};none@000000001;noon@000000000;"
+    assert chat_with(STRICT_IDS).render(Turn.read(HISTORY)) == expected
 
 
 @pytest.mark.parametrize(
@@ -159,9 +160,11 @@ def test_a_grammar_takes_the_formats_calls_and_no_others(chat_with, name, kind):
     assert all(map(free, ["Noon.", both, thought + one, "Wait. " + one]))
     assert not any(map(free, wrong))
 
-    either = matcher_for(chat, Turn.read(QUESTION, TOOLS), json_schema={"type": "object"})
-    assert all(map(either, [both, '{"port": 1}', '{"name": "Ada"}', '{\n  "name":  "tide"}']))
-    assert not either("Noon.")
+    named = {"type": "object", "properties": {"name": {"$ref": "#/$defs/a"}, "twin": {"$ref": "#"}}}
+    named |= {"$defs": {"a": {"const": "Ada"}}, "additionalProperties": False}
+    either = matcher_for(chat, Turn.read(QUESTION, TOOLS), json_schema=named)
+    assert all(map(either, [one, '{"name": "Ada"}', '{"twin": {"name": "Ada"}}']))
+    assert not any(map(either, ["Noon.", '{"name": "Bob"}', f'{{"twin": {one}}}', *wrong]))
 
 
 @pytest.mark.parametrize("kind", ["tags as text", "tags as tokens"])

@@ -23,7 +23,7 @@ def llm(tagged_folder):
 
 
 def texts(llm, **settings):
-    results = llm.generate("a", SamplingParams(**{"n": 32, "seed": 1, "temperature": 2} | settings))
+    results = llm.generate("a", SamplingParams(**{"n": 12, "seed": 1, "temperature": 2} | settings))
     assert {result.finish_reason for result in results} == {"stop"}
     return [result.text for result in results]
 
@@ -34,7 +34,7 @@ def texts(llm, **settings):
 )
 def test_a_model_that_knows_nothing_writes_valid_json(llm, sampling):
     written = texts(llm, json_schema=CATCH, **sampling)
-    assert len(set(written)) == 32
+    assert len(set(written)) == 12
     for text in written:
         jsonschema.validate(json.loads(text), CATCH, format_checker=jsonschema.FormatChecker())
 

@@ -3,13 +3,13 @@
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
+import anthropic
 import pytest
 
 from shoal import SamplingParams
+from tests.api.lines import QUESTION, Capital
 from tests.serving.helpers import events
 from tests.tiny import SMOLLM, random_tokens
-
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 def test_models_health_and_status(client, http):
@@ -31,6 +31,15 @@ def test_chat_runs_to_its_end_and_equals_the_python_interface(client, smollm):
     assert (choice.message.content, choice.finish_reason) == (expected.text, "stop")
     assert reply.usage.prompt_tokens == len(expected.prompt_token_ids)
     assert reply.usage.completion_tokens == len(expected.token_ids)
+
+
+def test_structured_output_through_both_clients(server, client):
+    request = {"model": SMOLLM, "messages": QUESTION, "extra_body": {"temperature": 0}}
+    reply = client.chat.completions.parse(**request, response_format=Capital)
+    claude = anthropic.Anthropic(base_url=server.url, api_key="unused")
+    with claude.messages.stream(**request, max_tokens=99, output_format=Capital) as stream:
+        parsed = stream.get_final_message().parsed_output
+    assert reply.choices[0].message.parsed.city == parsed.city == "Paris"
 
 
 def test_streamed_chat_equals_unstreamed(client):

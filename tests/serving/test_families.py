@@ -1,7 +1,9 @@
-"""Other families over HTTP: a real mixture of experts, and one from another package."""
+"""Other families, behind one endpoint: a real mixture of experts, and one from another package."""
 
+import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import openai
@@ -12,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from shoal import LLM, SamplingParams
 from shoal.models.hub import find_model
 from shoal.tools.local_server import local_server
+from tests.serving.helpers import eventually, metric, shoal
 from tests.tiny import (
     GRANITE,
     load_reference,
@@ -45,8 +48,8 @@ class SameTies(TorchFunctionMode):
 
 
 def test_the_real_granite_moe():
-    folder, options = find_model(GRANITE), {"kv_cache_tokens": 1024}
-    with LLM(folder, **options) as llm:
+    folder = find_model(GRANITE)
+    with LLM(folder, kv_cache_tokens=1024) as llm:
         [result] = llm.chat(QUESTION, SamplingParams(max_tokens=12, temperature=0))
         tokens = result.prompt_token_ids + result.token_ids
         choices = []
@@ -55,27 +58,61 @@ def test_the_real_granite_moe():
     with SameTies(choices):
         assert logit_error(logits, reference_logits(load_reference(folder), tokens)) < 0.01
 
-    with local_server({"model": GRANITE} | options) as server:
-        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
-        reply = client.chat.completions.create(
-            model=GRANITE, messages=QUESTION, max_tokens=12, temperature=0
-        )
-    assert "Paris" in reply.choices[0].message.content
+
+@pytest.fixture(scope="module")
+def arcee():
+    return random_model("arcee")
 
 
-def test_a_family_from_another_package(tmp_path):
-    model, prompt = random_model("arcee"), random_tokens(20)
-    model.save_pretrained(tmp_path)
+@pytest.fixture(scope="module")
+def both(arcee, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("arcee")
+    arcee.save_pretrained(folder)
+    models = [GRANITE, {"model": str(folder), "served_model_name": "arcee", "kv_cache": "static"}]
+    options = {"models": models, "kv_cache_tokens": 1024}
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1] / "models/plugin")}
-    with local_server({"model": str(tmp_path), "kv_cache": "static"}, env=environment) as server:
-        body = {
-            "prompt": prompt,
-            "seed": 1,
-            "logprobs": 0,
-            "return_token_ids": True,
-            "ignore_eos": True,
-        }
-        [choice] = httpx.post(f"{server.url}/v1/completions", json=body).json()["choices"]
+    with (
+        (folder / "output").open("w") as output,
+        local_server(options, env=environment, stdout=output) as server,
+        httpx.Client(base_url=server.url, timeout=120) as http,
+    ):
+        yield SimpleNamespace(url=server.url, http=http, output=folder / "output")
+
+
+def test_granite_calls_a_tool_unforced_and_reads_its_result(both):
+    client = openai.OpenAI(base_url=f"{both.url}/v1", api_key="unused")
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_weather", "description": "The weather in a city", "parameters": city}
+    request = {"model": GRANITE, "temperature": 0, "max_tokens": 60}
+    request["tools"] = [{"type": "function", "function": function}]
+    messages = [{"role": "user", "content": "What is the weather in Paris?"}]
+    message = client.chat.completions.create(**request, messages=messages).choices[0].message
+    [call] = message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == (
+        "get_weather",
+        {"city": "Paris"},
+    )
+
+    messages += [message, {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 23}'}]
+    reply = client.chat.completions.create(**request, messages=messages)
+    assert "23" in reply.choices[0].message.content
+    eventually(lambda: f'"id": "{reply.id}"' in both.output.read_text(), 10)
+    eventually(lambda: metric(both.http, "expert_tokens_total", "?experts", model=GRANITE), 10)
+
+
+def test_a_family_from_another_package(both, arcee):
+    prompt = random_tokens(20)
+    body = {"model": "arcee", "prompt": prompt, "seed": 1, "logprobs": 0, "ignore_eos": True}
+    response = both.http.post("/v1/completions", json=body | {"return_token_ids": True})
+    [choice] = response.json()["choices"]
     tokens = choice["token_ids"]
-    expected = reference_logits(model, prompt + tokens).log_softmax(dim=1)[range(19, 35), tokens]
+    expected = reference_logits(arcee, prompt + tokens).log_softmax(dim=1)[range(19, 35), tokens]
     assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=0.01)
+
+
+def test_each_model_has_its_own_replica_and_store(both):
+    status = both.http.get("/status").json()
+    assert [replica["model"] for replica in status["replicas"]] == [GRANITE, "arcee"]
+    assert len({model["kv_store"]["pid"] for model in status["models"]} - {None}) == 2
+    shown = shoal("status", "--url", both.url).stdout
+    assert all(replica["id"] in shown for replica in status["replicas"])

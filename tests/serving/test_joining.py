@@ -123,6 +123,11 @@ def test_the_builder_takes_the_keys_of_a_config_file(cluster, neighbour, tiny_fo
     url = deploy(cluster, "built", model=str(tiny_folder), max_model_len="100")  # as text
     models = httpx.get(f"{url}/v1/models").json()["data"]
     assert models[0]["max_model_len"] == 100
+    assert "page/app.js" in httpx.get(f"{url}/").text
+    reply = httpx.post(f"{url}/v1/messages", json={})
+    assert (reply.status_code, reply.json()["type"]) == (400, "error")
+    reply = httpx.post(f"{url}/v1/completions", json={"prompt": [5]})
+    assert reply.headers["request-id"] == reply.json()["id"]
     cluster.run("serve.delete('built')")
 
 
