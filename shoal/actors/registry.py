@@ -58,6 +58,11 @@ class Registry(_Shelf):
 
     def post(self, card: Card) -> None:
         self._put(f"card/{card.id}", card)
+        self._put("latest", card)
+
+    def latest(self) -> list[Card]:
+        """The last that was posted, if any, though its replica may be gone."""
+        return self._get(["latest"], Card)
 
     def withdraw(self, replica: str) -> None:
         self._delete(f"card/{replica}")

@@ -76,6 +76,10 @@ class Chat:
             params = params.model_copy(update={"max_tokens": min(params.max_tokens, room)})
 
         expected, tags = self._expected(turn, text), frontend.tokenizer_for("messages").tags
+        if params.constraint and turn.continues:
+            raise RequestError(params.constraint, "can't be held to in a message that is continued")
+        if params.constraint and (expected.thought or expected.calls):
+            frontend.grammar_of(params)  # else one that can't be met would fail after the thought
         grammar = None
         if params.constraint or holds_calls(turn):
             field = params.constraint if params.constraint and not turn.forced else "tools"

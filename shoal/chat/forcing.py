@@ -1,6 +1,6 @@
 """The grammar of a whole reply: any reasoning, then tool calls or an answer in a set form."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from shoal.chat.formats import TAG, CallFormat
@@ -25,10 +25,10 @@ class ReplyGrammar:
 
     def rules(self, turn: Turn, params: SamplingParams) -> Iterator[str]:
         thought, calls = self._expected.thought, self._expected.calls
-        yield "TEXT: /(?s:.*)/"
         if thought:
             is_open = self._expected.is_thinking
-            yield self._text_up_to("reasoning", thought.closing)
+            yield f"THOUGHT: {_text_without([thought.closing])}"
+            yield self._up_to("reasoning", "THOUGHT", thought.closing)
             yield rf"thought: {'' if is_open else self._spell(thought.opening)} reasoning /\n\n?/?"
             yield f"start: thought{'' if is_open else '?'} reply"
         else:
@@ -48,11 +48,20 @@ class ReplyGrammar:
             yield f"reply: {self._spell(trigger)} calls"
         elif params.constraint:
             yield f"reply: answer | {self._spell(trigger)} calls"
-        elif trigger:
-            yield self._text_up_to("preamble", trigger)
-            yield "reply: TEXT | preamble calls"
         else:
-            yield r"reply: /[^{\s](?s:.*)/ | calls"
+            yield from self._prose_or_calls(calls)
+
+    def _prose_or_calls(self, form: CallFormat) -> Iterator[str]:
+        """Wherever the reader would find a call, the grammar must find one too."""
+        yield f"PROSE: {_text_without(form.triggers)}"
+        if not form.trigger:
+            yield r"NO_CALL: PROSE & /[^{;\s](?s:.*)/"
+            yield f"reply: NO_CALL | ({' | '.join(map(self._spell, form.triggers))})? calls"
+            return
+        preambles = [f"preamble_{index}" for index in range(len(form.triggers))]
+        for name, trigger in zip(preambles, form.triggers, strict=True):
+            yield self._up_to(name, "PROSE", trigger)
+        yield f"reply: PROSE | ({' | '.join(preambles)}) calls"
 
     def _calls(self, form: CallFormat, turn: Turn) -> Iterator[str]:
         """All that follows the first trigger."""
@@ -67,13 +76,19 @@ class ReplyGrammar:
         more = f"({self._spell(form.separator + form.before)} call)*" if turn.is_parallel else ""
         yield f"calls: {first} call {more} {self._spell(form.closing)}"
 
-    def _text_up_to(self, rule: str, ending: str) -> str:
-        laziness = "" if ending in self._tags else "[lazy]"  # TEXT never matches a tag's token
-        return f"{rule}{laziness}: TEXT {self._spell(ending)}"
+    def _up_to(self, rule: str, text: str, ending: str) -> str:
+        laziness = "" if ending in self._tags else "[lazy]"  # text never matches a tag's token
+        return f"{rule}{laziness}: {text} {self._spell(ending)}"
 
     def _spell(self, text: str) -> str:
         parts = filter(None, TAG.split(text))
         return " ".join(f"<[{self._tags[p]}]>" if p in self._tags else literal(p) for p in parts)
+
+
+def _text_without(tags: Iterable[str]) -> str:
+    """Ordinary tokens could spell a tag too, and the reader can't tell the difference."""
+    anything = "/(?s:.*)/"
+    return f"{anything} & ~({anything} ({' | '.join(map(literal, tags))}) {anything})"
 
 
 def _answer_or_call(answer: dict[str, Any], form: CallFormat, turn: Turn) -> dict[str, Any]:

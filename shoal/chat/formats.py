@@ -45,9 +45,12 @@ class CallFormat:
     @cached_property
     def marks(self) -> tuple[str, ...]:
         """What may stand around a call, beside spaces. Longest first."""
-        text = " ".join((self.opening, self.before, self.after, self.separator, self.closing))
-        marks = {*re.findall(rf"{TAG.pattern[1:-1]}|\S+", text), *self.other_triggers}
-        return tuple(sorted(marks, key=len, reverse=True))
+        return _marks_in(self.opening, self.before, *self.later_marks, *self.other_triggers)
+
+    @cached_property
+    def later_marks(self) -> tuple[str, ...]:
+        """Those that end a call, and don't begin the next."""
+        return _marks_in(self.after, self.separator, self.closing)
 
     @property
     def tags(self) -> list[str]:
@@ -66,6 +69,11 @@ class CallFormat:
             arguments = json.dumps(function["arguments"], ensure_ascii=False)
             calls.append(self.before + head + arguments + tail + self.after)
         return self.opening + self.separator.join(calls) + self.closing
+
+
+def _marks_in(*texts: str) -> tuple[str, ...]:
+    marks = set(re.findall(rf"{TAG.pattern[1:-1]}|\S+", " ".join(texts)))
+    return tuple(sorted(marks, key=len, reverse=True))
 
 
 @dataclass(frozen=True)

@@ -112,8 +112,9 @@ class Reader:
         end = cursor.position
         yield from cursor.skip(*form.marks)
         while (yield from self._bare_call(form.between) if form.between else self._json_call()):
-            yield from cursor.skip(*form.marks)
+            yield from cursor.skip(*form.later_marks)
             end = cursor.position
+            yield from cursor.skip(*form.marks)
         cursor.position = end
         return len(self.blocks) > known
 

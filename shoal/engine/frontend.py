@@ -79,8 +79,7 @@ class Frontend:
         if params.stop:
             self.tokenizer_for("stop")
         max_tokens = self._max_tokens(len(prompt), params.max_tokens, default_length)
-        if params.constraint and not grammar:
-            grammar = self.grammar(params.constraint, ["start: answer", *answer_rules(params)])
+        grammar = grammar or self.grammar_of(params)
         stop_ids = frozenset(params.stop_token_ids).union(
             () if params.ignore_eos and not grammar else self._eos_ids
         )
@@ -102,6 +101,11 @@ class Frontend:
             for choice in range(params.n)
         )
         return [Answer(request, params, self.tokenizer, shown_ids) for request in requests]
+
+    def grammar_of(self, params: SamplingParams) -> Grammar | None:
+        if not params.constraint:
+            return None
+        return self.grammar(params.constraint, ["start: answer", *answer_rules(params)])
 
     def grammar(self, field: str, rules: Iterable[str]) -> Grammar:
         """From lines of Lark. It is compiled here too, so that a bad one is refused at once."""

@@ -39,9 +39,10 @@ def literal(text: str) -> str:
 def json_rule(schema: Mapping[str, Any], field: str) -> str:
     try:
         text = json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, separators=(",", ":"))
+        size = len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")).encode())
     except (TypeError, ValueError) as error:
         raise RequestError(field, f"the schema is not JSON: {error}") from None
-    if len(text) > MAX_SCHEMA_BYTES:
+    if size > MAX_SCHEMA_BYTES:
         raise RequestError(field, f"the schema is over {MAX_SCHEMA_BYTES >> 10} KiB")
     return f"%json {text}"
 

@@ -58,5 +58,9 @@ class Guard:
 
     def _is_from_another_site(self, headers: Headers) -> bool:
         """Without CORS a page can't read the answer, but it could still have the work done."""
-        is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
-        return is_foreign and not self._origins & {"*", headers.get("origin")}
+        origin, site = headers.get("origin"), headers.get("sec-fetch-site")
+        if site:  # browsers send it only to HTTPS and to localhost
+            is_foreign = site in ("cross-site", "same-site")
+        else:
+            is_foreign = origin is not None and origin.partition("://")[2] != headers.get("host")
+        return is_foreign and not self._origins & {"*", origin}

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -37,14 +37,22 @@ class Fleet:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def assemble(self) -> None:
-        """Start looking for replicas. Returns when all are here, or one has been for a while."""
+        """Start looking for replicas. Returns when all are here, or one has been for a while.
+
+        In an outage it goes by the last that there was, so that other models can be served.
+        """
         self.spawn(self._search())
         self.spawn(self._listen_for_silence())
-        await self.arrival()
+        while not self.links:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.arrival(), _STRAGGLER_SECONDS)
+            if not self.links and (departed := await ask_ray(self._registry.latest)):
+                return self._take_stock(departed)
         with suppress(TimeoutError):
             async with asyncio.timeout(_STRAGGLER_SECONDS):
                 while len(self.links) < self._config.replicas.least:
                     await self.arrival()
+        return None
 
     async def arrival(self) -> None:
         await self._arrival.wait()
@@ -97,8 +105,8 @@ class Fleet:
             logger.error("Lost replica %s: %s. Its log is %s", link.id, failure.cause, failure.log)
             self.spawn(ask_ray(self._registry.record, failure))
 
-    def _take_stock(self) -> None:
-        if cards := [link.card for link in self.links.values()]:
+    def _take_stock(self, departed: Sequence[Card] = ()) -> None:
+        if cards := [link.card for link in self.links.values()] or departed:
             self.limits = min((card.limits for card in cards), key=lambda each: each.max_model_len)
             self.newest = max(cards, key=lambda card: card.started)
 

@@ -71,6 +71,9 @@ def test_cors_is_off_unless_asked_for(pond, http):
         return [(r.status_code, r.headers.get("access-control-allow-origin")) for r in responses]
 
     assert answers(http) == [(405, None), (403, None)]
+    for origin, status in ((PAGE["origin"], 403), (str(http.base_url), 200)):  # over plain HTTP
+        response = http.post("/v1/completions", headers={"origin": origin}, json={"prompt": "a"})
+        assert response.status_code == status
     allowing = pond.add_gateway(allowed_origins="https://a.example, https://FISH.example/")
     assert answers(allowing) == [(200, PAGE["origin"])] * 2
     other = PAGE | {"origin": "https://b.example", "x-api-key": "sesame"}
@@ -119,6 +122,16 @@ def test_slow_preparation_holds_up_no_other_request(pond, http, actor, monkeypat
     assert http.post("/v1/completions", json={"prompt": [5]}).status_code == 200
     may_end.set()
     assert slow.result().json()["choices"][0]["text"] == "b"
+
+
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
+def test_no_dialect_drops_anothers_key_in_silence(http, actor, path):
+    body = {"input": QUESTION, "messages": QUESTION, "max_tokens": 3}
+    for key in ({"guided_regex": "a"}, {"min_tokens": 1}):
+        assert http.post(path, json=body | key).status_code == 400
+    actor.recite("one two three four five")
+    assert http.post(path, json=body).json()["usage"]["output_tokens"] == 3
+    assert http.post(path, json=body | {"stop": "two"}).json()["usage"]["output_tokens"] == 2
 
 
 def test_minus_infinity_is_clamped(http, actor, monkeypatch):

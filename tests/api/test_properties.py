@@ -3,7 +3,9 @@
 import copy
 import json
 import re
+from contextlib import suppress
 
+import jiter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -169,8 +171,13 @@ def whole_response(body):
 def joined_message(events):
     blocks = [e["content_block"] for e in events if e["type"] == "content_block_start"]
     for event in (e for e in events if e["type"] == "content_block_delta"):
-        for key in event["delta"].keys() & {"text", "thinking"}:
-            blocks[event["index"]][key] += event["delta"][key]
+        block = blocks[event["index"]]
+        for key in event["delta"].keys() - {"type"}:
+            block[key] = block.get(key, "") + event["delta"][key]
+    for block in blocks:
+        with suppress(KeyError, ValueError):
+            arguments = jiter.from_json(block["partial_json"].encode(), partial_mode=True)
+            block["input"] = arguments if isinstance(arguments, dict) else {}
     assert [e["index"] for e in events if e["type"] == "content_block_stop"] == list(
         range(len(blocks))
     )
@@ -178,7 +185,8 @@ def joined_message(events):
 
 
 def whole_message(body):
-    blocks = [[block.get(key) for key in ("text", "thinking", "name")] for block in body["content"]]
+    keys = ("text", "thinking", "name", "input")
+    blocks = [[block.get(key) for key in keys] for block in body["content"]]
     return blocks, body["stop_reason"], body["stop_sequence"], body["usage"]
 
 

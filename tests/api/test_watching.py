@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import httpx
@@ -24,6 +25,10 @@ ALERTS = ROOT / "configs/monitoring/prometheus-alerts.yaml"
 DASHBOARD = json.loads((ROOT / "configs/monitoring/grafana-dashboard.json").read_text())
 PLOTS = [target for panel in DASHBOARD["panels"] for target in panel["targets"]]
 BODY = {"model": "moe", "max_tokens": 10, "ignore_eos": True}
+
+needs_prometheus = pytest.mark.skipif(
+    not shutil.which("prometheus") and not os.environ.get("CI"), reason="needs Prometheus"
+)
 
 
 def test_counters_follow_the_traffic(http):
@@ -93,8 +98,6 @@ def test_the_dashboard_alerts_and_docs_name_real_metrics(http):
 @pytest.fixture
 def ask_prometheus(http, tmp_path):
     """Of a real one, which scrapes the endpoint and has the alert rules."""
-    if not shutil.which("prometheus") and not os.environ.get("CI"):
-        pytest.skip("needs Prometheus")
     job = {"job_name": "shoal", "authorization": {"credentials": "sesame"}}
     settings = {
         "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
@@ -120,6 +123,7 @@ def ask_prometheus(http, tmp_path):
             process.kill()
 
 
+@needs_prometheus
 def test_prometheus_fills_every_plot_and_runs_every_rule(http, ask_prometheus):
     def is_drawn(plot):
         http.post("/v1/completions", json=BODY | {"prompt": "a"})
@@ -136,6 +140,34 @@ def test_prometheus_fills_every_plot_and_runs_every_rule(http, ask_prometheus):
 
     eventually(lambda: {health for health, _ in outcomes().values()} == {"ok"}, 30)
     eventually(lambda: outcomes()["ShoalNotScraped"] == ("ok", "inactive"), 30)
+
+
+@needs_prometheus
+def test_every_alert_fires_on_a_sick_cluster_and_none_on_a_well_one(tmp_path):
+    def series(sickness):
+        values = {
+            "replicas_least{%s}": "1x60",
+            "replicas_ready{%s}": f"{1 - sickness}x60",
+            "expert_imbalance_ratio{%s}": f"{1 + sickness}x60",
+            'requests_total{%s, status="200"}': "0+60x60",
+        }
+        growing = f"0+{60 * sickness}x60"
+        values |= {f'requests_total{{%s, status="{s}"}}': growing for s in (429, 500)}
+        values |= {f"{name}_total{{%s}}": growing for name in ("preemptions", "failovers")}
+        for name, bound in product(("first", "inter"), ("0.1", "10", "+Inf")):
+            is_empty = sickness and bound == "0.1"
+            values[f'{name}_token_seconds_bucket{{%s, le="{bound}"}}'] = f"0+{1 - is_empty}x60"
+        return [{"series": "shoal_" + k % 'model="m"', "values": v} for k, v in values.items()]
+
+    def case(readings, count):
+        query = 'count(ALERTS{alertstate="firing"}) or vector(0)'
+        check = {"expr": query, "eval_time": "40m", "exp_samples": [{"value": count}]}
+        return {"interval": "1m", "input_series": readings, "promql_expr_test": [check]}
+
+    [group] = yaml.safe_load(ALERTS.read_text())["groups"]
+    cases = [case(series(0), 0), case(series(1), len(group["rules"]) - 1), case([], 1)]
+    (tmp_path / "cases").write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": cases}))
+    subprocess.run(["promtool", "test", "rules", tmp_path / "cases"], check=True)
 
 
 def logged(log, response):

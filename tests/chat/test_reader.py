@@ -136,6 +136,16 @@ def test_awkward_arguments(rest, expected):
     assert [text for *_, text in blocks(text, calls=CALL_FORMATS["hermes"])] == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "after"),
+    [("granite", "[1] says so."), ("hermes", '<tool_call>{"name": "sink"}</tool_call>')],
+)
+def test_text_after_a_call_is_whole(name, after):
+    form = CALL_FORMATS[name]
+    call = form.write([{"name": "tide_table", "arguments": {}}])
+    assert blocks(f"{call}\n{after}", calls=form) == [TWO_CALLS[1], ("text", "", after)]
+
+
 def test_arguments_stream_before_they_end():
     reader = Reader(Expected(calls=CALL_FORMATS["hermes"], tool_names=NAMES))
     [piece] = reader.read('<tool_call>\n{"name": "tide", "arguments": {"po', is_last=False)

@@ -129,11 +129,10 @@ def matcher_for(chat, turn, **settings):
     [reply] = chat.open_replies(turn, SamplingParams(**settings))
     compiled = chat.frontend._compiler.compile(reply.answer.request.grammar)
 
-    def accepts(text):
-        matcher = compiled.deep_copy()
-        return (
-            matcher.consume_tokens(chat.frontend.tokenizer.encode(text)) and matcher.is_accepting()
-        )
+    def accepts(text, *, by_character=False):
+        matcher, encode = compiled.deep_copy(), chat.frontend.tokenizer.encode
+        tokens = [token for part in (text if by_character else [text]) for token in encode(part)]
+        return matcher.consume_tokens(tokens) and matcher.is_accepting()
 
     return accepts
 
@@ -159,6 +158,10 @@ def test_a_grammar_takes_the_formats_calls_and_no_others(chat_with, name, kind):
     free = matcher_for(chat, Turn.read(QUESTION, TOOLS))
     assert all(map(free, ["Noon.", both, thought + one, "Wait. " + one]))
     assert not any(map(free, wrong))
+    for trigger in form.other_triggers:
+        respelt = [trigger + text.removeprefix(form.trigger or "") for text in (one, wrong[0])]
+        assert list(map(free, respelt)) == [True, False]
+    assert not free(wrong[0] if form.trigger else f"; {wrong[0]}", by_character=True)
 
     named = {"type": "object", "properties": {"name": {"$ref": "#/$defs/a"}, "twin": {"$ref": "#"}}}
     named |= {"$defs": {"a": {"const": "Ada"}}, "additionalProperties": False}
@@ -179,6 +182,17 @@ def test_a_format_begins_where_the_thought_ends(chat_with, kind):
     assert accepted() == [True, True, False, False]
     assert accepted(enable_thinking=False) == [True, False, False, False]
     assert [accepted(opens=True)[case] for case in (0, 2, 3)] == [False, True, False]
+
+
+def test_forms_that_cant_be_kept_are_refused_at_once(chat_with):
+    chat = chat_with(THINKER, "tags as tokens")
+    with pytest.raises(RequestError, match="regex: is not supported: no text can match"):
+        chat.open_replies(Turn.read(QUESTION), SamplingParams(regex=r"[^\s\S]"))
+    begun = Turn.read(
+        [*QUESTION, {"role": "assistant", "content": "y"}], continue_final_message=True
+    )
+    with pytest.raises(RequestError, match=r"choice: .* that is continued"):
+        chat.open_replies(begun, SamplingParams(choice=["yes"]))
 
 
 def test_tools_from_python(smollm):

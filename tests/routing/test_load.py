@@ -21,6 +21,17 @@ def open_requests(pond, gateway=0):
     return {name: link.open for name, link in pond.gateways[gateway].links.items()}
 
 
+def test_a_new_gateway_serves_one_model_during_anothers_outage(pond, folder, monkeypatch):
+    models = [{"model": str(folder), "served_model_name": name} for name in ("lost", "kept")]
+    lost, _ = pond.start(1, models=models, failover_timeout=0)
+    lost.die()
+    monkeypatch.setattr("shoal.router.fleet._STRAGGLER_SECONDS", 1)
+    gateway = pond.add_gateway()
+    for name, status in (("lost", 503), ("kept", 200)):
+        body = {"model": name, "prompt": [5], "max_tokens": 1}
+        assert gateway.post("/v1/completions", json=body).status_code == status
+
+
 def test_past_the_bound_comes_a_429_on_every_gateway(pond, release):
     [only] = pond.start(1, max_num_seqs=2, max_queue=3)
     other = pond.add_gateway()

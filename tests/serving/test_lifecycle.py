@@ -12,7 +12,7 @@ import pytest
 from shoal import SamplingParams
 from shoal.tools.local_server import free_port, local_server
 from tests.gpu.conftest import WITH_PLUGIN
-from tests.serving.helpers import error_line, eventually, family, replicas, survivors
+from tests.serving.helpers import error_line, eventually, family, replicas, shoal, survivors
 from tests.tiny import edit_json
 
 
@@ -32,6 +32,11 @@ def test_a_port_in_use(http, tiny_folder):
     assert f"port {port}: Address already in use" in error_line(
         "serve", tiny_folder, "--port", port
     )
+
+
+def test_listening_beyond_loopback_without_a_key_is_warned_of(http, tiny_folder):
+    flags = ["--host", "0.0.0.0", "--port", http.base_url.port]  # in use, so it goes no further
+    assert "warning: Listening on 0.0.0.0 without" in shoal("serve", tiny_folder, *flags).stderr
 
 
 def test_bad_models_are_refused_in_one_line(tiny_copy):

@@ -13,7 +13,7 @@ from shoal.chat.reader import Block
 from shoal.chat.turn import Turn
 from shoal.engine.answer import Answer
 from shoal.errors import RequestError, ShoalError
-from shoal.router.dialects.blocks import Blocks
+from shoal.router.dialects.blocks import OF_CHOICES_ALONE, Blocks
 from shoal.router.dialects.fields import (
     Json,
     parse,
@@ -70,12 +70,13 @@ class AnthropicMessage(Blocks):
     spellings = {"stop": "stop_sequences", "json_schema": "output_config"}  # noqa: RUF012
 
     def _read(self, fields: Json, chat: Chat) -> list[Answer]:
-        refuse(fields, {"n": (1,)})
+        refuse(fields, OF_CHOICES_ALONE)
         body = parse(MessageBody, fields)
         form = body.output_config.get("format") or fields.get("output_format")
         schema = schema_of(form, "output_config")
         overrides = {} if schema is None else {"json_schema": schema}
-        params = sampling_params(fields, stop=fields.get("stop_sequences"), **overrides)
+        stop = fields.get("stop_sequences", fields.get("stop"))
+        params = sampling_params(fields, stop=stop, **overrides)
         # Its clients must send a max_tokens, and choose it for a far longer context.
         [self._reply] = chat.open_replies(read_turn(fields), params, may_shorten=True)
         self.is_streamed = body.stream

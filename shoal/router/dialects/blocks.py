@@ -2,12 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from shoal.chat.chat import Reply
 from shoal.chat.reader import Block
 from shoal.engine.answer import Delta
 from shoal.router.dialects.exchange import Exchange
 from shoal.router.dialects.fields import Json
+
+_GUIDED = ("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice")
+OF_CHOICES_ALONE: dict[str, tuple[Any, ...]] = {"n": (1,)} | dict.fromkeys(_GUIDED, ())
 
 
 class Blocks(Exchange):

@@ -11,18 +11,9 @@ from shoal.engine.answer import Delta
 from shoal.engine.params import SamplingParams
 from shoal.errors import RequestError
 from shoal.router.dialects.exchange import Exchange
-from shoal.router.dialects.fields import Json, refuse, sampling_params, schema_of, without_nulls
+from shoal.router.dialects.fields import Json, sampling_params, schema_of, without_nulls
 
 _LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "chat_template": ("",),
-    "functions": ([],),
-    "guided_grammar": (),
-    "min_tokens": (0,),
-    "suffix": ("",),
-    "use_beam_search": (False,),
-}
 # vLLM's names, within `structured_outputs` or after "guided_".
 _CONSTRAINTS = {"json": "json_schema", "regex": "regex", "choice": "choice"}
 
@@ -76,7 +67,6 @@ class Choices(Exchange):
     def _read_shared(
         self, body: ChoicesBody, fields: Json, chat: Chat, **overrides: Any
     ) -> SamplingParams:
-        refuse(fields, _UNSUPPORTED)
         self._body, self._tokenizer, self.is_streamed = body, chat.frontend.tokenizer, body.stream
         self._begun: set[int] = set()
         asked = _constraints(body, fields)

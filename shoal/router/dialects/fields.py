@@ -12,6 +12,17 @@ from shoal.errors import RequestError
 Json = dict[str, Any]
 Body = TypeVar("Body", bound=BaseModel)
 
+# Each with the values that change nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "chat_template": ("",),
+    "functions": ([],),
+    "guided_grammar": (),
+    "min_tokens": (0,),
+    "suffix": ("",),
+    "use_beam_search": (False,),
+}
+
 
 def read_fields(raw: bytes) -> Json:
     try:
@@ -44,6 +55,7 @@ def refuse(fields: Json, harmless_values: Mapping[str, tuple[Any, ...]]) -> None
 
 
 def sampling_params(fields: Json, **overrides: Any) -> SamplingParams:
+    refuse(fields, _UNSUPPORTED)
     settings = {key: fields[key] for key in SamplingParams.model_fields if key in fields}
     return SamplingParams(**settings | {"logprobs": None, "prompt_logprobs": None} | overrides)
 

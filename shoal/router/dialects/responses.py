@@ -12,7 +12,7 @@ from shoal.chat.reader import Block
 from shoal.chat.turn import Turn
 from shoal.engine.answer import Answer
 from shoal.errors import RequestError, ShoalError
-from shoal.router.dialects.blocks import Blocks
+from shoal.router.dialects.blocks import OF_CHOICES_ALONE, Blocks
 from shoal.router.dialects.fields import (
     Json,
     effort_variables,
@@ -60,14 +60,15 @@ class ModelResponse(Blocks):
     spellings = {"messages": "input", "max_tokens": "max_output_tokens", "json_schema": "text"}  # noqa: RUF012
 
     def _read(self, fields: Json, chat: Chat) -> list[Answer]:
-        refuse(fields, {"background": (False,), "top_logprobs": (0,), "n": (1,)})
+        refuse(fields, {"background": (False,), "top_logprobs": (0,), **OF_CHOICES_ALONE})
         for key in _STATEFUL:
             if key in fields:
                 raise RequestError(key, "nothing is stored here; send the whole conversation")
         body = parse(ResponseBody, fields)
         schema = schema_of(body.text.get("format"), "text")
         overrides = {} if schema is None else {"json_schema": schema}
-        params = sampling_params(fields, max_tokens=fields.get("max_output_tokens"), **overrides)
+        length = fields.get("max_output_tokens", fields.get("max_tokens"))
+        params = sampling_params(fields, max_tokens=length, **overrides)
         functions = [tool for tool in body.tools if tool.get("type") == "function"]
         choice = body.tool_choice
         turn = Turn.read(
