@@ -13,6 +13,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
+from shoal.engine.dates import with_real_dates
 from shoal.engine.messages import Grammar
 from shoal.engine.params import SamplingParams
 from shoal.engine.tokenizer import Tokenizer
@@ -38,13 +39,13 @@ def literal(text: str) -> str:
 
 def json_rule(schema: Mapping[str, Any], field: str) -> str:
     try:
-        text = json.dumps({**schema, "x-guidance": _JSON_OPTIONS}, separators=(",", ":"))
-        size = len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")).encode())
+        size = len(json.dumps(dict(schema), ensure_ascii=False, separators=(",", ":")).encode())
     except (TypeError, ValueError) as error:
         raise RequestError(field, f"the schema is not JSON: {error}") from None
     if size > MAX_SCHEMA_BYTES:
         raise RequestError(field, f"the schema is over {MAX_SCHEMA_BYTES >> 10} KiB")
-    return f"%json {text}"
+    held = with_real_dates(schema) | {"x-guidance": _JSON_OPTIONS}
+    return f"%json {json.dumps(held, separators=(',', ':'))}"
 
 
 def answer_rules(params: SamplingParams) -> Iterable[str]:

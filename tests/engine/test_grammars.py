@@ -1,7 +1,9 @@
 """Answers held to a schema, a pattern or a choice."""
 
+import calendar
 import json
 import re
+from itertools import product
 
 import jsonschema
 import pydantic
@@ -44,6 +46,18 @@ def test_patterns_and_choices(llm):
     assert all(re.fullmatch(pattern, text, re.ASCII) for text in texts(llm, regex=pattern))
     choices = ["a", "ab", 'é"\\\x7f\n', ""]
     assert set(texts(llm, choice=choices, n=128)) == set(choices)
+
+
+@pytest.mark.parametrize(("form", "time"), [("date", ""), ("date-time", "T23:59:59Z")])
+def test_dates_are_those_of_the_calendar(llm, form, time):
+    field = {"type": "string", "format": form, "pattern": "^[0-9]"}
+    params = SamplingParams(json_schema={"properties": {"const": field}})
+    compiled = llm._frontend._compiler.compile(llm._frontend.grammar_of(params))
+    for year, month, day in product((0, 4, 1900, 2000, 2024, 3005), (1, 2, 4, 12), range(27, 33)):
+        date = f"{year:04}-{month:02}-{day}"
+        is_real = year > 0 and day <= calendar.monthrange(year or 1, month)[1]
+        tokens = llm.encode(json.dumps({"const": date + time}))
+        assert compiled.deep_copy().consume_tokens(tokens) == is_real, date
 
 
 def test_a_pydantic_model_is_a_schema(llm):
