@@ -143,6 +143,7 @@ class EngineConfig(BaseModel):
         except ValidationError as error:
             problem = error.errors()[0]
             reason = problem["msg"].removeprefix("Value error, ")
+            reason = "must be given" if problem["type"] == "missing" else reason
             raise ShoalError(f"option {problem['loc'][0]}: {reason}") from None
 
     @property

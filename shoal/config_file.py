@@ -9,7 +9,7 @@ from shoal.config import canonical_name
 from shoal.errors import ShoalError, first_line
 from shoal.text_files import read_text
 
-_LISTS = ("models", "allowed_origins", "devices")
+_LISTS = ("models", "allowed_origins", "devices", "stop")
 
 
 def read_config_file(path: Path) -> dict[str, Any]:

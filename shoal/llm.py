@@ -207,9 +207,12 @@ def _start_engine(config: EngineConfig, progress: Progress) -> AnyEngine:
     # A process can't change its device once it has used one, so a chosen device gets an actor.
     if config.members == 1 and not config.devices:
         return Engine(Blueprint.draw(config), progress)
-    from shoal.cluster.for_llm import start_in_actors
+    from shoal.cluster.site import find_site
 
-    return start_in_actors(config, progress)
+    site = find_site(config)  # first, since Ray reads its environment as it is imported
+    from shoal.cluster.remote_engine import RemoteEngine
+
+    return RemoteEngine.loaded(site, progress)
 
 
 def _is_one_prompt(prompts: Any) -> bool:

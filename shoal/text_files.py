@@ -1,6 +1,7 @@
 """Text files as people's editors save them."""
 
 import codecs
+import os
 from pathlib import Path
 
 from shoal.errors import ShoalError
@@ -27,3 +28,18 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ShoalError(f"{path} is not UTF-8 or UTF-16 text: see line {line}") from None
+
+
+def check_writable(path: Path) -> None:
+    """Before long work, whose result would otherwise be lost. It changes nothing."""
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        is_absent = not path.parent.is_dir()
+        reason = "its folder doesn't exist" if is_absent else "it is a folder, or read-only"
+        raise ShoalError(f"can't write {path}: {reason}")
+
+
+def write_text(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise ShoalError(f"can't write {path}: {error.strerror}") from None

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 
 from shoal.actors import wire
-from shoal.actors.engine_thread import EngineThread, News
+from shoal.actors.engine_thread import EngineThread, News, StallWatch
 from shoal.actors.page_trade import PageTrade
 from shoal.actors.wire import BEAT_SECONDS, Card, Farewell, Ledger, Orders, Report
 from shoal.config import ServeConfig
@@ -93,19 +93,13 @@ class EngineServer:
             duty.cancel()
 
     async def _watch(self) -> None:
-        """It counts beats, not seconds, so that a pause of this whole process isn't a stall."""
-        seen, beats = None, 0
+        watch = StallWatch(self._engine, self._thread, self._config.stall_timeout)
         while True:
             await asyncio.sleep(BEAT_SECONDS)
             if self._loop.time() - self._last_flush > BEAT_SECONDS / 2:
                 self._flush()
-            progress = self._thread.progress
-            beats = beats + 1 if progress and progress == seen else 0
-            seen = progress
-            seconds = beats * BEAT_SECONDS
-            if seconds > self._config.stall_timeout + self._engine.pace.allowance:
-                culprit = self._engine.crew.quietest()
-                self.leave(Farewell(f"{culprit} hung: no step has ended for {seconds:.0f} s"))
+            if cause := watch.look(BEAT_SECONDS):
+                self.leave(Farewell(cause))
 
     async def _attend(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         gateway = _Gateway(writer)

@@ -118,3 +118,22 @@ class EngineThread(threading.Thread):
             load, self._is_load_stale = self._engine.expert_load(), False
             self._load_due = time.monotonic() + _LOAD_SECONDS
         self._on_news(News(updates, self._engine.stats(), load))
+
+
+class StallWatch:
+    """It adds up the waits between looks, so that a pause of this whole process isn't a stall."""
+
+    def __init__(self, engine: Engine, thread: EngineThread, timeout: float) -> None:
+        self._engine, self._thread, self._timeout = engine, thread, timeout
+        self._seen: tuple[int, int] | None = None
+        self._seconds = 0.0
+
+    def look(self, waited: float) -> str | None:
+        """The cause, if the engine has hung."""
+        progress = self._thread.progress
+        self._seconds = self._seconds + waited if progress and progress == self._seen else 0
+        self._seen = progress
+        if self._seconds <= self._timeout + self._engine.pace.allowance:
+            return None
+        culprit = self._engine.crew.quietest()
+        return f"{culprit} hung: no step has ended for {self._seconds:.0f} s"

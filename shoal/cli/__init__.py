@@ -5,10 +5,12 @@ import sys
 
 import typer
 
+from shoal.cli.batch import batch
 from shoal.cli.bench import bench
 from shoal.cli.compare import compare
 from shoal.cli.convert import convert
 from shoal.cli.doctor import doctor
+from shoal.cli.eval import evaluate
 from shoal.cli.serve import serve
 from shoal.cli.status import drain, status
 from shoal.cli.talk import chat, generate
@@ -21,8 +23,9 @@ app = typer.Typer(
     rich_markup_mode=None,  # its tables cut off long flags
     pretty_exceptions_enable=False,
 )
-for command in (serve, status, drain, generate, chat, bench, convert, compare, doctor):
+for command in (serve, status, drain, generate, chat, batch, bench, convert, compare, doctor):
     app.command()(command)
+app.command("eval")(evaluate)
 
 
 def main() -> None:

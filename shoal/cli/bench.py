@@ -1,16 +1,32 @@
 import json
+import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 
-from shoal.cli.options import with_options
+from shoal.cli.options import ApiKey, AsJson, check_model_or_url, with_options
 from shoal.config import EngineConfig
 from shoal.errors import ShoalError
+from shoal.terminal import aligned, progress_bar
+from shoal.text_files import check_writable, write_text
 
 if TYPE_CHECKING:
-    from shoal.tools.bench import Summary
+    from shoal.tools.bench.runner import Run
+
+N = TypeVar("N", int, float)
+
+
+def _sweep(meaning: str) -> Any:
+    return typer.Option(metavar="N[,N]", help=f"{meaning} Several make a sweep.")
+
+
+def _target(meaning: str) -> Any:
+    return typer.Option(min=0, metavar="MS", help=f"For goodput: the most for {meaning}.")
 
 
 @with_options(EngineConfig)
@@ -23,57 +39,128 @@ def bench(
         Literal["single", "crowd", "prefix", "long"],
         typer.Option(help="A preset for the next five options."),
     ] = "crowd",
-    requests: Annotated[int | None, typer.Option(min=1, help="Requests in all.")] = None,
-    concurrency: Annotated[int | None, typer.Option(min=1, help="Requests at a time.")] = None,
+    requests: Annotated[int | None, typer.Option(min=1, help="Requests in a run.")] = None,
+    concurrency: Annotated[str | None, _sweep("Requests at a time.")] = None,
     prompt_tokens: Annotated[int | None, typer.Option(min=1, help="A prompt's own tokens.")] = None,
     shared_tokens: Annotated[int | None, typer.Option(min=0, help="A common prefix.")] = None,
     new_tokens: Annotated[int | None, typer.Option(min=1, help="Tokens in an answer.")] = None,
+    request_rate: Annotated[str | None, _sweep("Requests a second, at random moments.")] = None,
+    prompts: Annotated[str | None, typer.Option(metavar="FILE", help="Send these.")] = None,
+    trace: Annotated[str | None, typer.Option(metavar="FILE", help="Replay this traffic.")] = None,
+    trace_speed: Annotated[str | None, _sweep("How many times as fast.")] = None,
+    trace_scale: Annotated[float, typer.Option(min=1e-3, max=16, help="Of its lengths.")] = 1,
+    ttft: Annotated[float | None, _target("the first token")] = None,
+    tpot: Annotated[float | None, _target("each later token, on average")] = None,
+    latency: Annotated[float | None, _target("a whole request")] = None,
     vocab_size: Annotated[int, typer.Option(min=1, help="Prompts use ids below this.")] = 30_000,
-    seed: Annotated[int | None, typer.Option(help="Repeat the same prompts.")] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="SHOAL_API_KEY", help="For --url.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    seed: Annotated[int | None, typer.Option(help="Repeat the same prompts and moments.")] = None,
+    api_key: ApiKey = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a report.")] = None,
+    as_json: AsJson = False,
     *,
     options: dict[str, Any],
 ) -> None:
-    """Measure time to first token, inter-token latency and throughput."""
-    from shoal.tools.bench import WORKLOADS, measure
+    """Measure latency, throughput and goodput, at one load or at several."""
+    from shoal.tools.bench.report import as_html
+    from shoal.tools.bench.runner import Load, sweep
+    from shoal.tools.bench.timing import Targets
+    from shoal.tools.bench.workloads import WORKLOADS, prompts_from, replay_of
+    from shoal.tools.client import Client
     from shoal.tools.local_server import local_server
 
-    sizes = {
-        "requests": requests,
-        "concurrency": concurrency,
-        "prompt_tokens": prompt_tokens,
-        "shared_tokens": shared_tokens,
-        "new_tokens": new_tokens,
-    }
-    load = replace(WORKLOADS[workload], **{k: v for k, v in sizes.items() if v is not None})
-    if url and options:
-        raise ShoalError(f"{next(iter(options))} is an engine option, so it has no effect on --url")
-    if not url and not (model or options.get("model")):
-        raise ShoalError("name a model to serve, or give the --url of a server")
+    check_model_or_url(model, url, options)
+    sizes = {"prompt_tokens": prompt_tokens, "shared_tokens": shared_tokens}
+    _refuse_beside(prompts and "prompts", **sizes)
+    sizes |= {"new_tokens": new_tokens}
+    _refuse_beside(trace and "trace", prompts=prompts, request_rate=request_rate, **sizes)
+    if not trace and (trace_speed or trace_scale != 1):
+        raise ShoalError("--trace-speed and --trace-scale need a --trace")
+    sizes |= {"requests": requests}
+    preset = replace(WORKLOADS[workload], **{k: v for k, v in sizes.items() if v is not None})
+    usual = None if request_rate or trace else preset.concurrency
+    levels = product(
+        _numbers("concurrency", concurrency, int, usual),
+        _numbers("request-rate", request_rate, float, None),
+        _numbers("trace-speed", trace_speed, float, 1.0 if trace else None),
+    )
+    loads = [Load(*level) for level in levels]
+    targets = Targets(ttft, tpot, latency) if {ttft, tpot, latency} != {None} else None
+    if trace:
+        calls = replay_of(trace, requests, trace_scale, vocab_size)
+    elif prompts:
+        calls = prompts_from(prompts, requests, preset.new_tokens)
+    else:
+        calls = preset.calls(seed, vocab_size)
+    if html:
+        check_writable(html)
+
     with ExitStack() as stack:
         if not url:
             settings = options | {"model": model or options["model"], "api_key": api_key}
             url, model = stack.enter_context(local_server(settings)).url, None
-        summary = measure(url, load, model=model, api_key=api_key, seed=seed, vocab_size=vocab_size)
-    print(json.dumps(asdict(summary)) if as_json else _table(summary))
+        client, bar = Client(url, api_key, "benchmark"), stack.enter_context(progress_bar("Timing"))
+        runs = list(
+            sweep(client, calls, loads, model=model, seed=seed, targets=targets, progress=bar)
+        )
+    print(_json(runs) if as_json else _sweep_table(runs) if len(runs) > 1 else _table(runs[0]))
+    if html:
+        source = Path(trace or prompts or "").name or "random tokens"
+        write_text(html, as_html(runs, source, targets))
 
 
-def _table(summary: "Summary") -> str:
+def _refuse_beside(file_flag: str | None, **others: object) -> None:
+    for name, value in others.items():
+        if file_flag and value is not None:
+            raise ShoalError(f"--{name.replace('_', '-')} can't be combined with --{file_flag}")
+
+
+def _numbers(
+    flag: str, given: str | None, kind: Callable[[str], N], default: N | None
+) -> list[N | None]:
+    if given is None:
+        return [default]
+    try:
+        numbers = [kind(part) for part in given.split(",")]
+    except ValueError:
+        numbers = []
+    if not numbers or not all(0 < number < math.inf for number in numbers):
+        raise ShoalError(f"--{flag} takes numbers above 0, with commas between, not {given!r}")
+    return list(numbers)
+
+
+def _json(runs: "list[Run]") -> str:
+    each = [asdict(run.summary) | asdict(run.load) | {"skipped": run.skipped} for run in runs]
+    return json.dumps({"model": runs[0].summary.model, "runs": each} if len(runs) > 1 else each[0])
+
+
+def _sweep_table(runs: "list[Run]") -> str:
+    from shoal.tools.bench.report import table
+
+    note = f"{runs[0].summary.model}. Latencies are the median / p99."
+    skipped = f" {runs[0].skipped} requests were too long to send." * bool(runs[0].skipped)
+    return f"{note}{skipped}\n{aligned(table(runs))}"
+
+
+def _table(run: "Run") -> str:
+    summary = run.summary
     spreads = {
         "Time to first token": summary.time_to_first_token_ms,
         "Inter-token latency": summary.inter_token_latency_ms,
         "Gap between chunks": summary.inter_chunk_latency_ms,
+        "Whole request": summary.request_latency_ms,
     }
     rows = {
         "Model": summary.model,
         "Requests": f"{summary.requests} in {summary.seconds:.2f} s",
+        "Refused": summary.refused,
+        "Too long to send": run.skipped,
         "Prompt tokens": f"{summary.prompt_tokens} ({summary.cached_tokens} cached)",
         "Output tokens": str(summary.output_tokens),
         "Throughput": f"{summary.output_tokens_per_second:.1f} output tokens/s",
+        "Goodput": summary.goodput_per_second is not None
+        and f"{summary.goodput_per_second:.2f} requests/s, {summary.good_share:.0%} of those sent",
     } | {
-        label: f"{spread.median:.1f} ms median, {spread.p99:.1f} ms p99"
+        label: spread and f"{spread.median:.1f} ms median, {spread.p99:.1f} ms p99"
         for label, spread in spreads.items()
-        if spread
     }
-    return "\n".join(f"{label:<21}{value}" for label, value in rows.items())
+    return "\n".join(f"{label:<21}{value}" for label, value in rows.items() if value)

@@ -17,6 +17,8 @@ from shoal.errors import ShoalError
 Command = Callable[..., None]
 ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")]
 OptionalModelArgument = Annotated[str | None, *get_args(ModelArgument)[1:]]
+ApiKey = Annotated[str | None, typer.Option(envvar="SHOAL_API_KEY", help="For --url.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 _CONFIG_HELP = "A YAML file of these options. Flags override it."
 
@@ -51,26 +53,36 @@ def named_model(model: str | None, options: dict[str, Any]) -> str:
     return str(name)
 
 
-def engine_options(options: dict[str, Any]) -> dict[str, Any]:
+def check_model_or_url(model: str | None, url: str | None, options: dict[str, Any]) -> None:
+    if url and options:
+        raise ShoalError(f"{next(iter(options))} is an engine option, so it has no effect on --url")
+    if not url and not (model or options.get("model")):
+        raise ShoalError("name a model, or give the --url of a server")
+
+
+def engine_options(
+    options: dict[str, Any], config: type[EngineConfig] = EngineConfig
+) -> dict[str, Any]:
     """Without the model and the server's own keys, so that a server's config file works too."""
     if "models" in options:
         raise ShoalError("the --config file lists several models, which only `shoal serve` takes")
-    unused = ServeConfig.model_fields.keys() - EngineConfig.model_fields.keys() | {"model"}
+    unused = ServeConfig.model_fields.keys() - config.model_fields.keys() | {"model"}
     return {key: value for key, value in options.items() if key not in unused}
 
 
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     names = [name, *(alias for alias, target in ALIASES.items() if target == name)]
     flags = [f"--{each.replace('_', '-')}" for each in names]
-    is_switch = field.annotation is bool
+    kinds = {get_origin(kind) or kind for kind in (field.annotation, *get_args(field.annotation))}
+    is_switch, has_no_default = bool in kinds, field.is_required() or field.default in (None, ())
     option = typer.Option(
         *([f"{flags[0]}/--no-{flags[0][2:]}"] if is_switch else flags),
         help=field.description,
         metavar=None if is_switch else _placeholder(field.annotation),
-        show_default=False if field.default in (None, ()) or is_switch else str(field.default),
+        show_default=False if has_no_default or is_switch else str(field.default),
     )
     # Values stay text, for the config model to convert: errors then read the same everywhere.
-    return _parameter(name, bool if is_switch else str, option)
+    return _parameter(name, bool if is_switch else list[str] if list in kinds else str, option)
 
 
 def _placeholder(annotation: Any) -> str:
@@ -78,13 +90,15 @@ def _placeholder(annotation: Any) -> str:
         return "NAME"
     if get_origin(annotation) is tuple:
         return ",".join([_placeholder(get_args(annotation)[0])] * 2)
+    if get_origin(annotation) is dict:
+        return "JSON"
     if inner := get_args(annotation):
         return _placeholder(inner[0])
     return {int: "N", float: "X", ByteSize: "SIZE", ReplicaRange: "N[:N]"}.get(annotation, "TEXT")
 
 
-def _parameter(name: str, kind: type, option: Any) -> inspect.Parameter:
-    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+def _parameter(name: str, kind: Any, option: Any) -> inspect.Parameter:
+    annotation = Annotated[kind | None, option]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )

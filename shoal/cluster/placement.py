@@ -112,6 +112,21 @@ def bundles(config: EngineConfig, *, is_own_machine: bool) -> list[Bundle]:
     return [{"CPU": _CPU_SHARE} for _ in range(config.members)]
 
 
+def share_cores(
+    config: Config, bundles: list[Bundle], replicas: int
+) -> tuple[Config, list[Bundle]]:
+    """A joined cluster's. Each member reserves those it will use, so that replicas spread out."""
+    from ray._private.state import state
+
+    free = [node.get("CPU", 0) for node in state.available_resources_per_node().values()]
+    members = replicas * len(bundles)
+    sizes = range(int(max(free)), 0, -1)
+    threads = config.threads or next((n for n in sizes if _fits([n] * members, list(free))), 1)
+    if _fits([threads] * members, list(free)) or _can_grow([{"CPU": threads}] * members):
+        bundles = [bundle | {"CPU": threads} for bundle in bundles]
+    return config.model_copy(update={"threads": threads}), bundles
+
+
 def least_wanted(configs: Sequence[ServeConfig], each_replica: list[list[Bundle]]) -> list[Bundle]:
     pairs = zip(configs, each_replica, strict=True)
     return [bundle for config, one in pairs for bundle in one * config.replicas.least]

@@ -1,25 +1,19 @@
 """An engine in Ray actors, for `LLM`, which uses it as it would one of its own."""
 
-import contextlib
-import uuid
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Self, TypeVar
 
 import ray
-from ray.exceptions import RayError, RayTaskError
-from ray.util.placement_group import PlacementGroup
 from torch import Tensor
 
-from shoal.actors.group import Environment, in_bundle
 from shoal.actors.leader import Introduction, Leader, take_a_turn
-from shoal.actors.startup import StartupBoard
+from shoal.cluster.leader_handle import LeaderHandle
+from shoal.cluster.site import Site
 from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.hook_relay import HookServer
 from shoal.engine.messages import ExpertLoad, Request, Stats, Update
-from shoal.errors import GroupError, ShoalError, first_line
 from shoal.models.checkpoint import Progress
 from shoal.models.hooks import Hooks
 
@@ -31,19 +25,21 @@ _POLL_SECONDS = 0.2
 class RemoteEngine:
     """Requests and aborts wait here, and go with the next call."""
 
-    def __init__(
-        self,
-        config: EngineConfig,
-        bundles: list[dict[str, float]],
-        environments: Sequence[Environment],
-    ) -> None:
+    def __init__(self, site: Site[EngineConfig]) -> None:
         """Starts the actors, with no model yet."""
-        name, group = uuid.uuid4().hex, ray.util.placement_group(bundles, "PACK")
-        self._board = StartupBoard(name)
-        leader: Any = ray.remote(Leader)
-        self._leader = leader.options(**in_bundle(group, 0)).remote(config, name, environments)
-        self.close = weakref.finalize(self, _disband, self._leader, group, self._board)
-        self.close.atexit = False  # Ray ends a job's actors with it
+        handle = LeaderHandle(Leader, site)
+        self._leader, self._board = handle.actor, handle.board
+        self._get, self.close = handle.get, handle.close
+
+    @classmethod
+    def loaded(cls, site: Site[EngineConfig], progress: Progress) -> Self:
+        engine = cls(site)
+        try:
+            engine.load(site.config, progress)
+        except BaseException:
+            engine.close()
+            raise
+        return engine
 
     def load(self, config: EngineConfig, progress: Progress = lambda _: None) -> None:
         loading = self._leader.load.remote(config)
@@ -111,22 +107,3 @@ class RemoteEngine:
         if not self._hook_server:
             server.admit_all()
         self._hook_server, self._watched = server, names
-
-    def _get(self, reference: Any) -> Any:
-        try:
-            return ray.get(reference)
-        except RayError as error:
-            cause = error.cause if isinstance(error, RayTaskError) else error
-            if not isinstance(cause, ShoalError):
-                noted = self._board.read("error")
-                reason = f"failed: {first_line(cause)}" if cause is not error else "died"
-                cause = GroupError(noted or f"rank 0 {reason}")
-            raise cause from None
-
-
-def _disband(leader: Any, group: PlacementGroup, board: StartupBoard) -> None:
-    if ray.is_initialized():
-        with contextlib.suppress(RayError):
-            ray.kill(leader)
-            ray.util.remove_placement_group(group)
-            board.clear()

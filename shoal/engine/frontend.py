@@ -17,6 +17,8 @@ from shoal.models.files import read_json
 
 Prompt = str | Sequence[int]
 
+# Clients such as LiteLLM recognise this error by its opening words.
+TOO_LONG = "This model's maximum context length"
 _GREEDY_BELOW = 1e-5  # temperature
 _NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
@@ -164,8 +166,7 @@ class Frontend:
             raise self._too_long(field, f"the prompt has {length}")
 
     def _too_long(self, field: str, detail: str) -> RequestError:
-        # Clients such as LiteLLM recognise this error by its opening words.
-        limit = f"This model's maximum context length is {self.limits.max_model_len} tokens"
+        limit = f"{TOO_LONG} is {self.limits.max_model_len} tokens"
         return RequestError(field, f"{limit}, but {detail}")
 
 

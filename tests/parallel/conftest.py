@@ -42,6 +42,7 @@ def spread(cluster):
     With `hosts=2`, members alternate between the nodes. Only the latest such LLM may be used.
     """
     from shoal.cluster.remote_engine import RemoteEngine
+    from shoal.cluster.site import Site
 
     kept = {}
 
@@ -52,7 +53,7 @@ def spread(cluster):
                     kept.popitem()[1].close()
                 places = [["near", "far"][index % hosts] for index in range(config.members)]
                 bundles = [{"CPU": 0.001, place: 0.001} for place in places]
-                kept[config.members, hosts] = RemoteEngine(config, bundles, [])
+                kept[config.members, hosts] = RemoteEngine(Site(config, bundles))
             try:
                 kept[config.members, hosts].load(config)
             except BaseException:

@@ -1,0 +1,85 @@
+"""A job's options, beside the engine's."""
+
+import codecs
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic_core
+from pydantic import Field, PositiveInt, field_validator
+
+from shoal.config import EngineConfig
+from shoal.engine.params import SamplingParams
+from shoal.errors import ShoalError
+from shoal.text_files import read_text
+
+
+class BatchConfig(EngineConfig):
+    exact: bool = Field(True, description="Use only kernels that no batch can affect. On here.")
+    input: str = Field(min_length=1, description="A JSONL, CSV or Parquet file: a path or a URI.")
+    output: str = Field(min_length=1, description="A JSONL or Parquet file, likewise.")
+    replicas: Annotated[int, Field(ge=1, le=1024)] = Field(1, description="Copies of the model.")
+    address: str | None = Field(
+        None, description="A Ray cluster to join. By default RAY_ADDRESS, or else Shoal's own."
+    )
+    limit: PositiveInt | None = Field(None, description="Take only this many rows.")
+    prompt_column: str | None = Field(
+        None, min_length=1, description="The column to answer. By default, prompt or messages."
+    )
+    encoding: str | None = Field(None, description="The input's, if not UTF-8 or UTF-16.")
+    overwrite: bool = Field(False, description="Replace an output, or parts, of another job.")
+    retry_errors: bool = Field(False, description="Run the rows that failed again.")
+    max_error_rate: Annotated[float, Field(ge=0, le=1)] | None = Field(
+        None, description="Exit with 1 if a greater share of rows fails. By default, if all do."
+    )
+    stall_timeout: Annotated[float, Field(ge=2, le=86_400)] = Field(
+        30, description="The seconds without progress after which a replica is given up."
+    )
+
+    # For the rows without their own.
+    seed: int = Field(0, description="A row's seed comes from this and its id.")
+    chat: bool = Field(False, description="Send a prompt as a user's message.")
+    system: str | None = Field(None, min_length=1, description="A system prompt. Implies --chat.")
+    json_schema: dict[str, Any] | None = Field(
+        None, description="A JSON schema for the answers, or its file."
+    )
+    max_tokens: int | None = Field(None, description="The most tokens in an answer.")
+    temperature: float | None = Field(None, description="0 is greedy. By default, the model's.")
+    top_p: float | None = Field(None, description="Sample within this much of the probability.")
+    top_k: int | None = Field(None, description="Sample among this many tokens.")
+    min_p: float | None = Field(None, description="Skip tokens this much less likely than the top.")
+    repetition_penalty: float | None = Field(None, description="Above 1, discourages repeats.")
+    stop: list[str] | None = Field(None, description="End at this text. Repeatable.")
+    ignore_eos: bool | None = Field(None, description="Go on to max_tokens.")
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The keys that a request gets if it lacks them."""
+        names = SamplingParams.model_fields.keys() - {"seed"}
+        return self.model_dump(include=names, exclude_none=True)
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _read_a_named_schema(cls, given: object) -> object:
+        if not isinstance(given, str):
+            return given
+        try:
+            is_inline = given.lstrip().startswith("{")
+            return pydantic_core.from_json(given if is_inline else read_text(Path(given)))
+        except ShoalError as error:
+            raise ValueError(error) from None
+        except ValueError as error:
+            raise ValueError(f"is not valid JSON: {error}") from None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _accept_one_string(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("encoding")
+    @classmethod
+    def _refuse_an_unknown_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "".encode(encoding or "utf-8")
+            return encoding and codecs.lookup(encoding).name
+        except LookupError:
+            raise ValueError(f"{encoding!r} is not an encoding, such as cp1252") from None

@@ -1,0 +1,136 @@
+"""A job, from its first check to its output."""
+
+import logging
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+
+import msgspec
+
+from shoal.batch.committer import Committer
+from shoal.batch.config import BatchConfig
+from shoal.batch.messages import Json, Problem
+from shoal.batch.output import Output
+from shoal.batch.part_files import FORMAT, Entry
+from shoal.batch.parts import Manifest, Parts
+from shoal.batch.progress import Show, showing_progress
+from shoal.batch.source import Source
+from shoal.batch.stamps import Stamper, model_digest, settings_of
+from shoal.batch.summary import Summary
+from shoal.engine.params import SamplingParams
+from shoal.errors import ShoalError
+
+logger = logging.getLogger(__name__)
+
+
+def run_job(config: BatchConfig) -> Summary:
+    """Answer every row that earlier runs haven't. However it ends, what is finished is kept."""
+    return _Job(config).run()
+
+
+class _Job:
+    def __init__(self, config: BatchConfig) -> None:
+        SamplingParams(**config.sampling)
+        self._config, self._began = config, time.monotonic()
+        self._output = Output(config.output, config.input)
+        _warn_if_temporary(self._output)
+        model, settings = model_digest(config), settings_of(config)
+        self._source = source = Source(config, Stamper.of(model, settings))
+        self._manifest = Manifest(
+            FORMAT, config.model, model, settings, str(source.place), source.digest, source.rows
+        )
+        self._parts = Parts(self._output.place)
+        self._summary = Summary(str(self._output.place), source.rows)
+
+    def run(self) -> Summary:
+        parts, summary = self._parts, self._summary
+        with ExitStack() as stack:
+            stack.callback(parts.release)
+            parts.open(self._manifest, overwrite=self._config.overwrite)
+            stack.callback(parts.close)
+            if self._is_finished():
+                summary.resumed = summary.rows
+                self._count_errors(self._output.entries(self._source, keeps_failures=True))
+            else:
+                self._answer(*self._resume())
+                self._output.write(self._source, self._results(), parts.folder)
+                summary.seconds = time.monotonic() - self._began - summary.startup_seconds
+            parts.discard()
+        return summary
+
+    def _is_finished(self) -> bool:
+        """Whether there is an output that is to stay as it is, if it proves to be this job's."""
+        config = self._config
+        is_to_stay = self._output.exists and not (config.overwrite or config.retry_errors)
+        return is_to_stay and not self._parts.places()
+
+    def _resume(self) -> tuple[bytearray, int]:
+        """Which rows are done, and how many of those failed."""
+        config, parts = self._config, self._parts
+        parts.drop_damaged()
+        if self._output.exists and not config.overwrite:
+            parts.add(self._output.entries(self._source, keeps_failures=not config.retry_errors))
+        if config.retry_errors:
+            parts.drop_failures()
+        is_done, failed = bytearray(self._source.rows), 0
+        for entry in parts.entries():
+            is_done[entry.index], failed = True, failed + entry.has_failed
+        self._summary.resumed = is_done.count(True)
+        return is_done, failed
+
+    def _answer(self, is_done: bytearray, failed: int) -> None:
+        summary = self._summary
+        if summary.resumed < summary.rows:
+            with showing_progress(summary.rows, summary.resumed, self._config.replicas) as show:
+                self._answer_on_a_cluster(is_done, failed, show)
+
+    def _answer_on_a_cluster(self, is_done: bytearray, failed: int, show: Show) -> None:
+        from shoal.cluster.site import find_site
+
+        config, summary, kind = self._config, self._summary, self._source.kind
+        site = find_site(config, config.address, config.replicas, is_elastic=True)
+
+        from shoal.batch.feed import Feed  # Ray reads its environment as it is imported
+        from shoal.batch.pool import Pool
+
+        done = summary.resumed
+        with (
+            closing(Feed(self._source, bytes(is_done))) as feed,
+            closing(Pool(site, config.model, feed, summary.rows - done)) as pool,
+            Committer(self._parts) as committer,
+        ):
+            while done < summary.rows:
+                for ticket, outcome in pool.turn():
+                    if has_failed := isinstance(outcome, Problem):
+                        result = kind.failure(ticket, outcome)
+                    else:
+                        result = kind.success(ticket, outcome)
+                    raw = msgspec.Raw(msgspec.json.encode(result))
+                    committer.add(Entry(ticket.index, has_failed, raw))
+                    done, failed = done + 1, failed + has_failed
+                if pool.has_started and not summary.startup_seconds:
+                    summary.startup_seconds = time.monotonic() - self._began
+                committer.check()
+                show(done, failed, pool.ready)
+        summary.work, summary.replicas_lost = pool.work, pool.replicas_lost
+
+    def _results(self) -> Iterator[Json]:
+        entries = self._parts.entries()
+        for index in range(self._source.rows):
+            if (entry := next(entries, None)) is None or entry.index != index:
+                raise ShoalError(f"{self._parts.folder} has lost a part; run the job again")
+            self._count_errors([entry])
+            yield msgspec.json.decode(entry.result)
+
+    def _count_errors(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            if entry.has_failed:
+                error = self._source.kind.error_in(msgspec.json.decode(entry.result))
+                self._summary.note_error(*error or ())
+
+
+def _warn_if_temporary(output: Output) -> None:
+    path = output.place.local_path
+    if path and "working_dir_files" in path.parts and "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
+        logger.warning("%s is in Ray's copy of the working directory, which Ray deletes", path)

@@ -1,0 +1,207 @@
+"""The two kinds of input: what request a row makes, and what its result looks like."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+
+from shoal.batch.config import BatchConfig
+from shoal.batch.messages import Json, Problem, Ticket
+from shoal.errors import RequestError
+from shoal.tables import Record
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+_ROUTES = (COMPLETIONS, CHAT, RESPONSES, MESSAGES)
+# A table's columns that are settings of their row. The last four may be JSON in a text cell.
+_SETTINGS = (
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "ignore_eos",
+    "seed",
+    "regex",
+    "stop",
+    "json_schema",
+    "response_format",
+    "chat_template_kwargs",
+)
+_STRUCTURED = _SETTINGS[-4:]
+_RESULT_TYPES = {
+    "answer": pa.string(),
+    "reasoning": pa.string(),
+    "finish_reason": pa.string(),
+    "prompt_tokens": pa.int64(),
+    "completion_tokens": pa.int64(),
+    "error": pa.string(),
+    "error_code": pa.string(),
+    "request_id": pa.string(),
+}
+
+
+class Kind(ABC):
+    """A result is what a row of the output has beyond the input's cells."""
+
+    schema: pa.Schema  # of the output
+
+    @abstractmethod
+    def request(self, record: Record) -> tuple[str, Json]:
+        """Its route and body, or `RequestError`."""
+
+    @abstractmethod
+    def success(self, ticket: Ticket, reply: Json) -> Json: ...
+
+    @abstractmethod
+    def failure(self, ticket: Ticket, problem: Problem) -> Json: ...
+
+    @abstractmethod
+    def error_in(self, result: Json) -> tuple[str, str] | None:
+        """Its code, and its message with the line."""
+
+    @abstractmethod
+    def output_row(self, record: Record, result: Json) -> Json: ...
+
+    @abstractmethod
+    def read_back(self, row: Record) -> tuple[str, Json]:
+        """The stamp and the result in a row of output. Another's row may raise anything."""
+
+
+class OpenAiBatch(Kind):
+    schema = pa.schema([(name, pa.string()) for name in ("id", "custom_id", "response", "error")])
+
+    def request(self, record: Record) -> tuple[str, Json]:
+        if not isinstance(record.get("custom_id"), str | int):
+            raise RequestError("custom_id", "every row needs one, as text")
+        if str(record.get("method") or "POST").upper() != "POST":
+            raise RequestError("method", "must be POST")
+        if (route := record.get("url")) not in _ROUTES:
+            raise RequestError("url", f"must be one of {', '.join(_ROUTES)}")
+        if not isinstance(body := record.structured("body"), dict):
+            raise RequestError("body", "must be a JSON object")
+        return route, {key: value for key, value in body.items() if value is not None}
+
+    def success(self, ticket: Ticket, reply: Json) -> Json:
+        response = {"status_code": 200, "request_id": reply["id"], "body": reply}
+        return self._result(ticket, response, None)
+
+    def failure(self, ticket: Ticket, problem: Problem) -> Json:
+        error = {"code": problem.code, "message": problem.message, "line": ticket.line}
+        return self._result(ticket, None, error)
+
+    def error_in(self, result: Json) -> tuple[str, str] | None:
+        error = result["error"]
+        return (error["code"], f"line {error['line']}: {error['message']}") if error else None
+
+    def output_row(self, record: Record, result: Json) -> Json:
+        return result
+
+    def read_back(self, row: Record) -> tuple[str, Json]:
+        nested = {key: row.structured(key) for key in ("response", "error")}  # text in Parquet
+        return row.cells["id"].removeprefix("batch_req_"), row.cells | nested
+
+    def _result(self, ticket: Ticket, response: Json | None, error: Json | None) -> Json:
+        names = {"id": f"batch_req_{ticket.stamp}", "custom_id": ticket.name}
+        return names | {"response": response, "error": error}
+
+
+class Prompts(Kind):
+    def __init__(self, config: BatchConfig, columns: pa.Schema) -> None:
+        self._column, self._is_chat = config.prompt_column, config.chat or bool(config.system)
+        self._names = {name: _unused(name, columns.names) for name in _RESULT_TYPES}
+        ours = [(self._names[name], kind) for name, kind in _RESULT_TYPES.items()]
+        self.schema = pa.schema([*columns, *ours])
+
+    def request(self, record: Record) -> tuple[str, Json]:
+        body = {key: cell for key in _SETTINGS if (cell := record.get(key)) is not None}
+        body |= {key: record.structured(key) for key in _STRUCTURED if key in body}
+        prompt, system = self._prompt(record), record.get("system")
+        if isinstance(prompt, str) and (self._is_chat or system):
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(prompt, str) or isinstance(prompt[0], int):
+            return COMPLETIONS, body | {"prompt": prompt}
+        return CHAT, body | {"messages": with_system(prompt, system)}
+
+    def success(self, ticket: Ticket, reply: Json) -> Json:
+        [choice], usage = reply["choices"], reply["usage"]
+        message = choice.get("message") or {"content": choice["text"]}
+        return dict.fromkeys(_RESULT_TYPES) | {
+            "answer": message["content"],
+            "reasoning": message.get("reasoning"),
+            "finish_reason": choice["finish_reason"],
+            "prompt_tokens": usage["prompt_tokens"],
+            "completion_tokens": usage["completion_tokens"],
+            "request_id": ticket.stamp,
+        }
+
+    def failure(self, ticket: Ticket, problem: Problem) -> Json:
+        return dict.fromkeys(_RESULT_TYPES) | {
+            "error": f"line {ticket.line}: {problem.message}",
+            "error_code": problem.code,
+            "request_id": ticket.stamp,
+        }
+
+    def error_in(self, result: Json) -> tuple[str, str] | None:
+        return (result["error_code"], result["error"]) if result["error"] else None
+
+    def output_row(self, record: Record, result: Json) -> Json:
+        return record.cells | {self._names[name]: value for name, value in result.items()}
+
+    def read_back(self, row: Record) -> tuple[str, Json]:
+        result = {name: row.cells[column] for name, column in self._names.items()}
+        return result["request_id"], result
+
+    def _prompt(self, record: Record) -> str | list[Any]:
+        """Text, token ids or messages."""
+        columns = prompt_columns(self._column)
+        filled = [name for name in columns if record.get(name) is not None]
+        if len(filled) > 1:
+            raise RequestError(None, "the row has prompt and messages; choose by --prompt-column")
+        if not filled:
+            present = ", ".join(record.cells)[:200] or "none"
+            raise RequestError(None, f"the row has no {' or '.join(columns)}; its keys: {present}")
+        [name] = filled
+        is_messages = name.casefold() == "messages"
+        match record.structured(name) if is_messages else record.get(name):
+            case str(text) if not is_messages:
+                return text
+            case [int(), *_] | [dict(), *_] as items:
+                return list(items)
+        wanted = "a list of messages" if is_messages else "text, token ids or messages"
+        raise RequestError(name, f"must be {wanted}")
+
+
+def prompt_columns(chosen: str | None) -> tuple[str, ...]:
+    return (chosen,) if chosen else ("prompt", "messages")
+
+
+def is_openai_batch(first_records: Iterable[Record], config: BatchConfig) -> bool:
+    """The first row that is plainly of one kind decides."""
+    for record in first_records:
+        if any(record.get(name) is not None for name in prompt_columns(config.prompt_column)):
+            return False
+        if record.get("body") and (record.get("custom_id") or record.get("url")):
+            return not config.prompt_column
+    return False
+
+
+def with_system(messages: Any, system: Any) -> Any:
+    """Unless they bring their own. What isn't a list is for the dialect to refuse."""
+    if not system or not isinstance(messages, list):
+        return messages
+    roles = [each.get("role") for each in messages if isinstance(each, dict)]
+    if "system" in roles or "developer" in roles:
+        return messages
+    return [{"role": "system", "content": system}, *messages]
+
+
+def _unused(name: str, taken: list[str]) -> str:
+    """Some readers of Parquet ignore case."""
+    while name in map(str.casefold, taken):
+        name = f"shoal_{name}"
+    return name

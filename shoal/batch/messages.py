@@ -1,0 +1,61 @@
+"""What passes between the reader, the driver and the replicas."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+
+Json = dict[str, Any]
+Code = Literal[
+    "malformed_row",
+    "duplicate_id",
+    "invalid_request",
+    "context_length_exceeded",
+    "server_error",
+    "retries_exhausted",
+]
+
+
+class Problem(msgspec.Struct, frozen=True, array_like=True):
+    code: Code
+    message: str
+
+
+class Ticket(msgspec.Struct, frozen=True, array_like=True):
+    """Which row a task or a result is for."""
+
+    index: int  # among the rows that aren't blank
+    line: int
+    stamp: str  # see `shoal.batch.stamps`
+    name: Any  # its custom_id or id, if it has one
+
+
+class Task(msgspec.Struct, frozen=True, array_like=True):
+    """A request, as it would come over HTTP, or why the row makes none."""
+
+    ticket: Ticket
+    route: str = ""
+    body: bytes = b""
+    problem: Problem | None = None
+
+
+@dataclass
+class Work:
+    """What this run has computed."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of those
+    completion_tokens: int = 0
+    cut_short: int = 0  # answers that ran out of tokens
+
+    def add(self, more: "Work") -> None:
+        for name, amount in vars(more).items():
+            setattr(self, name, getattr(self, name) + amount)
+
+
+@dataclass
+class Harvest:
+    """What a replica has finished since it was last asked."""
+
+    outcomes: dict[int, Json | Problem] = field(default_factory=dict)  # by index
+    work: Work = field(default_factory=Work)

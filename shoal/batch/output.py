@@ -1,0 +1,68 @@
+"""A job's output: written once from the parts, and read back when the job is run again."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+
+import msgspec
+
+from shoal.batch.messages import Json
+from shoal.batch.part_files import Entry
+from shoal.batch.source import Source
+from shoal.batch.stamps import difference
+from shoal.errors import ShoalError
+from shoal.places import Place
+from shoal.tables import Record, Table, write_table
+
+_UNWRITTEN = (".csv", ".tsv", ".xls", ".xlsx")
+_LONGEST_RESULT = 1 << 40  # characters, so no limit: an output holds its input and more
+
+
+class Output:
+    def __init__(self, given: str, input_given: str) -> None:
+        self.place = Place.of(given, follows_links=True)
+        if self.place == Place.of(input_given, follows_links=True):
+            raise ShoalError(f"{self.place} is the input too; choose another output")
+        self._is_parquet = self.place.suffix == ".parquet"
+        if self.place.suffix in _UNWRITTEN:
+            raise ShoalError(f"the output is JSONL or Parquet, so can't be {self.place.name}")
+        self.exists = bool(self.place.version())
+
+    def write(self, source: Source, results: Iterator[Json], scratch: Place) -> None:
+        rows = (
+            source.kind.output_row(*each) for each in zip(source.records(), results, strict=True)
+        )
+        with self.place.writing(scratch) as path:
+            write_table(path, rows, source.kind.schema if self._is_parquet else None)
+
+    def entries(self, source: Source, *, keeps_failures: bool) -> Iterator[Entry]:
+        """Raises unless it is this job's. A failure that isn't kept may have been mended since."""
+        pairs = zip_longest(source.records(), self._rows())
+        for index, (record, row) in enumerate(pairs):
+            if record is None or row is None:
+                rows = index + (row is not None) + sum(later is not None for _, later in pairs)
+                raise self._refusal(f"it has {rows} rows, and the input has {source.rows}")
+            try:
+                stamp, result = source.kind.read_back(row)
+                change = difference(stamp, source.stamper.stamp(index, record))
+                has_failed = bool(source.kind.error_in(result))
+            except (LookupError, TypeError, AttributeError):
+                raise self._refusal(f"its line {row.line} isn't a result of this input") from None
+            if change == "row" and has_failed and not keeps_failures:
+                continue
+            if change == "row":
+                cure = ", which --retry-errors allows for a row that failed" * has_failed
+                raise self._refusal(f"line {record.line} of the input has changed{cure}")
+            if change:
+                other = "another model" if change == "model" else "other parameters"
+                raise self._refusal(f"it was made with {other}")
+            if keeps_failures or not has_failed:
+                yield Entry(index, has_failed, msgspec.Raw(msgspec.json.encode(result)))
+
+    def _rows(self) -> Iterator[Record]:
+        try:
+            yield from Table(self.place, longest_line=_LONGEST_RESULT)
+        except ShoalError:
+            raise self._refusal("it can't be read as a job's output") from None
+
+    def _refusal(self, reason: str) -> ShoalError:
+        return ShoalError(f"{self.place} exists, and {reason}. To replace it, add --overwrite")

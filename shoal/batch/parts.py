@@ -1,0 +1,161 @@
+"""The folder beside the output that holds a job's finished work. docs/batch.md has its format."""
+
+import fcntl
+import logging
+import os
+import re
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from shoal.batch.part_files import FORMAT, DamagedPartError, Entry, merged, read_part, write_part
+from shoal.errors import ShoalError
+from shoal.places import PARTIAL, Place
+
+logger = logging.getLogger(__name__)
+
+FAN_IN = 16  # so many parts of one level become one of the next
+_PART = re.compile(r"level(\d+)-[0-9a-f]{32}\.jsonl")
+_UNFINISHED = re.compile(rf"{PARTIAL}[0-9a-f]{{32}}(\.\w+)?")
+_START_OVER = "To discard them and start over, add --overwrite"
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    """The job that the parts belong to. The two names are only for messages."""
+
+    format: int
+    model: str
+    model_digest: str
+    settings: dict[str, Any]
+    input: str
+    input_digest: str
+    rows: int
+
+    def change_in(self, new: "Manifest") -> str | None:
+        if new.model_digest != self.model_digest:
+            is_renamed = new.model != self.model
+            return f"the model was {self.model}" if is_renamed else "the model's files have changed"
+        for name in sorted(self.settings.keys() | new.settings.keys()):
+            if (before := self.settings.get(name)) != (now := new.settings.get(name)):
+                return f"the parameter {name} was {_shown(before)}, and is now {_shown(now)}"
+        if new.rows != self.rows:
+            return f"the input, {self.input}, had {self.rows} rows, and now has {new.rows}"
+        if new.input_digest != self.input_digest:
+            return f"the input's rows aren't those that {self.input} had"
+        return None
+
+
+class Parts:
+    def __init__(self, output: Place) -> None:
+        self.folder = output + ".parts"
+        self._manifest = self.folder / "manifest.json"
+        self._lock: int | None = None
+
+    def open(self, manifest: Manifest, *, overwrite: bool) -> None:
+        """Continue from the parts that are there, if they are this job's."""
+        self.folder.make_folder()
+        self._take_lock()
+        if (places := self.places()) and (refusal := self._refusal(manifest)):
+            if not overwrite:
+                raise ShoalError(f"can't continue from {self.folder}: {refusal}. {_START_OVER}")
+            self._delete(_PART)
+            places = []
+        self._delete(_UNFINISHED)
+        if not places:
+            with self._manifest.writing(self.folder) as path:
+                path.write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
+
+    def close(self) -> None:
+        """A folder that holds no work goes."""
+        try:
+            if not self.places():
+                self._manifest.delete()
+                self.folder.delete_if_empty()
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def places(self) -> list[Place]:
+        return [place for place in self.folder.children() if _PART.fullmatch(place.name)]
+
+    def entries(self) -> Iterator[Entry]:
+        return merged(self.places())
+
+    def add(self, entries: Iterable[Entry], level: int = 0) -> None:
+        """They must be in order of row."""
+        place = self.folder / f"level{level}-{uuid.uuid4().hex}.jsonl"
+        with place.writing(self.folder) as path:
+            write_part(path, entries)
+
+    def drop_damaged(self) -> None:
+        for place in self.places():
+            try:
+                for _ in read_part(place):
+                    pass
+            except DamagedPartError as error:
+                logger.warning("%s, so its rows will be run again", error)
+                place.delete()
+
+    def drop_failures(self) -> None:
+        for place in self.places():
+            if any(entry.has_failed for entry in read_part(place)):
+                self.add((each for each in read_part(place) if not each.has_failed), _level(place))
+                place.delete()
+
+    def compact(self) -> None:
+        """A result is rewritten once for each level, and levels grow with the log of the time."""
+        level = 0
+        while places := [place for place in self.places() if _level(place) >= level]:
+            if len(alike := [place for place in places if _level(place) == level]) < FAN_IN:
+                level += 1
+                continue
+            self.add(merged(alike[:FAN_IN]), level + 1)
+            for place in alike[:FAN_IN]:
+                place.delete()
+
+    def discard(self) -> None:
+        self._delete(_PART)
+
+    def _refusal(self, manifest: Manifest) -> str | None:
+        if not self._manifest.version():
+            return "their manifest.json is missing"
+        with self._manifest.reading() as file:
+            raw = file.read()
+        try:
+            if (found := msgspec.json.decode(raw)["format"]) != FORMAT:
+                return f"they have format {found}, and this version of Shoal reads {FORMAT}"
+            return msgspec.json.decode(raw, type=Manifest).change_in(manifest)
+        except (ValueError, LookupError, TypeError):
+            return "their manifest.json is damaged"
+
+    def _delete(self, pattern: re.Pattern[str]) -> None:
+        """Only what is ours, whatever else has been put here."""
+        for place in self.folder.children():
+            if pattern.fullmatch(place.name):
+                place.delete()
+
+    def _take_lock(self) -> None:
+        if not (path := self.folder.local_path):
+            return
+        with self.folder.explaining("open"):
+            self._lock = os.open(path, os.O_RDONLY)
+        with suppress(OSError):  # some network file systems have no locks
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ShoalError(f"another job is writing to {self.folder}") from None
+
+
+def _level(place: Place) -> int:
+    return int(place.name.removeprefix("level").partition("-")[0])
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else repr(value)[:60]

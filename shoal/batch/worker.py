@@ -1,0 +1,138 @@
+"""A job's replica: rank 0 of a model, which reads and answers requests as a gateway would."""
+
+import queue
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from shoal.actors.engine_thread import EngineThread, News, StallWatch
+from shoal.actors.leader import Leader
+from shoal.batch.config import BatchConfig
+from shoal.batch.messages import Code, Harvest, Problem, Task, Work
+from shoal.chat.chat import Chat
+from shoal.engine.answer import Answer
+from shoal.engine.engine import Engine
+from shoal.engine.frontend import TOO_LONG, Frontend
+from shoal.engine.params import SamplingParams
+from shoal.engine.tokenizer import Tokenizer
+from shoal.errors import GroupError, RequestError, ShoalError, first_line
+from shoal.router.dialects import DIALECTS, Exchange
+from shoal.router.dialects.fields import read_fields
+
+TURN_SECONDS = 0.25  # the longest that a call waits for answers
+
+
+@dataclass(eq=False)
+class _Row:
+    index: int
+    exchange: Exchange
+    unfinished: int
+
+
+class Desk:
+    """Rows are read on a thread of their own, and written out on the caller's."""
+
+    def __init__(self, config: BatchConfig, engine: Engine, model_name: str) -> None:
+        folder = engine.blueprint.folder
+        frontend = Frontend(folder, Tokenizer.load(folder, config.trust_remote_code), engine.limits)
+        frontend.grammar_of(SamplingParams(**config.sampling))  # else every row would fail
+        self.seats = engine.blueprint.max_sequences
+        self._chat, self._model_name, self._engine = Chat(frontend, config), model_name, engine
+        self._answers: dict[str, tuple[_Row, Answer]] = {}  # by request id
+        self._ended = queue.SimpleQueue[tuple[int, Exchange | Problem]]()
+        self._open, self._is_hungry = 0, threading.Event()
+        self._failure: str | None = None
+        self._reader = ThreadPoolExecutor(1)
+        self._thread = EngineThread(engine, self._advance, self._fail)
+        self._watch = StallWatch(engine, self._thread, config.stall_timeout)
+        self._thread.start()
+
+    def trade(self, tasks: list[Task]) -> Harvest:
+        """It returns early if the batch would otherwise run short."""
+        began = time.monotonic()
+        self._open += len(tasks)
+        for task in tasks:
+            self._reader.submit(self._start, task)
+        self._is_hungry.wait(TURN_SECONDS)
+        self._is_hungry.clear()
+        harvest = Harvest()
+        for _ in range(self._ended.qsize()):
+            self._open -= 1
+            _gather(harvest, *self._ended.get())
+        waited = min(time.monotonic() - began, TURN_SECONDS)
+        cause = self._failure or self._watch.look(waited)
+        if cause and not harvest.outcomes:
+            raise GroupError(cause)
+        return harvest
+
+    def _start(self, task: Task) -> None:
+        dialect, index = DIALECTS[task.route], task.ticket.index
+        try:
+            name = dialect.id_prefix + task.ticket.stamp
+            exchange = dialect(read_fields(task.body), self._chat, self._model_name, name)
+            requests = [answer.request for answer in exchange.answers]
+            grammar = requests[0].grammar
+            compiled = self._engine.compiler.compile(grammar) if grammar else None
+        except Exception as error:
+            return self._end(index, _problem(error))
+        row = _Row(index, exchange, len(requests))
+        self._answers |= {answer.request.id: (row, answer) for answer in exchange.answers}
+        return self._thread.add(requests, compiled)
+
+    def _advance(self, news: News) -> None:
+        for update in news.updates:
+            if update.request_id not in self._answers:
+                continue  # its row has failed
+            row, answer = self._answers[update.request_id]
+            try:
+                if answer.advance(update).finish_reason:
+                    self._drop(answer, is_finished=True)
+                    row.unfinished -= 1
+                    if not row.unfinished:
+                        self._end(row.index, row.exchange)
+            except ShoalError as error:
+                for each in row.exchange.answers:
+                    self._drop(each, is_finished=False)
+                self._end(row.index, _problem(error))
+
+    def _drop(self, answer: Answer, *, is_finished: bool) -> None:
+        self._answers.pop(answer.request.id, None)
+        self._engine.abort(answer.request.id, is_finished=is_finished)
+
+    def _end(self, index: int, outcome: Exchange | Problem) -> None:
+        self._ended.put((index, outcome))
+        left = self._open - self._ended.qsize()
+        if not left or left <= self.seats < self._open:
+            self._is_hungry.set()
+
+    def _fail(self, cause: str) -> None:
+        self._failure = cause
+
+
+class Worker(Leader):
+    def open(self, config: BatchConfig, model_name: str) -> int:
+        """Load the model. Returns how many sequences it runs at once."""
+        self.load(config)
+        self._desk = Desk(config, self._engine, model_name)
+        return self._desk.seats
+
+    def trade(self, tasks: list[Task]) -> Harvest:
+        return self._desk.trade(tasks)
+
+
+def _gather(harvest: Harvest, index: int, outcome: Exchange | Problem) -> None:
+    if isinstance(outcome, Problem):
+        harvest.outcomes[index] = outcome
+        return
+    harvest.outcomes[index], usage = outcome.whole(), outcome.usage()
+    cut_short = sum(answer.whole.finish_reason == "length" for answer in outcome.answers)
+    harvest.work.add(Work(**vars(usage), cut_short=cut_short))
+
+
+def _problem(error: Exception) -> Problem:
+    code: Code = "server_error"
+    if isinstance(error, RequestError):
+        is_too_long = error.problem.startswith(TOO_LONG)
+        code = "context_length_exceeded" if is_too_long else "invalid_request"
+    return Problem(code, str(error) if isinstance(error, ShoalError) else first_line(error))

@@ -1,0 +1,126 @@
+import csv
+import io
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shoal.cli.options import (
+    ApiKey,
+    AsJson,
+    check_model_or_url,
+    engine_options,
+    named_model,
+    with_options,
+)
+from shoal.config import EngineConfig
+from shoal.errors import ShoalError
+from shoal.terminal import aligned, progress_bar
+from shoal.text_files import check_writable, write_text
+
+if TYPE_CHECKING:
+    from shoal.tools.eval.choices import SubjectScore
+    from shoal.tools.eval.scorers import Scorer
+
+
+@with_options(EngineConfig)
+def evaluate(
+    benchmark: Annotated[str, typer.Argument(help="ppl, mmlu, ceval, or a .py file of your own.")],
+    model: Annotated[
+        str | None, typer.Argument(help="A model to load; with --url, its name there.")
+    ] = None,
+    *,
+    data: Annotated[
+        str, typer.Option(metavar="PATH", help="A file, a folder or hf:NAME[:CONFIG].")
+    ],
+    url: Annotated[str | None, typer.Option(help="A running server to ask.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="Windows for ppl; else questions in each subject.")
+    ] = None,
+    context: Annotated[
+        int | None, typer.Option(min=2, help="For ppl, a window's tokens. By default up to 2048.")
+    ] = None,
+    subject: Annotated[
+        list[str] | None, typer.Option(help="Only these, with commas between. Repeatable.")
+    ] = None,
+    shots: Annotated[int | None, typer.Option(min=0, help="Solved examples. By default 5.")] = None,
+    split: Annotated[str | None, typer.Option(help="By default test; for ceval, val.")] = None,
+    output_csv: Annotated[Path | None, typer.Option(help="Write the table here too.")] = None,
+    api_key: ApiKey = None,
+    as_json: AsJson = False,
+    options: dict[str, Any],
+) -> None:
+    """Measure a model's perplexity on a text, or its accuracy on multiple-choice questions."""
+    from shoal.tools.eval.benchmark import find_benchmark
+    from shoal.tools.eval.choices import score_subjects
+    from shoal.tools.eval.perplexity import perplexity, read_corpus
+    from shoal.tools.eval.subjects import read_subjects
+
+    check_model_or_url(model, url, options)
+    of_choices = {"subject": subject, "shots": shots, "output-csv": output_csv}
+    for flag, value in ({"context": context} if benchmark != "ppl" else of_choices).items():
+        if value is not None:
+            raise ShoalError(f"--{flag} has no meaning for {benchmark}")
+
+    if benchmark == "ppl":
+        text = read_corpus(data, split)
+        with _scorer(model, url, api_key, options) as scorer, progress_bar("Scoring") as progress:
+            found = perplexity(scorer, text, context, limit, progress)
+        line = f"Perplexity {found.perplexity:.4f}, over {found.tokens:,} tokens"
+        line += f" in {found.windows:,} windows of {found.context:,}"
+        print(json.dumps(asdict(found) | {"model": scorer.name}) if as_json else line)
+        return
+
+    exam = find_benchmark(benchmark)
+    exam = replace(exam, shots=exam.shots if shots is None else shots, split=split or exam.split)
+    wanted = [name.strip() for names in subject or () for name in names.split(",")]
+    subjects = read_subjects(exam, data, [] if wanted == ["all"] else wanted)
+    if output_csv:
+        check_writable(output_csv)
+    with _scorer(model, url, api_key, options) as scorer, progress_bar("Answering") as progress:
+        scores = score_subjects(scorer, exam, subjects, limit, progress)
+    _report(scores, {"model": scorer.name, "shots": exam.shots} if as_json else None, output_csv)
+
+
+@contextmanager
+def _scorer(
+    model: str | None, url: str | None, api_key: str | None, options: dict[str, Any]
+) -> Iterator["Scorer"]:
+    from shoal.tools.client import Client
+    from shoal.tools.eval.scorers import LocalScorer, UrlScorer
+
+    if url:
+        yield UrlScorer(Client(url, api_key, "evaluate"), model)
+        return
+    from shoal.llm import LLM
+
+    with LLM(named_model(model, options), **engine_options(options)) as llm:
+        yield LocalScorer(llm)
+
+
+def _report(
+    scores: "dict[str, SubjectScore]", json_keys: dict[str, Any] | None, csv_file: Path | None
+) -> None:
+    from shoal.tools.eval.choices import Score
+
+    overall = Score(sum(s.correct for s in scores.values()), sum(s.total for s in scores.values()))
+    named = [*scores.items(), ("overall", overall)]
+    rows = [["subject", "correct", "total", "accuracy"]]
+    rows += [[name, str(s.correct), str(s.total), f"{s.accuracy:.4f}"] for name, s in named]
+    if json_keys:
+        *each, whole = [(name, {"accuracy": s.accuracy} | asdict(s)) for name, s in named]
+        print(json.dumps(whole[1] | json_keys | {"subjects": dict(each)}))
+    else:
+        print(aligned(rows))
+        if shortened := sum(score.shortened for score in scores.values()):
+            print(f"{shortened} questions had fewer examples, to fit the context.")
+    if csv_file:
+        text = io.StringIO()
+        # A spreadsheet would run a name that begins like a formula.
+        safe = (["'" * (name[:1] in "=+-@\t\r") + name, *rest] for name, *rest in rows)
+        csv.writer(text, lineterminator="\n").writerows(safe)
+        write_text(csv_file, text.getvalue())

@@ -1,0 +1,49 @@
+"""Finds a Ray cluster for an `LLM` or a batch job, and what each replica may take of it."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from typing import Generic
+
+from shoal.cluster import placement
+from shoal.cluster.placement import Bundle, Config
+from shoal.cluster.runtime import has_lasting_cluster, join_cluster, start_lasting_cluster
+
+
+@dataclass(frozen=True)
+class Site(Generic[Config]):
+    config: Config  # of each replica
+    bundles: list[Bundle]  # of one replica's members
+    # That show each member its device, one replica after another. Empty if Ray chooses.
+    environments: list[dict[str, str]] = field(default_factory=list)
+
+
+def find_site(
+    config: Config, address: str | None = None, replicas: int = 1, *, is_elastic: bool = False
+) -> Site[Config]:
+    """The cluster that this process has joined, or `address`, or RAY_ADDRESS, or else our own.
+
+    Replicas that are elastic spread over its cores, and one is enough to begin with.
+    """
+    config, environments = placement.with_absolute_path(config), []
+    is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    address = address or os.environ.get("RAY_ADDRESS", "local")
+    if is_own_machine := has_lasting_cluster() if is_connected else address == "local":
+        config, platform = placement.share_this_machine(config, replicas)
+        environments = [platform.showing([index]) for index in config.devices or ()]
+        if not is_connected:
+            start_lasting_cluster(placement.accelerators_of(platform))
+    else:
+        placement.refuse_devices(config)
+        if not is_connected:
+            join_cluster(address)
+
+    bundles = placement.bundles(config, is_own_machine=is_own_machine)
+    if environments:  # Ray would choose other devices than these
+        bundles = [{"CPU": bundle["CPU"]} for bundle in bundles]
+    if is_elastic and not is_own_machine and not placement.accelerator_resource(config):
+        config, bundles = placement.share_cores(config, bundles, replicas)
+    placement.check_cluster([config], bundles)
+    if replicas > 1:
+        placement.warn_of_shortage([config], bundles * replicas)
+    return Site(config, bundles, environments)

@@ -1,0 +1,152 @@
+"""A benchmark's results as a table, and as one HTML file that needs no other."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import jinja2
+
+from shoal.tools.bench.runner import Run
+from shoal.tools.bench.timing import Spread, Summary, Targets
+
+_WIDTH, _HEIGHT = 440, 240  # of a plot's inside
+_MOST_DOTS = 2000
+_THROUGHPUT = "Output tokens a second"
+
+
+@dataclass(frozen=True)
+class _Point:
+    x: float
+    y: float
+    label: str
+
+
+@dataclass(frozen=True)
+class _Line:
+    style: str  # a class in the page
+    points: list[_Point]
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """From zero, in round steps."""
+
+    title: str
+    step: float
+    top: float
+    length: int
+
+    @classmethod
+    def up_to(cls, title: str, most: float, length: int) -> "_Axis":
+        rough = (most or 1) / 5
+        power = 10.0 ** math.floor(math.log10(rough))
+        step = next(n * power for n in (1, 2, 5, 10) if n * power >= rough)
+        return cls(title, step, step * (math.floor(most / step) + 1), length)
+
+    @property
+    def ticks(self) -> list[float]:
+        return [n * self.step for n in range(round(self.top / self.step) + 1)]
+
+    def at(self, value: float) -> float:
+        return round(value / self.top * self.length, 1)
+
+
+@dataclass(frozen=True)
+class _Plot:
+    title: str
+    x: _Axis
+    y: _Axis
+    lines: list[_Line]
+
+
+def table(runs: Sequence[Run]) -> list[list[str]]:
+    """With its header. A column with nothing in it is left out."""
+    summaries = [run.summary for run in runs]
+    columns = {
+        "Load": [str(run.load) for run in runs],
+        "Requests/s": [f"{s.requests_per_second:.2f}" for s in summaries],
+        "Tokens/s": [f"{s.output_tokens_per_second:.1f}" for s in summaries],
+        "First token, ms": [_pair(s.time_to_first_token_ms) for s in summaries],
+        "Between tokens, ms": [_pair(s.inter_token_latency_ms) for s in summaries],
+        "Goodput/s": [_goodput(s) for s in summaries],
+        "Cached": [
+            f"{s.cached_tokens / s.prompt_tokens:.0%}" if s.cached_tokens else "" for s in summaries
+        ],
+        "Refused": [str(s.refused or "") for s in summaries],
+    }
+    filled = [[name, *cells] for name, cells in columns.items() if any(cells)]
+    return [list(row) for row in zip(*filled, strict=True)]
+
+
+def as_html(runs: Sequence[Run], source: str, targets: Targets | None) -> str:
+    """`source` says what was sent."""
+    plots = [
+        _latency_plot("Time to first token", runs, lambda s: s.time_to_first_token_ms),
+        _latency_plot("Time between tokens", runs, lambda s: s.inter_token_latency_ms),
+        _goodput_plot(runs) if targets else _latency_plot("Whole request", runs, _whole),
+        _timeline(runs[-1]),
+    ]
+    pages = jinja2.Environment(loader=jinja2.PackageLoader(__name__, "."), autoescape=True)
+    return pages.get_template("report.html").render(
+        runs=runs, source=source, targets=targets, table=table(runs), plots=filter(None, plots)
+    )
+
+
+def _whole(summary: Summary) -> Spread | None:
+    return summary.request_latency_ms
+
+
+def _pair(spread: Spread | None) -> str:
+    return f"{spread.median:.1f} / {spread.p99:.1f}" if spread else ""
+
+
+def _goodput(summary: Summary) -> str:
+    if summary.goodput_per_second is None:
+        return ""
+    return f"{summary.goodput_per_second:.2f} ({summary.good_share:.0%})"
+
+
+def _latency_plot(
+    title: str, runs: Sequence[Run], spread_of: Callable[[Summary], Spread | None]
+) -> _Plot | None:
+    lines = []
+    for series in _series(runs):
+        spreads = [(run, spread) for run in series if (spread := spread_of(run.summary))]
+        for style in ("p99", "median"):
+            points = [
+                _Point(run.summary.output_tokens_per_second, getattr(spread, style), str(run.load))
+                for run, spread in spreads
+            ]
+            lines.append(_Line(style, points))
+    return _plot(f"{title}, against throughput", _THROUGHPUT, "Milliseconds", lines)
+
+
+def _goodput_plot(runs: Sequence[Run]) -> _Plot | None:
+    def point(run: Run) -> _Point:
+        summary = run.summary
+        return _Point(summary.requests_per_second, summary.goodput_per_second or 0, str(run.load))
+
+    lines = [_Line("good", list(map(point, series))) for series in _series(runs)]
+    return _plot("Goodput", "Requests answered a second", "Those within the targets", lines)
+
+
+def _timeline(run: Run) -> _Plot | None:
+    began, answered = min(t.sent for t in run.traces), [t for t in run.traces if t.arrivals]
+    shown = answered[:: math.ceil(len(answered) / _MOST_DOTS) or 1]
+    dots = [_Point(t.sent - began, (t.arrivals[0] - t.sent) * 1000, "") for t in shown]
+    title = f"Each request's first token, at {run.load}"
+    return _plot(title, "Seconds into the run", "Milliseconds", [_Line("dots", dots)])
+
+
+def _series(runs: Sequence[Run]) -> list[list[Run]]:
+    """Where rates are swept, one for each concurrency."""
+    is_timed = runs[0].load.request_rate or runs[0].load.trace_speed
+    return [list(same) for _, same in groupby(runs, lambda r: is_timed and r.load.concurrency)]
+
+
+def _plot(title: str, x_title: str, y_title: str, lines: list[_Line]) -> _Plot | None:
+    if not (points := [point for line in lines for point in line.points]):
+        return None
+    x = _Axis.up_to(x_title, max(point.x for point in points), _WIDTH)
+    return _Plot(title, x, _Axis.up_to(y_title, max(p.y for p in points), _HEIGHT), lines)

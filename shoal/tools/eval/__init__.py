@@ -1,0 +1,1 @@
+"""`shoal eval`: perplexity, and multiple-choice benchmarks."""
