@@ -1,0 +1,193 @@
+"""Real jobs on real clusters, with their processes killed."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from shoal import LLM, SamplingParams
+from shoal.batch.parts import Parts
+from shoal.cluster.settings import local_cluster_environment
+from shoal.places import Place
+from shoal.tools.local_server import free_port
+from tests.batch.harness import choices, read_jsonl, request
+from tests.serving.helpers import eventually, family, guarded_environment, survivors
+from tests.tiny import write_llama
+
+RAY = Path(sys.executable).with_name("ray")
+ROWS, TOKENS = 160, 60
+
+
+@contextmanager
+def running(*command, **options):
+    with subprocess.Popen(list(map(str, command)), text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            kill(process)
+
+
+def kill(process):
+    with suppress(psutil.NoSuchProcess):
+        for each in family(process.pid):
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+
+
+class Cluster:
+    """Each node has one CPU, and so takes one replica."""
+
+    def __init__(self, home, stack):
+        self.environment = os.environ | local_cluster_environment(Path(home))
+        self.address, self.jobs_port = f"127.0.0.1:{(port := free_port())}", free_port()
+        ports = [f"--port={port}", f"--dashboard-port={self.jobs_port}"]
+        ports += [f"--ray-client-server-port={free_port()}"]
+        self.head = stack.enter_context(self.node("--head", f"--temp-dir={home}", *ports))
+        eventually((Path(home) / "ray_current_cluster").exists)
+
+    def node(self, *flags):
+        flags += ("--num-cpus=1", "--object-store-memory=100000000")
+        flags += (
+            f"--dashboard-agent-listen-port={free_port()}",
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+        )
+        return running(
+            RAY, "start", "--block", *flags, env=self.environment, stdout=subprocess.DEVNULL
+        )
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, ExitStack() as stack:
+        yield Cluster(home, stack)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Slow enough for a job to be caught midway."""
+    sizes = {"hidden_size": 600, "vocab_size": 20_000, "head_dim": 10}
+    return write_llama(tmp_path_factory.mktemp("slow"), **sizes)
+
+
+class Job:
+    def __init__(self, model, folder):
+        body = {"max_tokens": TOKENS, "ignore_eos": True, "return_token_ids": True}
+        rows = [request(f"r{n}", prompt=[5 + n], seed=n, **body) for n in range(ROWS)]
+        (folder / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        self.model, self.output = model, folder / "out.jsonl"
+        self.arguments = ["batch", model, "--input", folder / "in.jsonl", "--output", self.output]
+        self.arguments += ["--json", "--max-num-seqs", 2, "--kv-cache-tokens", 1024]
+
+    def start(self, environment, *flags):
+        command = [sys.executable, "-m", "shoal", *self.arguments, *flags]
+        return running(*command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+    def committed(self):
+        entries = Parts(Place.of(self.output)).entries()
+        return {entry.index: json.loads(bytes(entry.result)) for entry in entries}
+
+    def wait_for_a_commit(self, driver):
+        before = len(self.committed())
+        eventually(lambda: driver.poll() is not None or len(self.committed()) > before)
+        assert driver.poll() is None, driver.communicate()
+
+    def check_answers(self):
+        settings = [SamplingParams(seed=n, max_tokens=TOKENS, ignore_eos=True) for n in range(ROWS)]
+        with LLM(self.model) as llm:
+            expected = llm.generate([[5 + n] for n in range(ROWS)], settings)
+        rows = read_jsonl(self.output)
+        answers = [row["response"]["body"]["choices"][0]["token_ids"] for row in rows]
+        assert answers == [each.token_ids for each in expected]
+        assert not self.output.with_suffix(".jsonl.parts").exists()
+
+
+@pytest.fixture
+def job(model, tmp_path):
+    return Job(model, tmp_path)
+
+
+def actors(parent, kind):
+    """Ray names a process after its actor and the method that it is in."""
+    found = []
+    for process in family(parent.pid):
+        with suppress(psutil.Error):
+            found += [process] * "".join(process.cmdline()).startswith(f"ray::{kind}")
+    return found
+
+
+def summary_of(driver):
+    output, errors = driver.communicate(timeout=300)
+    assert driver.returncode == 0, errors
+    return json.loads(output)
+
+
+def test_a_killed_driver_is_continued_under_ray_job_submit(job, cluster, tmp_path):
+    with job.start(guarded_environment(outbound := tmp_path / "outbound.log")) as driver:
+        job.wait_for_a_commit(driver)
+        processes = family(driver.pid)
+        driver.kill()
+        driver.wait()
+        eventually(lambda: not survivors(processes))  # its own cluster goes with it
+    finished = job.committed()
+    assert (job.output.exists(), outbound.read_text()) == (False, "")
+
+    submit = [RAY, "job", "submit", f"--address=http://127.0.0.1:{cluster.jobs_port}", "--"]
+    command = list(map(str, [*submit, RAY.with_name("shoal"), *job.arguments]))
+    log = subprocess.run(command, env=cluster.environment, capture_output=True, text=True)
+    assert log.returncode == 0, log
+    assert f"{len(finished)} of {ROWS} rows" in log.stdout
+    [summary] = [json.loads(line) for line in log.stdout.splitlines() if line.startswith("{")]
+    assert summary["resumed"] == len(finished) < ROWS
+    assert summary["completion_tokens"] == (ROWS - len(finished)) * TOKENS
+    rows = read_jsonl(job.output)
+    assert {index: rows[index] for index in finished} == finished  # to the second of their making
+    job.check_answers()
+
+
+def test_a_job_outlives_a_node_and_then_a_worker(job, cluster):
+    with (
+        cluster.node(f"--address={cluster.address}") as node,
+        job.start(cluster.environment, "--address", cluster.address, "--replicas", 2) as driver,
+    ):
+        eventually(lambda: actors(node, "Worker.trade"))
+        kill(node)
+        job.wait_for_a_commit(driver)
+        [worker] = actors(cluster.head, "Worker")
+        worker.kill()
+        summary = summary_of(driver)
+    assert (summary["replicas_lost"], summary["completion_tokens"]) == (2, ROWS * TOKENS)
+    job.check_answers()
+
+
+@pytest.mark.exhaustive
+def test_sigterm_commits_and_a_frozen_worker_is_replaced(job, cluster):
+    with job.start(cluster.environment, "--address", cluster.address) as driver:
+        job.wait_for_a_commit(driver)
+        driver.terminate()
+        assert "The same command continues" in driver.communicate()[1]
+    eventually(lambda: not actors(cluster.head, "Worker"))
+    flags = ["--address", cluster.address, "--stall-timeout", 3]
+    with job.start(cluster.environment, *flags) as driver:
+        eventually(lambda: actors(cluster.head, "Worker.trade"))[0].send_signal(signal.SIGSTOP)
+        assert summary_of(driver)["replicas_lost"] == 1
+    job.check_answers()
+
+
+@pytest.mark.exhaustive
+def test_a_job_on_two_ranks_outlives_one(job):
+    with job.start(os.environ, "--tp", 2) as driver:
+        job.wait_for_a_commit(driver)
+        actors(driver, "Rank")[0].kill()
+        assert summary_of(driver)["replicas_lost"] == 1
+    disturbed = read_jsonl(job.output)
+    with job.start(os.environ, "--tp", 2, "--overwrite") as driver:
+        assert summary_of(driver)["resumed"] == 0
+    assert choices(disturbed) == choices(read_jsonl(job.output))
