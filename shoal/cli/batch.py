@@ -1,6 +1,7 @@
 import json
 import signal
 import sys
+from contextlib import redirect_stdout
 from typing import Any
 
 import typer
@@ -31,7 +32,8 @@ def batch(
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as by `ray job stop`
     try:
-        summary = run_job(config)
+        with redirect_stdout(sys.stderr):  # where Ray would print that a worker has died
+            summary = run_job(config)
     except KeyboardInterrupt:
         print("Stopped. The same command continues from here.", file=sys.stderr)
         raise typer.Exit(130) from None

@@ -23,6 +23,14 @@ from tests.tiny import write_llama
 
 RAY = Path(sys.executable).with_name("ray")
 ROWS, TOKENS = 160, 60
+# `ray start` adds no node to a cluster that is kept to loopback.
+SECOND_NODE = """
+import signal, sys
+from ray._private import node, parameter
+sizes = {"num_cpus": 1, "object_store_memory": 100_000_000, "dashboard_agent_listen_port": 0}
+kept = node.Node(parameter.RayParams(gcs_address=sys.argv[1], **sizes))
+signal.pause()
+"""
 
 
 @contextmanager
@@ -47,21 +55,20 @@ class Cluster:
     def __init__(self, home, stack):
         self.environment = os.environ | local_cluster_environment(Path(home))
         self.address, self.jobs_port = f"127.0.0.1:{(port := free_port())}", free_port()
-        ports = [f"--port={port}", f"--dashboard-port={self.jobs_port}"]
-        ports += [f"--ray-client-server-port={free_port()}"]
-        self.head = stack.enter_context(self.node("--head", f"--temp-dir={home}", *ports))
+        flags = [f"--port={port}", f"--dashboard-port={self.jobs_port}", f"--temp-dir={home}"]
+        flags += [
+            "--num-cpus=1",
+            "--object-store-memory=100000000",
+            "--dashboard-agent-listen-port=0",
+        ]
+        self.head = stack.enter_context(self._run(RAY, "start", "--head", "--block", *flags))
         eventually((Path(home) / "ray_current_cluster").exists)
 
-    def node(self, *flags):
-        flags += ("--num-cpus=1", "--object-store-memory=100000000")
-        flags += (
-            f"--dashboard-agent-listen-port={free_port()}",
-            "--min-worker-port=0",
-            "--max-worker-port=0",
-        )
-        return running(
-            RAY, "start", "--block", *flags, env=self.environment, stdout=subprocess.DEVNULL
-        )
+    def second_node(self):
+        return self._run(sys.executable, "-c", SECOND_NODE, self.address)
+
+    def _run(self, *command):
+        return running(*command, env=self.environment, stdout=subprocess.DEVNULL)
 
 
 @pytest.fixture(scope="module")
@@ -132,10 +139,11 @@ def summary_of(driver):
 def test_a_killed_driver_is_continued_under_ray_job_submit(job, cluster, tmp_path):
     with job.start(guarded_environment(outbound := tmp_path / "outbound.log")) as driver:
         job.wait_for_a_commit(driver)
-        processes = family(driver.pid)
+        processes, [worker] = family(driver.pid), actors(driver, "Worker")
         driver.kill()
-        driver.wait()
-        eventually(lambda: not survivors(processes))  # its own cluster goes with it
+        eventually(lambda: not survivors([worker]))
+        for agent in survivors(processes):  # Ray's own would linger for a minute
+            kill(agent)
     finished = job.committed()
     assert (job.output.exists(), outbound.read_text()) == (False, "")
 
@@ -154,7 +162,7 @@ def test_a_killed_driver_is_continued_under_ray_job_submit(job, cluster, tmp_pat
 
 def test_a_job_outlives_a_node_and_then_a_worker(job, cluster):
     with (
-        cluster.node(f"--address={cluster.address}") as node,
+        cluster.second_node() as node,
         job.start(cluster.environment, "--address", cluster.address, "--replicas", 2) as driver,
     ):
         eventually(lambda: actors(node, "Worker.trade"))

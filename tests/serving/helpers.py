@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -80,7 +81,11 @@ def family(pid):
 
 
 def survivors(processes):
-    return [p for p in psutil.wait_procs(processes, timeout=0)[1] if p.status() != "zombie"]
+    alive = []
+    for process in psutil.wait_procs(processes, timeout=0)[1]:
+        with suppress(psutil.NoSuchProcess):
+            alive += [process] * (process.status() != "zombie")
+    return alive
 
 
 class Streamer:

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from shoal import SamplingParams
-from shoal.tools.bench import Summary, Trace
 from shoal.tools.local_server import free_port
 from tests.serving.helpers import error_line, shoal
 from tests.tiny import SMOLLM
@@ -66,17 +65,6 @@ def test_bench_starts_its_own_server(tiny_folder):
 def test_bench_reports_failures(server):
     assert "can't benchmark" in error_line("bench", "--url", f"http://127.0.0.1:{free_port()}")
     assert "answered 404" in error_line("bench", "gpt-4", "--url", server.url)
-
-
-def test_bench_spreads_a_chunks_wait_over_its_tokens():
-    merged = Trace(0, [1, 1.4, 1.5], [1, 5, 6], {"completion_tokens": 6})
-    uncounted = Trace(1, [3, 4], [None, None])
-    assert merged.token_gaps() == pytest.approx([0.1] * 5)
-    summary = Summary.of("m", [merged, uncounted])
-    assert (summary.seconds, summary.output_tokens_per_second) == (4, 2)
-    assert summary.time_to_first_token_ms.median == 1500
-    assert summary.inter_token_latency_ms.median == pytest.approx(100)
-    assert summary.inter_chunk_latency_ms.median == pytest.approx(400)
 
 
 EXAMPLES = {

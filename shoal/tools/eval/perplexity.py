@@ -26,7 +26,7 @@ def read_corpus(data: str, split: str | None) -> str:
     if not (hub := HubData.named(data)):
         return read_text(Path(data).expanduser())
     rows = hub.rows(hub.config, split or "test")
-    if not all(isinstance(row.get("text"), str) for row in rows):
+    if not all(isinstance(row.cells.get("text"), str) for row in rows):
         raise ShoalError(f"{data} has no column of text called text")
     return "\n\n".join(row.cells["text"] for row in rows)
 
