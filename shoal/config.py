@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -315,6 +316,11 @@ class ServeConfig(EngineConfig):
         if size < 0 or 0 < size < 1 << 20:
             raise ValueError("must be 0, or at least 1MiB. Give a unit, as in 4GiB")
         return size
+
+
+def key_from_environment() -> str | None:
+    """A Secret made from a file often ends in a newline, which no client could send."""
+    return os.environ.get("SHOAL_API_KEY", "").strip() or None
 
 
 def canonical_name(key: object) -> str:

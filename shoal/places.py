@@ -61,6 +61,11 @@ class Place:
     def local_path(self) -> Path | None:
         return Path(self._path) if self._store.type_name == "local" else None
 
+    def is_same_as(self, other: "Place") -> bool:
+        if self.local_path and other.local_path:
+            return self.local_path.resolve() == other.local_path.resolve()
+        return str(self) == str(other)
+
     def version(self) -> tuple[int, int | None] | None:
         """The file's size and time, or None if nothing is there."""
         with self.explaining("read"):

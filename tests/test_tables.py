@@ -149,3 +149,23 @@ def test_jsonl_has_one_line_a_row_for_any_reader(tmp_path):
     rows = [{"text": "a\u2028b\u2029c\x85d\x1ce\n"}]
     write_table(tmp_path / "out.jsonl", rows, None)
     assert list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())) == rows
+
+
+@pytest.mark.parametrize("title", ["Prompt", "Prompt,", "prompt\n,"])
+def test_a_title_that_is_a_columns_name(tmp_path, title):
+    assert pairs(read(tmp_path, f"{title}\nid,prompt\n1,hello\n")) == [("1", "hello")]
+
+
+def test_no_fragment_of_a_broken_cell_passes_for_a_row(tmp_path):
+    records = read(tmp_path, 'prompt,id\n"one\nhe said "hi" to me\nthree",1\nok,2\nshort\n')
+    assert pairs([each for each in records if not each.problem]) == [("2", "ok"), (None, "short")]
+
+
+def test_nan_is_an_empty_cell(tmp_path):
+    [record] = read(tmp_path, '{"prompt": "a", "seed": NaN}', "in.jsonl")
+    assert (record.problem, record.get("seed")) == (None, None)
+
+
+def test_utf_16_by_name_needs_no_mark(tmp_path):
+    content = "id,prompt\n1,é\n".encode("utf-16-le")
+    assert pairs(read(tmp_path, content, encoding="utf-16")) == [("1", "é")]

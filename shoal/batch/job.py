@@ -47,7 +47,8 @@ class _Job:
         parts, summary = self._parts, self._summary
         with ExitStack() as stack:
             stack.callback(parts.release)
-            parts.open(self._manifest, overwrite=self._config.overwrite)
+            overwrite = self._config.overwrite
+            parts.open(self._manifest, overwrite=overwrite, is_only_mended=self._is_only_mended)
             stack.callback(parts.close)
             if self._is_finished():
                 summary.resumed = summary.rows
@@ -58,6 +59,18 @@ class _Job:
                 summary.seconds = time.monotonic() - self._began - summary.startup_seconds
             parts.discard()
         return summary
+
+    def _is_only_mended(self) -> bool:
+        if not self._config.retry_errors:
+            return False
+        self._parts.drop_damaged()
+        source, rows = self._source, enumerate(self._source.records())
+        for entry in self._parts.entries():
+            record = next(record for index, record in rows if index == entry.index)
+            stamp = source.kind.stamp_in(msgspec.json.decode(entry.result))
+            if not entry.has_failed and stamp != source.stamper.stamp(entry.index, record):
+                return False
+        return True
 
     def _is_finished(self) -> bool:
         """Whether there is an output that is to stay as it is, if it proves to be this job's."""

@@ -9,7 +9,7 @@ import pyarrow as pa
 from shoal.batch.config import BatchConfig
 from shoal.batch.messages import Json, Problem, Ticket
 from shoal.errors import RequestError
-from shoal.tables import Record
+from shoal.tables import Record, is_blank
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -68,8 +68,11 @@ class Kind(ABC):
     def output_row(self, record: Record, result: Json) -> Json: ...
 
     @abstractmethod
-    def read_back(self, row: Record) -> tuple[str, Json]:
-        """The stamp and the result in a row of output. Another's row may raise anything."""
+    def read_back(self, row: Record) -> Json:
+        """The result in a row of output. Another's row may raise anything."""
+
+    @abstractmethod
+    def stamp_in(self, result: Json) -> str: ...
 
 
 class OpenAiBatch(Kind):
@@ -84,7 +87,7 @@ class OpenAiBatch(Kind):
             raise RequestError("url", f"must be one of {', '.join(_ROUTES)}")
         if not isinstance(body := record.structured("body"), dict):
             raise RequestError("body", "must be a JSON object")
-        return route, {key: value for key, value in body.items() if value is not None}
+        return route, {key: value for key, value in body.items() if not is_blank(value)}
 
     def success(self, ticket: Ticket, reply: Json) -> Json:
         response = {"status_code": 200, "request_id": reply["id"], "body": reply}
@@ -101,9 +104,12 @@ class OpenAiBatch(Kind):
     def output_row(self, record: Record, result: Json) -> Json:
         return result
 
-    def read_back(self, row: Record) -> tuple[str, Json]:
+    def read_back(self, row: Record) -> Json:
         nested = {key: row.structured(key) for key in ("response", "error")}  # text in Parquet
-        return row.cells["id"].removeprefix("batch_req_"), row.cells | nested
+        return row.cells | nested
+
+    def stamp_in(self, result: Json) -> str:
+        return str(result["id"].removeprefix("batch_req_"))
 
     def _result(self, ticket: Ticket, response: Json | None, error: Json | None) -> Json:
         names = {"id": f"batch_req_{ticket.stamp}", "custom_id": ticket.name}
@@ -152,9 +158,11 @@ class Prompts(Kind):
     def output_row(self, record: Record, result: Json) -> Json:
         return record.cells | {self._names[name]: value for name, value in result.items()}
 
-    def read_back(self, row: Record) -> tuple[str, Json]:
-        result = {name: row.cells[column] for name, column in self._names.items()}
-        return result["request_id"], result
+    def read_back(self, row: Record) -> Json:
+        return {name: row.cells[column] for name, column in self._names.items()}
+
+    def stamp_in(self, result: Json) -> str:
+        return str(result["request_id"])
 
     def _prompt(self, record: Record) -> str | list[Any]:
         """Text, token ids or messages."""
@@ -167,6 +175,9 @@ class Prompts(Kind):
             raise RequestError(None, f"the row has no {' or '.join(columns)}; its keys: {present}")
         [name] = filled
         is_messages = name.casefold() == "messages"
+        match record.structured(name):
+            case [{"role": _}, *_] as messages:  # in a CSV, whatever the column is called
+                return list(messages)
         match record.structured(name) if is_messages else record.get(name):
             case str(text) if not is_messages:
                 return text

@@ -20,10 +20,11 @@ _LONGEST_RESULT = 1 << 40  # characters, so no limit: an output holds its input 
 class Output:
     def __init__(self, given: str, input_given: str) -> None:
         self.place = Place.of(given, follows_links=True)
-        if self.place == Place.of(input_given, follows_links=True):
+        if self.place.is_same_as(Place.of(input_given)):
             raise ShoalError(f"{self.place} is the input too; choose another output")
         self._is_parquet = self.place.suffix == ".parquet"
-        if self.place.suffix in _UNWRITTEN:
+        is_compressed = not self.place.name.lower().endswith(self.place.suffix)
+        if self.place.suffix in _UNWRITTEN or (self._is_parquet and is_compressed):
             raise ShoalError(f"the output is JSONL or Parquet, so can't be {self.place.name}")
         self.exists = bool(self.place.version())
 
@@ -42,7 +43,8 @@ class Output:
                 rows = index + (row is not None) + sum(later is not None for _, later in pairs)
                 raise self._refusal(f"it has {rows} rows, and the input has {source.rows}")
             try:
-                stamp, result = source.kind.read_back(row)
+                result = source.kind.read_back(row)
+                stamp = source.kind.stamp_in(result)
                 change = difference(stamp, source.stamper.stamp(index, record))
                 has_failed = bool(source.kind.error_in(result))
             except (LookupError, TypeError, AttributeError):

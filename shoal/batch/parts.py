@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +21,7 @@ FAN_IN = 16  # so many parts of one level become one of the next
 _PART = re.compile(r"level(\d+)-[0-9a-f]{32}\.jsonl")
 _UNFINISHED = re.compile(rf"{PARTIAL}[0-9a-f]{{32}}(\.\w+)?")
 _START_OVER = "To discard them and start over, add --overwrite"
+_OTHER_ROWS = "the input's rows have changed, which --retry-errors allows for those that failed"
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -39,13 +40,12 @@ class Manifest(msgspec.Struct, frozen=True):
             is_renamed = new.model != self.model
             return f"the model was {self.model}" if is_renamed else "the model's files have changed"
         for name in sorted(self.settings.keys() | new.settings.keys()):
-            if (before := self.settings.get(name)) != (now := new.settings.get(name)):
+            before, now = self.settings.get(name), new.settings.get(name)
+            if msgspec.json.encode(before) != msgspec.json.encode(now):  # a schema's order counts
                 return f"the parameter {name} was {_shown(before)}, and is now {_shown(now)}"
         if new.rows != self.rows:
             return f"the input, {self.input}, had {self.rows} rows, and now has {new.rows}"
-        if new.input_digest != self.input_digest:
-            return f"the input's rows aren't those that {self.input} had"
-        return None
+        return _OTHER_ROWS if new.input_digest != self.input_digest else None
 
 
 class Parts:
@@ -54,17 +54,25 @@ class Parts:
         self._manifest = self.folder / "manifest.json"
         self._lock: int | None = None
 
-    def open(self, manifest: Manifest, *, overwrite: bool) -> None:
-        """Continue from the parts that are there, if they are this job's."""
+    def open(
+        self, manifest: Manifest, *, overwrite: bool, is_only_mended: Callable[[], bool]
+    ) -> None:
+        """Continue from the parts that are there, if they are this job's.
+
+        If rows have changed, `is_only_mended` says whether those that succeeded still stand.
+        """
         self.folder.make_folder()
         self._take_lock()
-        if (places := self.places()) and (refusal := self._refusal(manifest)):
-            if not overwrite:
-                raise ShoalError(f"can't continue from {self.folder}: {refusal}. {_START_OVER}")
+        places = self.places()
+        refusal = self._refusal(manifest) if places else None
+        if refusal == _OTHER_ROWS and is_only_mended():
+            self.drop_failures()
+        elif refusal and overwrite:
             self._delete(_PART)
-            places = []
+        elif refusal:
+            raise ShoalError(f"can't continue from {self.folder}: {refusal}. {_START_OVER}")
         self._delete(_UNFINISHED)
-        if not places:
+        if refusal or not places:
             with self._manifest.writing(self.folder) as path:
                 path.write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
 

@@ -83,7 +83,8 @@ def evaluate(
         check_writable(output_csv)
     with _scorer(model, url, api_key, options) as scorer, progress_bar("Answering") as progress:
         scores = score_subjects(scorer, exam, subjects, limit, progress)
-    _report(scores, {"model": scorer.name, "shots": exam.shots} if as_json else None, output_csv)
+    offered = max(len(each.shots) for each in subjects)  # the data may have fewer than were asked
+    _report(scores, {"model": scorer.name, "shots": offered} if as_json else None, output_csv)
 
 
 @contextmanager

@@ -1,14 +1,13 @@
-import os
 from typing import Any
 
 from shoal.cli.options import OptionalModelArgument, named_model, with_options
-from shoal.config import ServeConfig
+from shoal.config import ServeConfig, key_from_environment
 
 
 @with_options(ServeConfig)
 def serve(model: OptionalModelArgument = None, *, options: dict[str, Any]) -> None:
     """Serve a model, or the --config file's models, behind one endpoint until Ctrl-C."""
-    options = {"api_key": os.environ.get("SHOAL_API_KEY") or None} | options
+    options = {"api_key": key_from_environment()} | options
     if model or "models" not in options:
         options["model"] = named_model(model, options)
     configs = ServeConfig.parse_all(options)

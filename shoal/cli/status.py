@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import time
 import urllib.error
 import urllib.parse
@@ -12,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from shoal.config import key_from_environment
 from shoal.errors import ShoalError
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
@@ -79,7 +79,7 @@ def _describe_model(model: dict[str, Any], replicas: list[dict[str, Any]]) -> It
 
 
 def _call(method: str, url: str, path: str, api_key: str | None) -> Any:
-    key = api_key or os.environ.get("SHOAL_API_KEY")
+    key = api_key or key_from_environment()
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     if not base.startswith(("http://", "https://")):
         raise ShoalError(f"{url} is not an HTTP address")

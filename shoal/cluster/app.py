@@ -14,7 +14,7 @@ from shoal.actors.registry import pool_names
 from shoal.actors.replica import STORE, Replica
 from shoal.actors.scaling import wanted_replicas
 from shoal.cluster import placement
-from shoal.config import ServeConfig
+from shoal.config import ServeConfig, key_from_environment
 from shoal.router.gateway import Gateway
 
 _MAX_OPEN_REQUESTS = 100_000  # the engine queues; Serve's default of 5 would starve its batches
@@ -25,7 +25,7 @@ _LOOK_BACK_SECONDS = 15  # Serve wants more than the 10 between two reports
 
 def build(args: dict[str, Any]) -> Application:
     """The builder for `serve deploy` and KubeRay. `args` has the keys of a config file."""
-    configs = ServeConfig.parse_all(args)
+    configs = ServeConfig.parse_all({"api_key": key_from_environment()} | args)
     placement.refuse_devices(configs[0])
     bundles = [placement.bundles(config, is_own_machine=False) for config in configs]
     placement.warn_of_shortage(configs, placement.least_wanted(configs, bundles))

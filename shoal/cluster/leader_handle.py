@@ -6,7 +6,7 @@ import weakref
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 
 from shoal.actors.group import in_bundle
@@ -35,10 +35,14 @@ class LeaderHandle:
         except RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
             if not isinstance(cause, ShoalError):
-                noted = self.board.read("error")
-                reason = f"failed: {first_line(cause)}" if cause is not error else "died"
-                cause = GroupError(noted or f"rank 0 {reason}")
+                cause = GroupError(self.board.read("error") or f"rank 0 {_fate(cause)}")
             raise cause from None
+
+
+def _fate(cause: BaseException) -> str:
+    if isinstance(cause, RayActorError) and cause.actor_init_failed:
+        return f"failed to start: {str(cause).strip().splitlines()[-1]}"  # of a traceback
+    return "died" if isinstance(cause, RayError) else f"failed: {first_line(cause)}"
 
 
 def _disband(leader: Any, group: PlacementGroup, board: StartupBoard) -> None:

@@ -1,6 +1,7 @@
 """From a model's name to a folder on this machine."""
 
 import contextlib
+import socket
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -22,6 +23,8 @@ def find_model(model: str, *, weights: bool = True) -> Path:
     if path.exists():
         hint = "pass it with --config" if path.suffix in (".yaml", ".yml") else "give its folder"
         raise ShoalError(f"{model} is a file, not a model's folder: {hint}")
+    if path.is_absolute():  # on a cluster, some nodes may lack its volume
+        raise ShoalError(f"the model's folder {path} is missing on {socket.gethostname()}")
     try:
         return _cached(model) or _download(model, weights)
     except errors.HFValidationError:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 from collections.abc import Iterator
 
 import uvicorn
@@ -13,10 +14,12 @@ from starlette.applications import Starlette
 from shoal.actors.registry import Noticeboard, Registry, pool_names
 from shoal.actors.replica import Replica
 from shoal.actors.startup import StartupBoard
-from shoal.config import ServeConfig
+from shoal.config import ServeConfig, key_from_environment
 from shoal.host import listen_on
 from shoal.router.api import Api
 from shoal.router.served import ServedModel
+
+logger = logging.getLogger(__name__)
 
 _KEEP_ALIVE_SECONDS = 90  # longer than clients keep an idle connection, so they close it first
 
@@ -29,6 +32,8 @@ class Gateway:
         self, configs: list[ServeConfig], *replicas: DeploymentHandle[Replica], listen: bool
     ) -> None:
         """`replicas` only binds them into the application. The registry says where they are."""
+        if not listen:
+            configs = _with_this_nodes_key(configs)
         application, config = serve.get_replica_context().app_name, configs[0]
         registries = [Registry(application, pool) for pool in pool_names(configs)]
         with StartupBoard(application).reporting_errors():
@@ -50,6 +55,13 @@ class Gateway:
 
     async def close(self, seconds: float) -> None:
         await self._api.close(seconds)
+
+
+def _with_this_nodes_key(configs: list[ServeConfig]) -> list[ServeConfig]:
+    """Serve runs the builder on any node, and that one may not have been given the key."""
+    if not (key := configs[0].api_key or key_from_environment()):
+        logger.warning("There is no API key: anyone who can reach Serve's proxy may use the model")
+    return [config.model_copy(update={"api_key": key}) for config in configs]
 
 
 class HttpServer(uvicorn.Server):

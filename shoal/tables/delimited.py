@@ -23,6 +23,10 @@ class _Layout:
     lines_above: int  # the first row
     is_padded: bool = False  # whether spaces follow the delimiter
 
+    @property
+    def width(self) -> int:
+        return sum(map(bool, self.columns))
+
 
 def read_delimited(
     lines: Iterator[str], columns: Sequence[str], *, needs_header: bool
@@ -44,21 +48,31 @@ def read_delimited(
 
 
 def _find_header(head: list[str], wanted: Sequence[str], *, needs_all: bool) -> _Layout | None:
-    for start, line in enumerate(head):
-        found = []
-        for delimiter in _DELIMITERS:
-            reader = csv.reader(head[start:], delimiter=delimiter, skipinitialspace=True)
-            names = [cell.strip() for cell in next(reader, [])]
-            present = set(map(fold, names)) & set(map(fold, wanted))
-            if len(present) >= (len(wanted) if needs_all else 1):
-                is_padded = f"{delimiter} " in line
-                delimiter = delimiter if len(names) > 1 else _NO_DELIMITER
-                found.append(_Layout(names, delimiter, start + reader.line_num, is_padded))
-        if found:
-            layout = max(found, key=lambda each: len(each.columns))
+    filled = [start for start, line in enumerate(head) if line.strip(f"{_DELIMITERS} \n")]
+    layouts = (_header_at(start, head, wanted, needs_all) for start in filled)
+    for start, layout in zip(filled, layouts, strict=False):
+        if layout:
+            # A title may be a column's name.
+            if layout.width == 1 and (below := next(layouts, None)) and below.width > 1:
+                start, layout = below.lines_above - 1, below
             _check_names(layout.columns, start + 1)
             return layout
     return None
+
+
+def _header_at(
+    start: int, head: list[str], wanted: Sequence[str], needs_all: bool
+) -> _Layout | None:
+    found = []
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(head[start:], delimiter=delimiter, skipinitialspace=True)
+        names = [cell.strip() for cell in next(reader, [])]
+        present = set(map(fold, names)) & set(map(fold, wanted))
+        if len(present) >= (len(wanted) if needs_all else 1):
+            is_padded = f"{delimiter} " in head[start]
+            delimiter = delimiter if len(names) > 1 else _NO_DELIMITER
+            found.append(_Layout(names, delimiter, start + reader.line_num, is_padded))
+    return max(found, key=lambda each: len(each.columns), default=None)
 
 
 def _check_names(columns: Sequence[str], line: int) -> None:
@@ -96,19 +110,24 @@ def _split(lines: Iterator[str], layout: _Layout) -> Iterator[tuple[int, list[st
             taken.append(line)
             yield line
 
-    number = layout.lines_above + 1
+    number, broken = layout.lines_above + 1, 0  # the line of a row that may not have ended
     split = partial(csv.reader, delimiter=layout.delimiter, skipinitialspace=layout.is_padded)
     while True:
         try:
             for cells in split(feed(), strict=True):
-                yield number, cells, flaw_in("".join(taken))
+                text = "".join(taken)
+                if broken and text.strip() and (len(cells) < layout.width or text.count('"') % 2):
+                    yield number, [], f"this seems to be more of the row on line {broken}"
+                else:
+                    broken = 0 if text.strip() else broken
+                    yield number, cells, flaw_in(text)
                 number += len(taken)
                 taken.clear()
             return
         except csv.Error:
             yield number, [], 'a quoted cell is not closed; within one, write each " twice'
             again.extendleft(reversed(taken[1:]))
-            number += 1
+            number, broken = number + 1, number
             taken.clear()
 
 

@@ -16,7 +16,9 @@ codecs.register_error("shoal.mark", lambda error: (_UNDECODABLE, getattr(error, 
 
 def read_lines(file: "io.BufferedReader[Any]", encoding: str | None, longest: int) -> Iterator[str]:
     """Only CR and LF end a line, and each line's end becomes LF."""
-    text = io.TextIOWrapper(file, encoding or encoding_of(file.peek(4)[:4]), "shoal.mark")
+    if not encoding or codecs.lookup(encoding).name == "utf-16":  # whose codec needs a mark
+        encoding = encoding_of(file.peek(4)[:4])
+    text = io.TextIOWrapper(file, encoding, "shoal.mark")
     while line := text.readline(longest + 1):
         if len(line) <= longest:
             yield line.lstrip("\ufeff")  # files that were joined keep their marks

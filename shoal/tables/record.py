@@ -1,6 +1,7 @@
 """One row of a table."""
 
 import functools
+import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ class Record:
     def get(self, column: str) -> Any:
         """In any case or spacing of the name. None if the cell is absent or empty."""
         value = self.cells[column] if column in self.cells else self._folded.get(fold(column))
-        return None if value == "" else value
+        return None if value == "" or is_blank(value) else value
 
     def structured(self, column: str) -> Any:
         """Likewise, but a list or an object that is written as JSON in a text cell is parsed."""
@@ -31,6 +32,11 @@ class Record:
     @functools.cached_property
     def _folded(self) -> dict[str, Any]:
         return {fold(column): value for column, value in self.cells.items()}
+
+
+def is_blank(value: object) -> bool:
+    """pandas writes NaN where a cell is empty."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -15,7 +15,7 @@ from shoal import GroupError, ShoalError
 from shoal.batch import parts as parts_module
 from shoal.batch.committer import COMMIT_SECONDS, Committer
 from shoal.batch.part_files import Entry
-from shoal.batch.parts import FAN_IN, Parts
+from shoal.batch.parts import FAN_IN, Manifest, Parts
 from shoal.places import Place
 from tests.batch.harness import choices, read_jsonl, request
 from tests.serving.helpers import eventually
@@ -115,6 +115,32 @@ def test_retrying_runs_only_the_failed_rows_which_may_have_been_mended(job, undi
         job.run()
     assert (job.run(retry_errors=True).failed, job.sent) == (0, [3])
     assert choices(job.read()) == undisturbed
+
+
+def test_only_failed_rows_may_be_mended_in_an_unfinished_job(job, undisturbed):
+    job.write([*ROWS[:3], "{", *ROWS[4:]])
+    job.interrupted(after=20)
+    kept = set(committed(job)) - {3}
+    job.write([row if index != min(kept) else "{" for index, row in enumerate(ROWS)])
+    with pytest.raises(ShoalError, match="rows have changed"):
+        job.run(retry_errors=True)
+    job.write(ROWS)
+    with pytest.raises(ShoalError, match="--retry-errors allows"):
+        job.run()
+    assert job.run(retry_errors=True).failed == 0
+    assert not kept & set(job.sent)
+    assert choices(job.read()) == undisturbed
+
+
+def test_the_input_is_never_the_output(job):
+    with pytest.raises(ShoalError, match="is the input too"):
+        job.run(output=(job.folder / "in.jsonl").as_uri(), overwrite=True)
+
+
+def test_the_order_of_a_schema_counts():
+    before = Manifest(1, "", "", {"json_schema": {"why": 1, "answer": 2}}, "", "", 1)
+    after = msgspec.structs.replace(before, settings={"json_schema": {"answer": 2, "why": 1}})
+    assert "json_schema was" in before.change_in(after)
 
 
 def test_retrying_the_failures_of_an_unfinished_job(job):

@@ -1,5 +1,6 @@
 """What can be wrong with a model, and the one line that says so."""
 
+import socket
 from dataclasses import replace
 
 import pytest
@@ -122,7 +123,8 @@ def test_a_config_saved_on_windows(tiny, tiny_copy, encoding):
 
 
 def test_paths_that_hold_no_model(tiny_folder, tmp_path):
-    assert "neither a folder nor" in refusal(tmp_path / "absent")
+    assert f"is missing on {socket.gethostname()}" in refusal(tmp_path / "absent")
+    assert "neither a folder nor" in refusal("./an/absent/folder")
     assert "config.json" in refusal(tmp_path)
     assert "is a file" in refusal(tiny_folder / "model.safetensors")
 

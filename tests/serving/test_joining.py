@@ -10,7 +10,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx
@@ -120,13 +120,16 @@ def test_serving_through_the_proxy_and_removing_only_our_application(cluster, ne
 
 
 def test_the_builder_takes_the_keys_of_a_config_file(cluster, neighbour, tiny_folder):
-    url = deploy(cluster, "built", model=str(tiny_folder), max_model_len="100")  # as text
-    models = httpx.get(f"{url}/v1/models").json()["data"]
+    builder = replace(cluster, environment=cluster.environment | {"SHOAL_API_KEY": "secret\n"})
+    url = deploy(builder, "built", model=str(tiny_folder), max_model_len="100")  # as text
+    assert httpx.get(f"{url}/v1/models").status_code == 401
+    key = {"x-api-key": "secret"}
+    models = httpx.get(f"{url}/v1/models", headers=key).json()["data"]
     assert models[0]["max_model_len"] == 100
     assert "page/app.js" in httpx.get(f"{url}/").text
-    reply = httpx.post(f"{url}/v1/messages", json={})
+    reply = httpx.post(f"{url}/v1/messages", json={}, headers=key)
     assert (reply.status_code, reply.json()["type"]) == (400, "error")
-    reply = httpx.post(f"{url}/v1/completions", json={"prompt": [5]})
+    reply = httpx.post(f"{url}/v1/completions", json={"prompt": [5]}, headers=key)
     assert reply.headers["request-id"] == reply.json()["id"]
     cluster.run("serve.delete('built')")
 
