@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 NATIVE_SOURCES := CMakeLists.txt $(shell find shoal/kernels/cpu/csrc -type f)
 
-.PHONY: install serve test test-clients lint format lock
+.PHONY: install serve test test-clients test-k8s manifests lint format lock
 
 install: $(INSTALLED)
 
@@ -19,6 +19,13 @@ test: $(INSTALLED)
 test-clients: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev,clients]'
 	$(BIN)/pytest tests/clients $(ARGS)
+
+# The manifests, on a real Kubernetes API server and on real Ray nodes. Linux only.
+test-k8s: $(INSTALLED)
+	scripts/test_k8s.sh $(ARGS)
+
+manifests: $(INSTALLED)
+	$(BIN)/python scripts/manifests.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

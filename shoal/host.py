@@ -38,6 +38,12 @@ def available_memory_bytes(root: Path = Path("/")) -> int:
     return available
 
 
+def host_name() -> str:
+    """For messages. In a pod, with the Kubernetes node that the manifests tell it of."""
+    node = os.environ.get("SHOAL_NODE_NAME")
+    return socket.gethostname() + (f" (node {node})" if node else "")
+
+
 def error_log() -> str | None:
     """The file that this process's standard error goes to, if it is one."""
     with suppress(psutil.Error):

@@ -21,13 +21,15 @@ _MAX_OPEN_REQUESTS = 100_000  # the engine queues; Serve's default of 5 would st
 _HEALTH_SECONDS = 2  # between Serve's checks, by which it finds that a replica has ended
 _FAREWELL_SECONDS = 3  # a replica hands its requests over at once
 _LOOK_BACK_SECONDS = 15  # Serve wants more than the 10 between two reports
+# There an actor outlives any worker, and keeps none from being scaled down.
+_ON_THE_HEAD = {HEAD_NODE_RESOURCE_NAME: 0.001}
 
 
 def build(args: dict[str, Any]) -> Application:
     """The builder for `serve deploy` and KubeRay. `args` has the keys of a config file."""
     configs = ServeConfig.parse_all({"api_key": key_from_environment()} | args)
     placement.refuse_devices(configs[0])
-    bundles = [placement.bundles(config, is_own_machine=False) for config in configs]
+    bundles = [placement.replica_bundles(config, is_own_machine=False) for config in configs]
     placement.warn_of_shortage(configs, placement.least_wanted(configs, bundles))
     return assemble(configs, bundles, listen=False)
 
@@ -39,8 +41,7 @@ def assemble(
     names = ["Replica", *(f"Replica{number}" for number in range(2, len(configs) + 1))]
     pools = map(_replicas, configs, bundles, names, pool_names(configs))
     count = configs[0].gateways
-    # The cluster doesn't outlive its head in any case, so a lone gateway is safest there.
-    where = {HEAD_NODE_RESOURCE_NAME: 0.001} if count == 1 else {}
+    where = _ON_THE_HEAD if count == 1 else {}
     gateway = serve.deployment(
         Gateway,
         num_replicas=count,
@@ -61,7 +62,11 @@ def _replicas(
         name=STORE,
         actor_class=ray.remote(KvStore),
         init_args=(int(config.kv_store_memory),),
-        actor_options={"num_cpus": 0, "max_concurrency": _MAX_OPEN_REQUESTS},
+        actor_options={
+            "num_cpus": 0,
+            "resources": _ON_THE_HEAD,
+            "max_concurrency": _MAX_OPEN_REQUESTS,
+        },
     )
     replicas = serve.deployment(
         Replica,

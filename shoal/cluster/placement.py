@@ -112,6 +112,14 @@ def bundles(config: EngineConfig, *, is_own_machine: bool) -> list[Bundle]:
     return [{"CPU": _CPU_SHARE} for _ in range(config.members)]
 
 
+def replica_bundles(config: ServeConfig, *, is_own_machine: bool) -> list[Bundle]:
+    """On a cluster, `threads` that are given are reserved, so that replicas can make it grow."""
+    least = bundles(config, is_own_machine=is_own_machine)
+    if is_own_machine or not config.threads or accelerator_resource(config):
+        return least
+    return [bundle | {"CPU": config.threads} for bundle in least]
+
+
 def share_cores(
     config: Config, bundles: list[Bundle], replicas: int
 ) -> tuple[Config, list[Bundle]]:

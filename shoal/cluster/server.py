@@ -117,7 +117,9 @@ def _deploy(configs: list[ServeConfig]) -> None:
     from shoal.cluster.app import assemble
 
     is_own_machine = not configs[0].address
-    bundles = [placement.bundles(config, is_own_machine=is_own_machine) for config in configs]
+    bundles = [
+        placement.replica_bundles(config, is_own_machine=is_own_machine) for config in configs
+    ]
     placement.check_cluster(configs, placement.least_wanted(configs, bundles))
     board = StartupBoard(APP_NAME)
     board.clear()

@@ -1,13 +1,13 @@
 """From a model's name to a folder on this machine."""
 
 import contextlib
-import socket
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors
 
 from shoal.errors import ShoalError, first_line
+from shoal.host import host_name
 from shoal.models.families import Architecture
 from shoal.models.files import WEIGHT_NAMES, weight_files
 
@@ -24,7 +24,7 @@ def find_model(model: str, *, weights: bool = True) -> Path:
         hint = "pass it with --config" if path.suffix in (".yaml", ".yml") else "give its folder"
         raise ShoalError(f"{model} is a file, not a model's folder: {hint}")
     if path.is_absolute():  # on a cluster, some nodes may lack its volume
-        raise ShoalError(f"the model's folder {path} is missing on {socket.gethostname()}")
+        raise ShoalError(f"the model's folder {path} is missing on {host_name()}")
     try:
         return _cached(model) or _download(model, weights)
     except errors.HFValidationError:
