@@ -14,15 +14,19 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from floors import Floors
 
 from shoal.tools.bench import WORKLOADS, measure
 from shoal.tools.local_server import LocalServer, local_server
 
 Timer = Callable[[str, int], float]  # from a workload's name and a seed, to seconds
+Contender = Callable[[], AbstractContextManager[Timer]]
 MB = 10**6
 
 
@@ -39,21 +43,22 @@ def time_command(template: str, workload: str, seed: int) -> float:
     return float(json.loads(finished.stdout.splitlines()[-1])["seconds"])
 
 
-def parse_peer(text: str) -> tuple[str, Timer]:
+def parse_peer(text: str) -> tuple[str, Contender]:
     name, target = text.split("=", 1)
-    return name, partial(time_url if re.match("https?://", target) else time_command, target)
+    timer = partial(time_url if re.match("https?://", target) else time_command, target)
+    return name, partial(nullcontext, timer)
 
 
-def time_shoal(model: str, lifetimes: list[dict[str, float]], workload: str, seed: int) -> float:
-    """One run on a fresh server, so that none is up while a peer runs."""
-    with local_server({"model": model}) as server:
-        seconds = time_url(server.url, workload, seed)
+@contextmanager
+def shoal(options: dict[str, Any], lifetimes: list[dict[str, float]]) -> Iterator[Timer]:
+    """A fresh server for each round, so that none is up while a peer runs."""
+    with local_server(options) as server:
+        yield partial(time_url, server.url)
         lifetime = {"ready_seconds": server.startup_seconds} | replica_memory(server)
         began = time.monotonic()
         server.process.send_signal(signal.SIGINT)
         server.process.wait()
         lifetimes.append(lifetime | {"stop_seconds": time.monotonic() - began})
-    return seconds
 
 
 def replica_memory(server: LocalServer) -> dict[str, float]:
@@ -70,25 +75,32 @@ def replica_memory(server: LocalServer) -> dict[str, float]:
     }
 
 
-def compare(timers: dict[str, Timer], workload: str, rounds: int) -> dict[str, Any]:
-    seconds: dict[str, list[float]] = {name: [] for name in timers}
+def compare(contenders: dict[str, Contender], workloads: list[str], rounds: int) -> dict[str, Any]:
+    seconds = {workload: {name: [] for name in contenders} for workload in workloads}
     first_seed = time.time_ns() % 10**9  # new prompts, since a peer's server keeps its cache
     for index in range(rounds):
-        for name in list(timers)[:: -1 if index % 2 else 1]:
-            seconds[name].append(timers[name](workload, first_seed + index))
-            print(f"{workload} {name}: {seconds[name][-1]:.2f} s", file=sys.stderr)
-    # Each round's ratio is against that round's fastest peer.
-    ratios = [min(peers) / ours for ours, *peers in zip(*seconds.values(), strict=True)]
-    return {"seconds": seconds, "ratios": ratios}
+        for name in list(contenders)[:: -1 if index % 2 else 1]:
+            with contenders[name]() as timer:
+                for workload in workloads:
+                    seconds[workload][name].append(taken := timer(workload, first_seed + index))
+                    print(f"{workload} {name}: {taken:.2f} s", file=sys.stderr)
+    return {name: {"seconds": row, "ratios": ratios_of(row)} for name, row in seconds.items()}
+
+
+def ratios_of(seconds: dict[str, list[float]]) -> list[float]:
+    """Each round's, against that round's fastest peer."""
+    return [min(peers) / ours for ours, *peers in zip(*seconds.values(), strict=True)]
 
 
 def print_report(report: dict[str, Any], names: list[str]) -> None:
-    print(f"| Workload | {' | '.join(names)} | Speed-up (range) |\n|{'---|' * (len(names) + 2)}")
+    columns = ["Workload", *names, "Speed-up (range)", "Floor", "Share of it"]
+    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     for workload, row in report["workloads"].items():
-        times = " | ".join(f"{statistics.median(row['seconds'][name]):.2f} s" for name in names)
-        ratios = row["ratios"]
+        times = [statistics.median(row["seconds"][name]) for name in names]
+        ratios, floor = row["ratios"], row["floor"]
         speed_up = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| `{workload}` | {times} | {speed_up} |")
+        cells = [*(f"{each:.2f} s" for each in times), speed_up, f"{floor:.2f} s"]
+        print(f"| `{workload}` | {' | '.join(cells)} | {floor / times[0]:.0%} |")
     print("\nThe largest of all Shoal's runs:")
     for name, value in report["largest"].items():
         print(f"  {name}: {value:.1f}")
@@ -99,6 +111,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--quantization")
+    parser.add_argument("--bandwidth", type=float, help="GB/s, for the floor; else torch's")
+    parser.add_argument("--arithmetic", type=float, help="GFLOP/s in fp32, likewise")
     parser.add_argument("--peer", action="append", type=parse_peer, required=True)
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="by default, all")
     parser.add_argument("--rounds", type=int, default=3)
@@ -106,16 +121,18 @@ def main() -> None:
     options = parser.parse_args()
 
     lifetimes: list[dict[str, float]] = []
-    timers = {"shoal": partial(time_shoal, options.model, lifetimes), **dict(options.peer)}
-    results = {
-        name: compare(timers, name, options.rounds) for name in options.workload or WORKLOADS
-    }
+    settings = {"model": options.model, "quantization": options.quantization}
+    contenders = {"shoal": partial(shoal, settings, lifetimes), **dict(options.peer)}
+    results = compare(contenders, options.workload or list(WORKLOADS), options.rounds)
+    floors = Floors(settings, options.bandwidth, options.arithmetic)
+    for name, row in results.items():
+        row["floor"] = floors.of(WORKLOADS[name])
     largest = {key: max(lifetime[key] for lifetime in lifetimes) for key in lifetimes[0]}
     report = {"workloads": results, "largest": largest}
     if options.json:
         print(json.dumps(report))
     else:
-        print_report(report, list(timers))
+        print_report(report, list(contenders))
 
 
 if __name__ == "__main__":

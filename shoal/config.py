@@ -108,6 +108,9 @@ class EngineConfig(BaseModel):
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = Field(
         0.9, description="The share of a GPU's memory to use. No effect on a CPU."
     )
+    speculate: str | None = Field(
+        None, min_length=1, description="Guess tokens ahead: 'ngram', or a small draft model."
+    )
     exact: bool = Field(False, description="Use only kernels that no batch can affect.")
     enforce_eager: bool = Field(
         False, description="On a GPU, use no CUDA graphs, and finish each step before the next."
@@ -151,6 +154,10 @@ class EngineConfig(BaseModel):
     def members(self) -> int:
         """The actors that one copy of the model runs on."""
         return self.tp + self.ep
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.speculate == "ngram" else self.speculate
 
     @property
     def has_weights(self) -> bool:

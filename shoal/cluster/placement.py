@@ -28,10 +28,10 @@ _RELEASE_SECONDS = 5  # for Ray to notice that actors which have just ended hold
 
 def with_absolute_path(config: Config) -> Config:
     """Actors have another working directory and HOME."""
-    folder = Path(config.model).expanduser()
-    return (
-        config.model_copy(update={"model": str(folder.absolute())}) if folder.exists() else config
-    )
+    named = {"model": config.model, "speculate": config.draft_model}
+    folders = {option: Path(name).expanduser() for option, name in named.items() if name}
+    found = {option: str(path.absolute()) for option, path in folders.items() if path.exists()}
+    return config.model_copy(update=found)
 
 
 def share_this_machine(

@@ -17,6 +17,7 @@ from shoal.engine.blueprint import Blueprint
 from shoal.engine.crew import Solo
 from shoal.engine.follower import START_SECONDS
 from shoal.engine.grammar import Compiler
+from shoal.engine.guessers import make_guesser
 from shoal.engine.member import Member
 from shoal.engine.memory import PoolSize, out_of_memory, size_pool
 from shoal.engine.messages import ExpertLoad, Limits, Request, Sampling, Stats, Update
@@ -25,6 +26,7 @@ from shoal.engine.porter import Depot
 from shoal.engine.sampler import Outcome, Sampler
 from shoal.engine.scheduler import Chunk, Scheduler
 from shoal.engine.shipping import Shipping
+from shoal.engine.speculation import Speculation
 from shoal.engine.tokenizer import Tokenizer
 from shoal.errors import ShoalError
 from shoal.kvstore.pool import POOLS
@@ -40,7 +42,7 @@ class Engine:
     ) -> None:
         self.blueprint, self.crew = blueprint, crew or Solo()
         is_accelerator, config = blueprint.platform.is_accelerator, blueprint.config
-        self._overlaps = is_accelerator and not config.enforce_eager
+        self._overlaps = is_accelerator and not (config.enforce_eager or config.speculate)
         self._deadline: float | None = None
         self._in_flight: Outcome | None = None
         self._balancer: Balancer | None = None
@@ -48,9 +50,13 @@ class Engine:
         load_tokenizer = partial(Tokenizer.load, blueprint.folder, config.trust_remote_code)
         self.compiler = Compiler(blueprint.folder, load_tokenizer)
         self.pace = Pace(blueprint)
+        self.shares_pages = True
         self.failed_steps = 0  # since an answer was last finished
         self._finished, self._errors = 0, Counter[str]()
+        self._speculation: Speculation | None = None
         with self.crew.together():
+            if config.speculate:  # first, so that the pool is sized around a draft model
+                self._speculation = Speculation(make_guesser(blueprint, Engine), blueprint)
             self._start(progress)
         # A library can't time a collective within a graph, so there the whole step has a deadline.
         self._deadline = config.collective_timeout if is_accelerator else None
@@ -74,6 +80,8 @@ class Engine:
             self._scheduler.stats(),
             kv_pages_fetched=self._shipping.fetched if self._shipping else 0,
             steps=self.pace.steps,
+            guessed_tokens=self._speculation.guessed if self._speculation else 0,
+            accepted_tokens=self._speculation.accepted if self._speculation else 0,
             finished=self._finished,
             errors=dict(self._errors),
         )
@@ -101,6 +109,10 @@ class Engine:
             self._finished, self.failed_steps = self._finished + 1, 0
         self._scheduler.remove(request_id)
 
+    def rewrite(self, request_id: str, first: int, tokens: list[int]) -> None:
+        """For a draft model: go on from these tokens, in place of its own from `first` on."""
+        self._scheduler.rewrite(self._scheduler.sequences[request_id], first, tokens)
+
     def step(self) -> list[Update]:
         """Start one batch, and return its updates. If that raises, its requests are dropped.
 
@@ -111,7 +123,8 @@ class Engine:
         try:
             with self._planned() as plan:
                 exposed += plan
-                updates = self._advance(plan)
+                is_guessing = self._speculation and plan and not self.hooks
+                updates = self._advance_by_guessing(plan) if is_guessing else self._advance(plan)
         except (torch.OutOfMemoryError, MemoryError) as error:  # in a group, it ends the group
             failed = dict.fromkeys(chunk.request_id for chunk in exposed)
             updates = [Update(request_id, error=out_of_memory(error)) for request_id in failed]
@@ -131,7 +144,7 @@ class Engine:
                 # No more rows at a time than the device has kept room for.
                 rows, most = range(len(plan[0].token_ids)), self.blueprint.max_sequences
                 for first in rows[::most]:
-                    pieces.append(self.crew.do(Member.logits, rows[first : first + most]).cpu())
+                    pieces.append(self._logits(list(rows[first : first + most])).cpu())
                 self._scheduler.commit(plan[0], None)
         return torch.cat(pieces)
 
@@ -144,7 +157,7 @@ class Engine:
             crew.ask(Member.load, self.pool.max_model_len)
             self.fingerprint = blueprint.fingerprint(self.pool.max_model_len)
             self._model = self._member.model
-            self._sampler = Sampler(blueprint, lambda rows: crew.do(Member.logits, rows))
+            self._sampler = Sampler(blueprint)
             with crew.together(START_SECONDS):
                 if blueprint.platform.is_accelerator:
                     self.pool = self._rehearse()
@@ -185,7 +198,7 @@ class Engine:
     @contextmanager
     def _planned(self) -> Iterator[list[Chunk]]:
         # A hook must see every position, and may change what is cached. So none is shared.
-        plan = self._scheduler.plan(shares=not self.hooks)
+        plan = self._scheduler.plan(shares=self.shares_pages and not self.hooks)
         try:
             with self.crew.together(self._deadline):
                 yield plan
@@ -205,13 +218,32 @@ class Engine:
             # A grammar needs the last step's token. The device has this step to get on with.
             if self._in_flight and any(sequence.request.grammar for sequence in sequences):
                 updates, self._in_flight = self._commit(self._in_flight), None
-            launched = self._sampler.launch(plan, sequences)
+            launched = self._sampler.launch(plan, sequences, self._logits)
         if due := self._in_flight if self._overlaps else launched:
             updates = self._commit(due)
         self._in_flight = launched if self._overlaps else None
         if is_working:
             self.pace.end()
         return updates
+
+    def _advance_by_guessing(self, plan: list[Chunk]) -> list[Update]:
+        """One run of the model, and then a round of sampling for each guess that proves right."""
+        assert self._speculation
+        trial = self._speculation.begin(plan, self._scheduler)
+        self.pace.begin(trial.plan)
+        self._run(trial.plan, None)
+        trial.take_logits(self._logits)
+        updates = []
+        while plan:
+            sequences = [self._scheduler.sequences[chunk.request_id] for chunk in plan]
+            updates += self._commit(self._sampler.launch(plan, sequences, trial.logits_of(plan)))
+            plan = self._scheduler.skip_ahead(trial.confirmed(sequences))
+        self.pace.end()
+        self._speculation.end(trial, self.pace.step_seconds)
+        return updates
+
+    def _logits(self, places: list[int]) -> Tensor:
+        return self.crew.do(Member.logits, places)
 
     def _count(self, updates: list[Update], error_kind: str) -> None:
         if finished := sum(update.finish_reason is not None for update in updates):

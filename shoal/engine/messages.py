@@ -99,6 +99,8 @@ class Stats:
     is_short_of_pages: bool = False  # whether that is why some wait
     kv_pages_fetched: int = 0  # from other replicas, and from the cold tier
     steps: int = 0
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0  # of those
     finished: int = 0  # of those served, the ones that neither failed nor were aborted
     errors: dict[str, int] = field(default_factory=dict)  # requests that failed, by kind
 

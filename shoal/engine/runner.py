@@ -18,6 +18,7 @@ from shoal.kernels.transfers import upload
 from shoal.models.decoder import Model
 
 _LONG_CONTEXT_TOKENS, _MOST_SKEW = 8192, 4
+_SMALL_STEP_TOKENS = 24
 
 
 def graph_sizes(max_sequences: int) -> list[int]:
@@ -48,11 +49,11 @@ class Runner:
             blueprint.max_sequences, math.ceil(pool.max_model_len / page_size)
         )
 
-        self._decode_steps: dict[int, Callable[[], Tensor]] = {}  # by batch size
+        self._recordings: dict[tuple[int, int], Callable[[], Tensor]] = {}  # by sequences, tokens
         has_graphs = model.kernels.captures_graphs and model.can_record
         self._sizes = graph_sizes(blueprint.max_sequences) if has_graphs else []
         for size in reversed(self._sizes):  # the smaller then fit in the memory of the largest
-            self._decode_step(self._fill_buffers([self._padding] * size))
+            self._recording(self._fill_buffers([self._padding] * size))
         if self._platform.is_accelerator:
             self._warm_up(blueprint.max_sequences, min(blueprint.step_tokens, pool.max_model_len))
 
@@ -61,14 +62,17 @@ class Runner:
 
         On rank 0, `sampled` holds the previous step's tokens, for the plan's stand-ins.
         """
+        tokens = sum(len(chunk.token_ids) for chunk in plan)
         if self._sizes and self._model.tallies:
-            self._model.real_tokens.fill_(sum(len(chunk.token_ids) for chunk in plan))
-        is_decode = all(len(chunk.token_ids) == 1 for chunk in plan)
-        if not is_decode or not self._model.can_record or self._defeats_graphs(plan):
+            self._model.real_tokens.fill_(tokens)
+        # Steps with a few guesses recur as well.
+        is_small = tokens <= _SMALL_STEP_TOKENS and self._model.kernels.records_any_step
+        recurs = tokens == len(plan) or (is_small and not self._sizes)
+        if not recurs or not self._model.can_record or self._defeats_graphs(plan):
             return self._run_once(self._fill_buffers(plan, sampled))
         size = self._sizes[bisect_left(self._sizes, len(plan))] if self._sizes else len(plan)
         batch = self._fill_buffers(plan + [self._padding] * (size - len(plan)), sampled)
-        return self._decode_step(batch)()[: len(plan)]
+        return self._recording(batch)()[:tokens]
 
     def _warm_up(self, max_sequences: int, longest_chunk: int) -> None:
         """Meet each form of attention on this pool, for whose size AMD's kernels are compiled."""
@@ -90,13 +94,13 @@ class Runner:
         step = partial(self._model, batch, self.cache)
         return self._model.kernels.run(step) if self._model.can_record else step()
 
-    def _decode_step(self, batch: Batch) -> Callable[[], Tensor]:
-        if batch.decodes not in self._decode_steps:
+    def _recording(self, batch: Batch) -> Callable[[], Tensor]:
+        if (shape := (len(batch.page_table), len(batch.token_ids))) not in self._recordings:
             step = partial(self._model, replace(batch, skew=1), self.cache)
             self._model.collectives.is_capturing = self._model.kernels.captures_graphs
-            self._decode_steps[batch.decodes] = self._model.kernels.record(step)
+            self._recordings[shape] = self._model.kernels.record(step)
             self._model.collectives.is_capturing = False
-        return self._decode_steps[batch.decodes]
+        return self._recordings[shape]
 
     def _fill_buffers(self, plan: list[Chunk], sampled: Tensor | None = None) -> Batch:
         token_ids: list[int] = []

@@ -64,29 +64,30 @@ class Outcome:
         return updates
 
 
+Logits = Callable[[list[int]], Tensor]  # of some of a plan's tokens, by their places in it
+
+
 class Sampler:
-    def __init__(self, blueprint: Blueprint, logits: Callable[[list[int]], Tensor]) -> None:
-        """`logits` gives those of some of the step's tokens, by their places in it."""
-        self._logits, self._kernels, self._platform = logits, blueprint.kernels, blueprint.platform
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._kernels, self._platform = blueprint.kernels, blueprint.platform
         self._penalties = Penalties(
             self._kernels, blueprint.max_sequences, blueprint.model.vocab_size
         )
         self.guides = Guides(self._platform, self._kernels.device)
 
-    def launch(self, plan: list[Chunk], sequences: list[Sequence]) -> Outcome:
-        """The plan must just have been run."""
+    def launch(self, plan: list[Chunk], sequences: list[Sequence], logits: Logits) -> Outcome:
         tables, sampling, last_rows, dead_ends = {}, [], [], dict[str, str]()
         ends = accumulate(len(chunk.token_ids) for chunk in plan)
         for chunk, sequence, end in zip(plan, sequences, ends, strict=True):
             if chunk.scored:
                 tables[f"prompt {chunk.request_id}"] = self._score_prompt(
-                    chunk, sequence, end - chunk.end
+                    chunk, sequence, end - chunk.end, logits
                 )
             if chunk.samples:
                 sampling.append((sequence, chunk.end))
                 last_rows.append(end - 1)
         if sampling:
-            sampled, dead_ends = self._sample(self._logits(last_rows), sampling)
+            sampled, dead_ends = self._sample(logits(last_rows), sampling)
             tables |= sampled
         requests = [sequence.request for sequence in sequences]
         download = Download(self._platform, tables)
@@ -117,13 +118,15 @@ class Sampler:
         chosen = self._take(tokens, asking).clamp(min=0)
         return {"tokens": tokens, "scores": self._score(logprobs, chosen, top, askers)}, dead_ends
 
-    def _score_prompt(self, chunk: Chunk, sequence: Sequence, offset: int) -> Tensor:
+    def _score_prompt(
+        self, chunk: Chunk, sequence: Sequence, offset: int, logits: Logits
+    ) -> Tensor:
         """`offset` takes a position to its place in the step."""
         request, tables = sequence.request, []
         for first in chunk.scored[::_SCORED_ROWS]:
             end = min(first + _SCORED_ROWS, chunk.scored.stop)
-            logits = self._logits(list(range(offset + first, offset + end)))
-            logprobs, top = self._kernels.log_softmax(logits), request.prompt_logprobs or 0
+            rows = logits(list(range(offset + first, offset + end)))
+            logprobs, top = self._kernels.log_softmax(rows), request.prompt_logprobs or 0
             following = upload(self._platform, request.prompt[first + 1 : end + 1])
             tables.append(self._score(logprobs, following, top, [request] * (end - first)))
         return torch.cat(tables)

@@ -8,16 +8,17 @@ A plan counts as computed once it is made. So the next can be made while it runs
 for each token that is still being sampled.
 """
 
-import math
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shoal.engine.messages import FinishReason, Request, Stats
 from shoal.kvstore.hashing import extend_hashes, root_hash
 from shoal.kvstore.pool import PagePool
 
+_NO_POSITIONS = range(0)
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     request: Request
     tokens: list[int]  # the prompt, then the answer so far
@@ -27,7 +28,7 @@ class Sequence:
     computed: int = 0
     furthest: int = 0  # the most that `computed` has been; it survives preemption
     cached_tokens: int = 0  # of the prompt, at first admission
-    pages: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)  # never changed in place: chunks share it
     is_private: bool = False
     published: int = 0  # of `pages`
     hashes: list[bytes] = field(default_factory=list)
@@ -37,7 +38,7 @@ class Sequence:
         return len(self.tokens) + self.awaited
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which would double the time to make one
 class Chunk:
     """One sequence's part in a step: `token_ids`, at the positions from `start`.
 
@@ -114,15 +115,12 @@ class Scheduler:
         """
         chunks: list[Chunk] = []
         budget = self._step_tokens
-        while budget:
-            if len(chunks) < len(self._running):
-                if not self._grow(self._running[len(chunks)]):
-                    break
-            elif not self._admit(shares):
+        while budget and (len(chunks) < len(self._running) or self._admit(shares)):
+            if not self._grow(sequence := self._running[len(chunks)]):
                 break
-            self._running[len(chunks)].is_private |= not shares
-            chunks.append(self._next_chunk(self._running[len(chunks)], budget))
-            budget -= len(chunks[-1].token_ids)
+            sequence.is_private |= not shares
+            chunks.append(chunk := self._next_chunk(sequence, budget))
+            budget -= len(chunk.token_ids)
         self._advance(chunks)
         return chunks
 
@@ -137,6 +135,27 @@ class Scheduler:
             return None
         self.remove(chunk.request_id)
         return "stop" if stopped else "length"
+
+    def with_guesses(self, chunk: Chunk, guesses: list[int]) -> Chunk:
+        """The chunk to run, so that tokens which may follow it are computed too, if there is room.
+
+        They count for nothing until `skip_ahead` says so.
+        """
+        sequence = self.sequences[chunk.request_id]
+        if not guesses or not self._cover(sequence, chunk.end + len(guesses)):
+            return chunk
+        return replace(chunk, token_ids=chunk.token_ids + guesses, pages=sequence.pages)
+
+    def skip_ahead(self, sequences: list[Sequence]) -> list[Chunk]:
+        """A plan that needn't be run, for sequences whose latest tokens were guessed."""
+        plan = [self._next_chunk(sequence, 1) for sequence in sequences]
+        self._advance(plan)
+        return plan
+
+    def rewrite(self, sequence: Sequence, first: int, tokens: list[int]) -> None:
+        """Replace its tokens from `first` on. It must never have shared its pages."""
+        sequence.tokens[first:] = tokens
+        sequence.computed = min(sequence.computed, first, len(sequence.tokens) - 1)
 
     def stats(self) -> Stats:
         return Stats(
@@ -179,11 +198,17 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> bool:
         """Find a page for a new token by preempting the youngest. False if that was `sequence`."""
-        while (missing := self._pages_for(sequence.length) - len(sequence.pages)) > 0:
-            if pages := self._pool.fork([], missing):
-                sequence.pages += pages
-            elif self._preempt_youngest() is sequence:
+        while not self._cover(sequence, sequence.length):
+            if self._preempt_youngest() is sequence:
                 return False
+        return True
+
+    def _cover(self, sequence: Sequence, tokens: int) -> bool:
+        """Give it pages for so many, if they are free."""
+        if tokens > len(sequence.pages) * self._page_size:
+            if not (pages := self._pool.fork([], self._pages_for(tokens) - len(sequence.pages))):
+                return False
+            sequence.pages = sequence.pages + pages
         return True
 
     def _preempt_youngest(self) -> Sequence:
@@ -200,32 +225,39 @@ class Scheduler:
         sequence.pages, sequence.computed = [], 0
 
     def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
-        request, start = sequence.request, sequence.computed
-        end = min(sequence.length, start + budget)
-        token_ids = sequence.tokens[start:end] + [sequence.stand_in] * (end > len(sequence.tokens))
+        """This runs for every sequence in every step, so the usual case does little."""
+        request, start, known = sequence.request, sequence.computed, len(sequence.tokens)
+        length, prompt = known + sequence.awaited, len(request.prompt)
+        end = length if length - start <= budget else start + budget
+        token_ids = sequence.tokens[start:end]
+        if end > known:
+            token_ids.append(sequence.stand_in)
+        if end // self._page_size > sequence.published and not sequence.is_private:
+            self._publish(sequence, end)
 
+        scored = _NO_POSITIONS
+        if request.prompt_logprobs is not None:
+            scored = range(max(start, sequence.furthest), min(end, prompt - 1))
+        samples = end == length and request.max_tokens > 0
+        is_last = end + samples == prompt + request.max_tokens
+        return Chunk(request.id, start, token_ids, sequence.pages, scored, samples, is_last)
+
+    def _publish(self, sequence: Sequence, end: int) -> None:
         # Pages are published before they are computed. A layer stores all of a step's keys and
         # values before it attends, so requests that arrive together share their prefix at once.
         # A page that ends in a stand-in has no hash yet, and waits for the next step.
         self._extend_hashes(sequence)
-        whole = 0 if sequence.is_private else min(end // self._page_size, len(sequence.hashes))
-        for index in range(sequence.published, whole):
+        for index in range(sequence.published, min(end // self._page_size, len(sequence.hashes))):
             self._pool.publish(sequence.pages[index], sequence.hashes[index])
             sequence.published += 1
-
-        scored = range(0)
-        if request.prompt_logprobs is not None:
-            scored = range(max(start, sequence.furthest), min(end, len(request.prompt) - 1))
-        samples = end == sequence.length and request.max_tokens > 0
-        is_last = end + samples == len(request.prompt) + request.max_tokens
-        pages = sequence.pages[: self._pages_for(sequence.length)]
-        return Chunk(request.id, start, token_ids, pages, scored, samples, is_last)
 
     def _advance(self, plan: list[Chunk]) -> None:
         sampled = 0
         for chunk in plan:
             sequence = self.sequences[chunk.request_id]
-            sequence.computed, sequence.furthest = chunk.end, max(sequence.furthest, chunk.end)
+            sequence.computed = end = chunk.end
+            if end > sequence.furthest:
+                sequence.furthest = end
             if chunk.samples:
                 sequence.awaited, sequence.stand_in = sequence.awaited + 1, ~sampled
                 sampled += 1
@@ -236,4 +268,4 @@ class Scheduler:
         extend_hashes(sequence.hashes, sequence.tokens, self._page_size, sequence.root)
 
     def _pages_for(self, tokens: int) -> int:
-        return math.ceil(tokens / self._page_size)
+        return -(-tokens // self._page_size)

@@ -119,6 +119,7 @@ class Kernels(ABC):
     name: str
     is_exact = False  # if so, a row's result has the same bits in any batch
     captures_graphs = False  # if so, recordings are dear, and `record` also runs the step
+    records_any_step = False  # if so, a recording fits however its tokens fall among its sequences
 
     def __init__(self, platform: Platform, dtype: torch.dtype) -> None:
         self.platform = platform

@@ -25,6 +25,8 @@ _GAUGES: dict[str, tuple[str, Callable[[Stats], float]]] = {
 _COUNTERS: dict[str, tuple[str, Callable[[Stats], float]]] = {
     "steps": ("Steps of the engine.", lambda s: s.steps),
     "preemptions": ("Sequences that gave up their pages.", lambda s: s.preemptions),
+    "guessed_tokens": ("Tokens computed ahead, by speculation.", lambda s: s.guessed_tokens),
+    "accepted_tokens": ("Guessed tokens that proved right.", lambda s: s.accepted_tokens),
     "kv_pages_fetched": ("Pages from peers and the cold tier.", lambda s: s.kv_pages_fetched),
 }
 

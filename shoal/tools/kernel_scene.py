@@ -59,6 +59,12 @@ class Sizes:
         )
 
 
+def with_few_digits(values: Tensor) -> Tensor:
+    """Rounded to eight bits, so that a kernel which multiplies in int16 has nothing to round."""
+    unit = 2.0 ** math.frexp(values.abs().max())[1] / 256
+    return (values / unit).round() * unit
+
+
 class Scene:
     """Weights have `dtype`, and activations are rounded to the type `like`."""
 
@@ -230,7 +236,8 @@ class Scene:
         return torch.randn(shape, generator=self.generator).to(self.kernels.device)
 
     def _activations(self, width: int, rows: int | None = None) -> Tensor:
-        return self._random(rows or self.sizes.rows, width).to(self.like).to(self.kernels.dtype)
+        values = with_few_digits(self._random(rows or self.sizes.rows, width))
+        return values.to(self.like).to(self.kernels.dtype)
 
     def _logits(self) -> Tensor:
         return self._random(len(_FILTERS), self.sizes.vocabulary) * 4
@@ -241,9 +248,8 @@ class Scene:
         inputs = inputs or self.sizes.hidden
         weight = self.kernels.new_weight(outputs, inputs, packing or self.dtype, count)
         for matrix in range(count):
-            values = (torch.randn(outputs, inputs, generator=self.generator) / inputs**0.5).to(
-                self.dtype
-            )
+            values = torch.randn(outputs, inputs, generator=self.generator) / inputs**0.5
+            values = with_few_digits(values).to(self.dtype)
             rows = quantise(values, packing) if packing else values  # on the host, for like codes
             self.kernels.write_weight(weight, 0, rows.to(self.kernels.device), matrix)
             if weight.order is not None:

@@ -1,3 +1,4 @@
+import os
 import subprocess
 
 import pytest
@@ -8,7 +9,9 @@ from shoal.kernels.platforms import CPU
 from shoal.kernels.reference import ReferenceKernels
 from tests.kernels import emulator
 
-SETS = [*instruction_sets(), "emulated-neon", "emulated-wide", "triton"]
+SETS = [*instruction_sets(), "emulated-neondot", "emulated-wide", "triton"]
+if os.environ.get("EXHAUSTIVE"):
+    SETS.append("emulated-neon")  # it differs only in W8A8, which is then as on AVX2
 
 
 def interpreted(dtype=torch.float32, exact=True):

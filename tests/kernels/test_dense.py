@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from shoal.tools.kernel_scene import with_few_digits
+
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
@@ -23,10 +25,37 @@ def load(kernels, matrix):
 )
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_linear(kernels, reference, dtype, rows, inputs, outputs, has_bias):
-    x, matrix = torch.randn(rows, inputs), (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+    x, matrix = torch.randn(rows, inputs), torch.randn(outputs, inputs) / inputs**0.5
+    if dtype != torch.float32:
+        x, matrix = with_few_digits(x), with_few_digits(matrix).to(dtype)
     bias = torch.randn(outputs) if has_bias else None
     expected = reference.linear(x, load(reference, matrix), bias)
     assert_close(kernels.linear(x, load(kernels, matrix), bias), expected, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("size", [1e-12, 1, 1e12])
+def test_rounding_to_int16_loses_less_than_fp16_activations_would(kernels, dtype, size):
+    x, matrix = torch.randn(9, 700), torch.randn(64, 700).to(dtype)
+    exact = x.double() @ matrix.double().T
+    ours = kernels.linear(x * size, load(kernels, matrix)) / size
+    assert (ours - exact).norm() < (x.half().double() @ matrix.double().T - exact).norm()
+
+
+def test_the_largest_sums_fit_in_int32(kernels):
+    """A row times itself has the largest sum that its norm allows."""
+    sizes = torch.arange(128, 256)[:, None]
+    for filled in (1, 2, 4, 5, 127, 128):
+        rows = sizes * (torch.arange(128) < filled) * (-1.0) ** torch.arange(128)
+        assert_close(kernels.linear(rows, load(kernels, rows.bfloat16())), rows @ rows.T)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_what_is_not_finite_spoils_only_its_own_results(kernels, poison):
+    x, matrix = torch.randn(3, 150), torch.randn(4, 150).bfloat16()
+    x[0], x[1, 149], matrix[2, 0] = 0, poison, poison
+    is_spoilt = (torch.arange(3)[:, None] == 1) | (torch.arange(4) == 2)
+    assert torch.equal(~kernels.linear(x, load(kernels, matrix)).isfinite(), is_spoilt)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -39,7 +68,7 @@ def test_a_row_has_the_same_bits_in_any_batch(kernels, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_embed_returns_the_rows_exactly(kernels, dtype):
-    matrix, ids = torch.randn(101, 37).to(dtype), torch.randperm(101).int()
+    matrix, ids = with_few_digits(torch.randn(101, 137)).to(dtype), torch.randperm(101).int()
     assert torch.equal(kernels.embed(ids, load(kernels, matrix), 12), matrix[ids].float() * 12)
 
 

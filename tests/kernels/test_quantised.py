@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 from shoal.kernels import Packing, Quantised
 from shoal.models.quantise import quantise
+from shoal.tools.kernel_scene import with_few_digits
 from tests.models.test_quantised import CONSTANTS, decode_constant
 
 FORMS = [
@@ -55,7 +56,7 @@ def test_every_fp8_code(kernels):
 @pytest.mark.parametrize("form", FORMS[1:], ids=str)
 def test_linear_in_any_batch(kernels, reference, form):
     x, matrix, bias = torch.randn(19, 163), torch.randn(1, 37, 163) / 13, torch.randn(37)
-    weight = load(kernels, form, matrix)
+    x, weight = with_few_digits(x), load(kernels, form, matrix)
     together = kernels.linear(x, weight, bias)
     assert_close(together, reference.linear(x, load(reference, form, matrix), bias))
     for size in (1, 2, 3, 6, 7):
@@ -65,7 +66,7 @@ def test_linear_in_any_batch(kernels, reference, form):
 @pytest.mark.parametrize("form", FORMS, ids=str)
 def test_grouped_linear(kernels, reference, form):
     starts = torch.tensor([0, 0, 70, 71, 71, 80, 80], dtype=torch.int32)
-    x, matrices = torch.randn(80, 50), torch.randn(6, 35, 50) / 7
+    x, matrices = map(with_few_digits, (torch.randn(80, 50), torch.randn(6, 35, 50) / 7))
     expected = reference.grouped_linear(x, load(reference, form, matrices), starts)
     assert_close(kernels.grouped_linear(x, load(kernels, form, matrices), starts), expected)
 

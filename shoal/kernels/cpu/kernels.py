@@ -26,11 +26,14 @@ from shoal.kernels.weights import Format, Packing, Quantised, Weight
 
 __all__ = ["CpuKernels", "instruction_sets"]
 
+_STEP_INPUTS, _BLOCK_INPUTS = 4, 128  # as in csrc/rounding.h
+_WIDENED_ROWS = 256  # at a time, so that loading needs no fp32 copy of a matrix
+
 
 class CpuKernels(Kernels):
     """A row's result has the same bits in any batch and on any number of threads."""
 
-    is_exact = True
+    is_exact = records_any_step = True
 
     def __init__(self, isa: str, threads: int, platform: Platform = CPU) -> None:
         super().__init__(platform, torch.float32)
@@ -51,27 +54,28 @@ class CpuKernels(Kernels):
         return dtype
 
     def new_weight(self, outputs: int, inputs: int, form: Format, count: int = 1) -> Weight:
-        rows = count * self._padded(outputs)
-        if not isinstance(form, Packing):
-            return Weight(self._new(form, rows * inputs), outputs, inputs, count)
-        # Each column has 16 bits of every word.
-        codes = self._new(torch.int16, rows * math.ceil(inputs * form.bits / 16))
-        scales = self._new(torch.int32, rows * form.groups(inputs))
-        order = self._new(torch.int32, count, inputs) if form.is_reordered else None
-        return Weight(codes, outputs, inputs, count, form, scales, order)
+        rows, packing = count * self._padded(outputs), form if isinstance(form, Packing) else None
+        if form == torch.float32:
+            return Weight(self._new(torch.float32, rows * inputs), outputs, inputs, count)
+        step = 2 if packing and packing.kind == "fp8" else _STEP_INPUTS
+        bits = math.ceil(inputs / step) * step * (packing.bits if packing else 16)
+        groups = packing.groups(inputs) if packing else math.ceil(inputs / _BLOCK_INPUTS)
+        codes = self._new(torch.int16, rows * bits // 16)
+        scales = self._new(torch.int32, rows * groups)
+        order = self._new(torch.int32, count, inputs) if packing and packing.is_reordered else None
+        return Weight(codes, outputs, inputs, count, packing, scales, order)
 
     def write_weight(
         self, weight: Weight, first_row: int, rows: Tensor | Quantised, matrix: int = 0
     ) -> None:
-        pack, first = _typed("pack", weight), matrix * self._padded(weight.outputs) + first_row
+        pack, first = f"pack_{_kind(weight)}", matrix * self._padded(weight.outputs) + first_row
         if isinstance(rows, Quantised):
             codes, scales = rows.codes.contiguous(), rows.scale_words().contiguous()
-            sizes = (first, *codes.shape, scales.shape[1])
-            self.call(pack, codes, scales, weight.data, weight.scales, *sizes)
-        else:
-            self.call(
-                pack, rows.to(weight.data.dtype).contiguous(), weight.data, first, *rows.shape
-            )
+            self.call(pack, codes, scales, *_arrays(weight), first, *codes.shape, scales.shape[1])
+            return
+        for piece in rows.split(_WIDENED_ROWS):
+            self.call(pack, piece.float().contiguous(), *_arrays(weight), first, *piece.shape)
+            first += len(piece)
 
     def new_pages(self, pages: int, kv_heads: int, page_size: int, head_dim: int) -> KVPages:
         keys = self._new(KV_DTYPE, pages, kv_heads, head_dim, page_size)
@@ -86,7 +90,7 @@ class CpuKernels(Kernels):
     def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1, first: int = 0) -> Tensor:
         out = self._empty(token_ids.shape[0], weight.inputs)
         sizes = (*out.shape, first, weight.outputs)
-        self.call(_typed("embed", weight), token_ids, weight.data, out, *sizes, float(scale))
+        self.call(f"embed_{_kind(weight)}", *_arrays(weight), token_ids, out, *sizes, float(scale))
         return out
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
@@ -101,17 +105,20 @@ class CpuKernels(Kernels):
     def _multiply(
         self, x: Tensor, weight: Weight, bias: Tensor | None, starts: Tensor | None
     ) -> Tensor:
-        rows, packing = x.shape[0], weight.packing
+        rows, inputs, kind = x.shape[0], weight.inputs, _kind(weight)
         if weight.order is not None:
             plain, x = x, self._empty(*x.shape)
             self.call("reorder", plain, weight.order, starts, x, *x.shape, weight.count)
-        if packing and packing.kind == "w8a8":
-            plain, x = x, self._empty(rows, math.ceil(weight.inputs / 2) + 1)
-            self.call("round_rows", plain, x, *plain.shape)
+        if kind not in ("float32", "fp8"):
+            integers = math.ceil(inputs / _STEP_INPUTS) * _STEP_INPUTS // 2
+            plain, x = x, self._empty(rows, integers + math.ceil(inputs / _BLOCK_INPUTS) + 1)
+            rounding = "round_to_int8" if kind == "w8a8" else "round_to_int16"
+            self.call(rounding, plain, x, *plain.shape, inputs)
         out = self._empty(rows, weight.outputs)
-        scaling = (weight.scales, packing.group_size(weight.inputs)) if packing else ()
-        sizes = (*x.shape, weight.inputs, weight.outputs, weight.count)
-        self.call(_typed("linear", weight), weight.data, *scaling, x, bias, starts, out, *sizes)
+        group = weight.packing.group_size(inputs) if weight.packing else _BLOCK_INPUTS
+        held = (weight.data,) if weight.scales is None else (weight.data, weight.scales, group)
+        sizes = (*x.shape, inputs, weight.outputs, weight.count)
+        self.call(f"linear_{kind}", *held, x, bias, starts, out, *sizes)
         return out
 
     def add_rms_norm(
@@ -275,9 +282,12 @@ class CpuKernels(Kernels):
             program.run()
 
 
-def _typed(kernel: str, weight: Weight) -> str:
-    kind = weight.packing.kind if weight.packing else str(weight.data.dtype).removeprefix("torch.")
-    return f"{kernel}_{kind}"
+def _kind(weight: Weight) -> str:
+    return weight.packing.kind if weight.packing else str(weight.data.dtype).removeprefix("torch.")
+
+
+def _arrays(weight: Weight) -> list[Tensor]:
+    return [weight.data] if weight.scales is None else [weight.data, weight.scales]
 
 
 def _as_number(argument: Tensor | float | None) -> float:

@@ -18,6 +18,7 @@ SOURCE = HERE.parents[2] / "shoal/kernels/cpu/csrc"
 # For each: the compiler with its flags, and what runs the result.
 TOOLCHAINS = {
     "neon": (["aarch64-linux-gnu-g++", "-O2", "-static"], ["qemu-aarch64"]),
+    "neondot": (["aarch64-linux-gnu-g++", "-O2", "-static"], ["qemu-aarch64"]),
     "wide": (["g++", "-O1", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi"], []),
 }
 

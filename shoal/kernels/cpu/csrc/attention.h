@@ -50,30 +50,32 @@ struct Context {
     }
   }
 
-  // mixed[Rows, width] += weights[Rows, length] @ values, a page at a time.
+  // mixed[Rows, width] += weights[Rows, length] @ values, in runs of pages that fit the L1 cache.
   template <int Rows>
   void mix(const float* weights, int64_t weights_stride, int64_t width, float* mixed,
            int64_t mixed_stride) const {
     constexpr int kVectors = Tile<Rows>::kVectors;
     const int64_t page_size = pages.page_size, head_dim = pages.head_dim;
-    const int64_t last_page = (length - 1) / page_size;
-    for (int64_t page = first_page; page <= last_page; ++page) {
-      const uint16_t* values = pages.values(page_ids[page], head);
-      const uint16_t* ahead = pages.values(page_ids[std::min(page + kPagesAhead, last_page)], head);
-      const int64_t start = page * page_size, depth = std::min(page_size, length - start);
+    const int64_t last_page = (length - 1) / page_size, run = ceil_div(8192, page_size * head_dim);
+    for (int64_t first = first_page; first <= last_page; first += run) {
       for (int64_t d = 0; d < width; d += kVectors * kLanes) {
         const auto at = [&](int r, int v) { return mixed + r * mixed_stride + d + v * kLanes; };
         Tile<Rows> tile;
         tile.each([&](int r, int v, Vec& sum) SHOAL_INLINE { sum = load(at(r, v)); });
-        const float* own = weights + start;
-        tile.accumulate(own, weights_stride, depth, [&](int64_t p, Vec* b) SHOAL_INLINE {
-          SHOAL_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            const int64_t offset = p * head_dim + d + v * kLanes;
-            if (v * kLanes % 32 == 0) __builtin_prefetch(ahead + offset);
-            b[v] = load_half(values + offset);
-          }
-        });
+        for (int64_t page = first; page < first + run && page <= last_page; ++page) {
+          const uint16_t* values = pages.values(page_ids[page], head) + d;
+          const int64_t later = page_ids[std::min(page + kPagesAhead, last_page)];
+          const uint16_t* ahead = pages.values(later, head) + d;
+          const int64_t start = page * page_size, depth = std::min(page_size, length - start);
+          const float* own = weights + start;
+          tile.accumulate(own, weights_stride, depth, [&](int64_t p, Vec* b) SHOAL_INLINE {
+            SHOAL_UNROLL
+            for (int v = 0; v < kVectors; ++v) {
+              if (v * kLanes % 32 == 0) __builtin_prefetch(ahead + p * head_dim + v * kLanes);
+              b[v] = load_half(values + p * head_dim + v * kLanes);
+            }
+          });
+        }
         tile.each([&](int r, int v, Vec sum) SHOAL_INLINE { store(at(r, v), sum); });
       }
     }

@@ -37,7 +37,8 @@ inline void narrow(const float* from, int64_t size, uint16_t* to, int64_t to_str
   for (int64_t i = 0; i < size; i += kLanes) {
     uint16_t halves[kLanes];
     store_half(halves, max(splat(-65504), min(splat(65504), load_some(from + i, size - i))));
-    for (int64_t j = 0; j < kLanes && i + j < size; ++j) to[(i + j) * to_stride] = halves[j];
+    if (to_stride == 1 && i + kLanes <= size) std::memcpy(to + i, halves, sizeof halves);
+    else for (int64_t j = 0; j < kLanes && i + j < size; ++j) to[(i + j) * to_stride] = halves[j];
   }
 }
 

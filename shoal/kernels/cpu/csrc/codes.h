@@ -1,75 +1,152 @@
-// How quantised weights are stored.
+// How weights are stored as integers: the quantised formats, and 16-bit floats too.
 //
-// A panel is [words, kLanes] of 32 bits. A lane's word holds the codes of a few consecutive inputs,
-// for that lane's column in each of the panel's two vectors in turn, so shifts alone unpack it.
-// The panel's scales lie apart, as [groups, kPanelColumns].
+// A panel is a series of steps, each of four inputs. A step has the operands of add_pairs: the
+// first two inputs for each of the panel's two vectors, then the other two. Narrow codes of several
+// operands share 16 bits, so shifts alone unpack them. Scales lie apart, as [groups, kPanelColumns].
 #pragma once
 
+#include "rounding.h"
 #include "weights.h"
 
 namespace shoal::SHOAL_ISA {
 
-template <int CodeBits>
-struct Codes {
-  static constexpr int kBits = CodeBits, kInputsPerWord = 16 / CodeBits;
+// Which of a vector's int16 is a lane's first or second.
+constexpr int64_t pair_place(int64_t lane, int64_t which) {
+#ifdef SHOAL_PAIRS_APART
+  return which * kLanes + lane;
+#else
+  return 2 * lane + which;
+#endif
+}
 
-  static int64_t panel_words(int64_t inputs) { return ceil_div(inputs, kInputsPerWord) * kLanes; }
+// A format is built from one vector of a group's scales.
+template <int CodeBits>
+struct Pairs {
+  static constexpr int kBits = CodeBits, kFields = 16 / CodeBits, kTurns = 2;  // in a step
+  static constexpr int64_t kStepBytes = kStepInputs * kPanelColumns * CodeBits / 8;
+  static constexpr bool kIsW8A8 = false;
+
+  // The first bit of a code, within its step.
+  static int64_t place(int64_t column, int64_t k) {
+    const int64_t operand = k / 2 * 2 + column / kLanes, slot = pair_place(column % kLanes, k % 2);
+    return (operand / kFields * 2 * kLanes + slot) * 16 + operand % kFields * CodeBits;
+  }
+  static SHOAL_INLINE ShortBits word(const char* step, int operand) {
+    return load<ShortBits>(step + operand / kFields * sizeof(Vec));
+  }
+  static SHOAL_INLINE Ints add(Ints sums, int32_t x, Ints weights) {
+    return add_pairs(sums, x, weights);
+  }
+  static SHOAL_INLINE Vec scale(Bits scales) { return (Vec)scales; }
+  SHOAL_INLINE void set(Bits) {}
 };
 
-// Each format is built from one vector of a group's scales, and decodes field number `field`.
-struct Int8 : Codes<8> {
-  Vec scale;
+// Rounded in blocks, as activations are. Most 16-bit floats survive that exactly.
+struct Int16 : Pairs<16> {
+  SHOAL_INLINE Ints decode(const char* step, int operand) const {
+    return (Ints)word(step, operand);
+  }
+};
 
-  SHOAL_INLINE void set(Bits words) { scale = (Vec)words; }
-  SHOAL_INLINE Vec decode(Bits word, int field) const {
-    return __builtin_convertvector((Ints)(word << (24 - 8 * field)) >> 24, Vec) * scale;
+struct Int8 : Pairs<8> {
+  SHOAL_INLINE Ints decode(const char* step, int operand) const {
+    return (Ints)((Shorts)(word(step, operand) << (8 - operand % 2 * 8)) >> 8);
   }
 };
 
 // A scale's last five bits are its zero point.
-struct Int4 : Codes<4> {
-  Vec scale, offset;
+struct Int4 : Pairs<4> {
+  ShortBits zeros;
 
-  SHOAL_INLINE void set(Bits words) {
-    scale = (Vec)(words & ~31u);
-    offset = -__builtin_convertvector((Ints)(words & 31), Vec) * scale;
+  static SHOAL_INLINE Vec scale(Bits scales) { return (Vec)(scales & ~31u); }
+  SHOAL_INLINE void set(Bits scales) {
+    const Bits each = scales & 31;
+    zeros = (ShortBits)(each | each << 16);
+    if constexpr (pair_place(0, 1) != 1) {
+      for (int i = 0; i < 2 * kLanes; ++i) zeros[i] = each[i % kLanes];
+    }
   }
-  SHOAL_INLINE Vec decode(Bits word, int field) const {
-    return fma(__builtin_convertvector((Ints)(word >> 4 * field & 15), Vec), scale, offset);
-  }
-};
-
-// e4m3. It never passes through a subnormal float, which some processors are very slow on.
-struct Fp8 : Codes<8> {
-  Vec scale;
-
-  SHOAL_INLINE void set(Bits words) { scale = (Vec)words; }
-  SHOAL_INLINE Vec decode(Bits word, int field) const {
-    const Bits top = word << (24 - 8 * field);
-    const Vec as_normal = (Vec)((top >> 4 & 0x07f00000) + (120 << 23));
-    // With an exponent of 0 the leading one isn't there, and only then is the second less.
-    const Vec size = min(as_normal, fma(as_normal, splat(2), splat(-0x1p-6f)));
-    return (Vec)((Bits)size | (top & 0x80000000)) * scale;
+  SHOAL_INLINE Ints decode(const char* step, int operand) const {
+    return (Ints)((word(step, operand) >> 4 * operand & 15) - zeros);
   }
 };
 
-// Copies codes[rows, inputs] and scales[rows, groups] into outputs first, first + 1, ... of a
-// zeroed weight.
+#ifdef SHOAL_QUAD_OFFSET
+// A step is one operand of add_quads for each vector.
+struct W8A8 : Pairs<8> {
+  static constexpr int kTurns = 1;
+  static constexpr bool kIsW8A8 = true;
+
+  static int64_t place(int64_t column, int64_t k) { return (column * kStepInputs + k) * 8; }
+  static SHOAL_INLINE Ints add(Ints sums, int32_t x, Ints weights) {
+    return add_quads(sums, x, weights);
+  }
+  SHOAL_INLINE Ints decode(const char* step, int operand) const {
+    return load<Ints>(step + operand * sizeof(Vec));
+  }
+};
+#else
+struct W8A8 : Int8 {
+  static constexpr bool kIsW8A8 = true;
+};
+#endif
+
 template <class Format>
-void pack_codes(Pool& pool, const uint8_t* codes, const uint32_t* scales, uint32_t* packed,
+constexpr int64_t panel_bytes(int64_t inputs) {
+  return ceil_div(inputs, kStepInputs) * Format::kStepBytes;
+}
+
+// Writes one column's codes, for the inputs from `first`, into a zeroed panel.
+template <class Format, class Code>
+void write_codes(const Code* codes, int64_t first, int64_t count, int64_t column, char* panel) {
+  for (int64_t k = 0; k < kStepInputs; ++k) {
+    const int64_t bit = Format::place(column, k);
+    Code* to = reinterpret_cast<Code*>(panel + panel_bytes<Format>(first) + bit / 8);
+    for (int64_t i = k; i < count; i += kStepInputs, to += Format::kStepBytes / sizeof(Code)) {
+      *to |= (codes[i] + Format::kIsW8A8 * kQuadOffset) << bit % 8;
+    }
+  }
+}
+
+// Copies codes[rows, inputs] and scales[rows, groups] into outputs first, first + 1, ...
+template <class Format>
+void pack_codes(Pool& pool, const uint8_t* codes, const uint32_t* scales, char* packed,
                 uint32_t* packed_scales, int64_t first, int64_t rows, int64_t inputs,
                 int64_t groups) {
   each_output(pool, first, rows, [&](int64_t row, int64_t panel, int64_t column) {
-    uint32_t* words = packed + panel * Format::panel_words(inputs) + column % kLanes;
-    for (int64_t k = 0; k < inputs; ++k) {
-      const int field = k % Format::kInputsPerWord * 2 + column / kLanes;
-      const uint32_t code = codes[row * inputs + k];
-      words[k / Format::kInputsPerWord * kLanes] |= code << field * Format::kBits;
-    }
+    char* own = packed + panel * panel_bytes<Format>(inputs);
+    write_codes<Format>(codes + row * inputs, 0, inputs, column, own);
     for (int64_t g = 0; g < groups; ++g) {
       packed_scales[(panel * groups + g) * kPanelColumns + column] = scales[row * groups + g];
     }
   });
+}
+
+// Likewise from source[rows, inputs], as Int16.
+inline void round_and_pack(Pool& pool, const float* source, char* packed, float* scales,
+                           int64_t first, int64_t rows, int64_t inputs) {
+  const int64_t blocks = ceil_div(inputs, kBlockInputs);
+  each_output(pool, first, rows, [&](int64_t row, int64_t panel, int64_t column) {
+    for (int64_t block = 0; block < blocks; ++block) {
+      const int64_t k = block * kBlockInputs, size = std::min(kBlockInputs, inputs - k);
+      int16_t codes[kBlockInputs];
+      const float unit = round_block(source + row * inputs + k, size, kWeightFit, codes);
+      scales[(panel * blocks + block) * kPanelColumns + column] = unit;
+      write_codes<Int16>(codes, k, size, column, packed + panel * panel_bytes<Int16>(inputs));
+    }
+  });
+}
+
+inline void embed_int16(Pool& pool, const char* packed, const float* scales, const int32_t* ids,
+                        float* out, int64_t tokens, int64_t width, int64_t first, int64_t rows,
+                        float scale) {
+  const auto read = [&](int64_t panel, int64_t column, int64_t k) {
+    const int64_t step = panel * ceil_div(width, kStepInputs) + k / kStepInputs;
+    const int64_t block = panel * ceil_div(width, kBlockInputs) + k / kBlockInputs;
+    const int64_t byte = step * Int16::kStepBytes + Int16::place(column, k % kStepInputs) / 8;
+    return load<int16_t>(packed + byte) * scales[block * kPanelColumns + column];
+  };
+  embed_rows(pool, ids, out, tokens, width, first, rows, scale, read);
 }
 
 }  // namespace shoal::SHOAL_ISA

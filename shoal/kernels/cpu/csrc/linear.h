@@ -1,33 +1,41 @@
-// The matmul on floating-point weights.
+// The matmul on fp32 weights. A panel is [inputs, kPanelColumns].
 #pragma once
 
 #include "strips.h"
 
 namespace shoal::SHOAL_ISA {
 
-constexpr int64_t kPrefetchLeadBytes = 1024;
+// Copies source[rows, inputs] into outputs first, first + 1, ... of a zeroed packed weight.
+inline void pack_floats(Pool& pool, const float* source, float* packed, int64_t first, int64_t rows,
+                        int64_t inputs) {
+  each_output(pool, first, rows, [&](int64_t row, int64_t panel, int64_t column) {
+    float* to = packed + panel * kPanelColumns * inputs + column;
+    for (int64_t k = 0; k < inputs; ++k) to[k * kPanelColumns] = source[row * inputs + k];
+  });
+}
 
-// With each k a tile prefetches at `offset` bytes into its panel, which then moves on by `step`.
-struct Prefetch {
-  int64_t offset, step;
-};
+inline void embed_floats(Pool& pool, const float* packed, const int32_t* ids, float* out,
+                         int64_t tokens, int64_t width, int64_t first, int64_t rows, float scale) {
+  const auto read = [&](int64_t panel, int64_t column, int64_t k) {
+    return packed[(panel * width + k) * kPanelColumns + column];
+  };
+  embed_rows(pool, ids, out, tokens, width, first, rows, scale, read);
+}
 
-template <class Format, int Rows, class Stored = typename Format::Stored>
-__attribute__((noinline)) void float_tile(const Strip& strip, const Stored* const* both,
-                                          int64_t row, int first_panel, Prefetch prefetch) {
-  constexpr int kPanels = Tile<Rows>::kVectors / 2;
-  const Stored* panels[] = {both[first_panel], both[1]};
+template <int Rows>
+__attribute__((noinline)) void float_tile(const Strip& strip, const float* const* both, int64_t row,
+                                          int first_panel, int64_t number) {
+  constexpr int64_t kRowBytes = kPanelColumns * sizeof(float);
+  const float* panels[] = {both[first_panel], both[1]};
+  Prefetch prefetch(kRowBytes, strip.inputs, number, strip.tiles());
   Tile<Rows> tile;
   tile.clear();
   const float* x = strip.x + row * strip.x_stride;
   tile.accumulate(x, strip.x_stride, strip.inputs, [&](int64_t k, Vec* weights) SHOAL_INLINE {
     SHOAL_UNROLL
-    for (int p = 0; p < kPanels; ++p) {
-      const char* ahead = reinterpret_cast<const char*>(panels[p]) + prefetch.offset;
-      for (size_t byte = 0; byte < kPanelColumns * sizeof(Stored); byte += 64) {
-        __builtin_prefetch(ahead + byte, 0, 2);
-      }
-      Format::decode(panels[p] + k * kPanelColumns, weights + 2 * p);
+    for (int v = 0; v < Tile<Rows>::kVectors; ++v) {
+      if (v % 2 == 0) prefetch.from<kRowBytes>(panels[v / 2]);
+      weights[v] = load(panels[v / 2] + k * kPanelColumns + v % 2 * kLanes);
     }
     prefetch.offset += prefetch.step;
   });
@@ -36,22 +44,20 @@ __attribute__((noinline)) void float_tile(const Strip& strip, const Stored* cons
   });
 }
 
-template <class Format, class Stored = typename Format::Stored>
-void linear(Pool& pool, const Stored* packed, const float* x, const float* bias,
-            const int32_t* starts, float* out, int64_t rows, int64_t x_width, int64_t inputs,
-            int64_t outputs, int64_t count) {
-  constexpr int64_t kRowBytes = kPanelColumns * sizeof(Stored);
+inline void multiply_floats(const Strip& strip, const float* const* panels) {
+  strip.each_tile([&](auto height, int64_t row, int panel, int64_t number) {
+    float_tile<height()>(strip, panels, row, panel, number);
+  });
+}
+
+inline void linear_floats(Pool& pool, const float* packed, const float* x, const float* bias,
+                          const int32_t* starts, float* out, int64_t rows, int64_t x_width,
+                          int64_t inputs, int64_t outputs, int64_t count) {
   const Matmul matmul{x, bias, starts, out, rows, x_width, inputs, outputs, count};
-  each_strip(pool, matmul, [&](const Strip& strip) {
-    const Stored* panels[2];
+  each_strip(pool, matmul, 1, [&](const Strip& strip) {
+    const float* panels[2];
     for (int p = 0; p < 2; ++p) panels[p] = packed + strip.panels[p] * kPanelColumns * inputs;
-    const int64_t tiles = ceil_div(strip.rows, kMaxTileRows), step = ceil_div(kRowBytes, tiles);
-    strip.each_tile([&](auto height, int64_t row, int panel, int64_t t) {
-      // A lone tile waits on memory, and fetches just ahead of itself. Several are bound by
-      // arithmetic, and share out the fetching of the next task's panels.
-      const int64_t lead = tiles == 1 ? kPrefetchLeadBytes : (kRowBytes + t * step) * inputs;
-      float_tile<Format, height()>(strip, panels, row, panel, {lead, step});
-    });
+    multiply_floats(strip, panels);
   });
 }
 

@@ -6,6 +6,10 @@
 #include <algorithm>
 #include <cstring>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "channel.h"
 #include "op.h"
 
@@ -13,8 +17,10 @@ namespace nb = nanobind;
 
 namespace shoal {
 
+namespace avx512vnni { extern const OpTable table; }
 namespace avx512 { extern const OpTable table; }
 namespace avx2 { extern const OpTable table; }
+namespace neondot { extern const OpTable table; }
 namespace neon { extern const OpTable table; }
 
 namespace {
@@ -24,9 +30,13 @@ std::vector<const OpTable*> runnable_tables() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return {};
   if (!__builtin_cpu_supports("avx512bw")) return {&avx2::table};
-  return {&avx512::table, &avx2::table};
-#else
-  return {&neon::table};
+  if (!__builtin_cpu_supports("avx512vnni")) return {&avx512::table, &avx2::table};
+  return {&avx512vnni::table, &avx512::table, &avx2::table};
+#elif defined(__linux__)
+  if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return {&neon::table};
+  return {&neondot::table, &neon::table};
+#else  // Apple's processors all have it
+  return {&neondot::table, &neon::table};
 #endif
 }
 

@@ -28,34 +28,33 @@
 #include "attention.h"
 #include "collectives.h"
 #include "experts.h"
+#include "fp8.h"
+#include "integers.h"
 #include "latent.h"
 #include "linear.h"
 #include "logits.h"
-#include "quantised.h"
 #include "rowwise.h"
 #include "sample.h"
 
 namespace shoal::SHOAL_ISA {
 
 constexpr Op kOps[] = {
-    op<pack<BFloat16>>("pack_bfloat16"),
-    op<pack<Float16>>("pack_float16"),
-    op<pack<Float32>>("pack_float32"),
-    op<pack_codes<Int4>>("pack_int4"),
+    op<pack_floats>("pack_float32"),
+    op<pack_fp8>("pack_fp8"),
+    op<round_and_pack>("pack_int16"),
     op<pack_codes<Int8>>("pack_int8"),
-    op<pack_codes<Int8>>("pack_w8a8"),
-    op<pack_codes<Fp8>>("pack_fp8"),
-    op<embed<BFloat16>>("embed_bfloat16"),
-    op<embed<Float16>>("embed_float16"),
-    op<embed<Float32>>("embed_float32"),
-    op<linear<BFloat16>>("linear_bfloat16"),
-    op<linear<Float16>>("linear_float16"),
-    op<linear<Float32>>("linear_float32"),
-    op<linear_codes<Int4>>("linear_int4"),
-    op<linear_codes<Int8>>("linear_int8"),
-    op<linear_codes<Fp8>>("linear_fp8"),
-    op<linear_integers>("linear_w8a8"),
-    op<round_rows>("round_rows"),
+    op<pack_codes<Int4>>("pack_int4"),
+    op<pack_codes<W8A8>>("pack_w8a8"),
+    op<embed_floats>("embed_float32"),
+    op<embed_int16>("embed_int16"),
+    op<linear_floats>("linear_float32"),
+    op<linear_fp8>("linear_fp8"),
+    op<linear_integers<Int16>>("linear_int16"),
+    op<linear_integers<Int8>>("linear_int8"),
+    op<linear_integers<Int4>>("linear_int4"),
+    op<linear_integers<W8A8>>("linear_w8a8"),
+    op<round_to_int16>("round_to_int16"),
+    op<round_to_int8>("round_to_int8"),
     op<reorder>("reorder"),
     op<add_rms_norm>("add_rms_norm"),
     op<rope_and_store>("rope_and_store"),
@@ -85,6 +84,6 @@ extern const OpTable table{SHOAL_STRING(SHOAL_ISA), kPairColumns, kOps, std::siz
 
 }  // namespace shoal::SHOAL_ISA
 
-#if defined(__clang__) && defined(__x86_64__)
+#if defined(__clang__) && (defined(__x86_64__) || defined(SHOAL_QUAD_OFFSET))
 #pragma clang attribute pop
 #endif

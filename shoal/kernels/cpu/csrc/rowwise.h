@@ -22,7 +22,7 @@ inline void rms_norm(const float* row, const float* weight, int64_t width, float
 // residual += update * scale, unless that is null; then out = RMSNorm(residual) * weight.
 inline void add_rms_norm(Pool& pool, float* residual, const float* update, const float* weight,
                          float* out, int64_t rows, int64_t width, float epsilon, float scale) {
-  pool.run(rows, [&](int64_t row) {
+  each_row(pool, rows, width, [&](int64_t row) {
     float* stream = residual + row * width;
     for (int64_t i = 0; update && i < width; i += kLanes) {
       const Vec added = load_some(update + row * width + i, width - i) * splat(scale);
@@ -34,7 +34,7 @@ inline void add_rms_norm(Pool& pool, float* residual, const float* update, const
 
 // out[rows, width] = silu(gate) * up, from gate_up[rows, 2 * width].
 inline void swiglu(Pool& pool, const float* gate_up, float* out, int64_t rows, int64_t width) {
-  pool.run(rows, [&](int64_t row) {
+  each_row(pool, rows, width, [&](int64_t row) {
     const float *gates = gate_up + row * 2 * width, *ups = gates + width;
     for (int64_t i = 0; i < width; i += kLanes) {
       const Vec gate = load_some(gates + i, width - i);

@@ -1,7 +1,9 @@
 // Vector helpers, written once on the five primitives that each header in isa/ provides.
 //
-// One of those, multiply_pairs, reads its vectors as int16 in the range of int8, and returns each
-// lane's two products added, as int32.
+// One of those, add_pairs, adds to each lane the products of its two int16 weights with the two
+// that are packed in x. A lane's two are neighbours, or with SHOAL_PAIRS_APART half a vector apart.
+// A header that defines SHOAL_QUAD_OFFSET also has add_quads: the same for four int8, of which the
+// weights are stored with that offset added.
 #pragma once
 
 namespace shoal::SHOAL_ISA {
@@ -10,9 +12,8 @@ namespace shoal::SHOAL_ISA {
 #define SHOAL_UNROLL _Pragma("GCC unroll 8")
 
 typedef uint32_t Bits __attribute__((vector_size(sizeof(Vec))));
-typedef int32_t Ints __attribute__((vector_size(sizeof(Vec))));
 typedef int16_t Shorts __attribute__((vector_size(sizeof(Vec))));
-typedef int16_t HalfShorts __attribute__((vector_size(sizeof(Vec) / 2)));
+typedef uint16_t ShortBits __attribute__((vector_size(sizeof(Vec))));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -46,11 +47,22 @@ inline void store_some(float* to, int64_t left, Vec x) {
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
-inline float sum_lanes(Vec x) {
-  float sum = 0;
-  for (int i = 0; i < kLanes; ++i) sum += x[i];
-  return sum;
+// Combines the two halves of x, and so on down to one value.
+template <int Lanes = kLanes, class Combine>
+SHOAL_INLINE inline float fold(Vec x, Combine combine) {
+  if constexpr (Lanes == 1) {
+    return x[0];
+  } else {
+    Vec upper = x;
+    SHOAL_UNROLL
+    for (int i = 0; i < Lanes / 2; ++i) upper[i] = x[i + Lanes / 2];
+    return fold<Lanes / 2>(combine(x, upper), combine);
+  }
 }
+
+inline Vec add(Vec a, Vec b) { return a + b; }
+inline float sum_lanes(Vec x) { return fold(x, add); }
+inline Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
 
 // NaNs are passed over.
 inline float largest(const float* row, int64_t size) {
@@ -58,9 +70,7 @@ inline float largest(const float* row, int64_t size) {
   for (int64_t i = 0; i < size; i += kLanes) {
     best = max(load_some(row + i, size - i, -kInfinity), best);
   }
-  float result = best[0];
-  for (int i = 1; i < kLanes; ++i) result = best[i] > result ? best[i] : result;
-  return result;
+  return fold(best, max);
 }
 
 // e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. Exactly 1 at 0, and exactly 0 below -87.
@@ -90,6 +100,16 @@ inline float exponentiate(const float* row, int64_t size, float peak, float scal
     sum += weight;
   }
   return sum_lanes(sum);
+}
+
+// Calls task(row) for each row of `width` values. Claiming a task costs as much as a short row, so
+// each has several.
+template <class Task>
+void each_row(Pool& pool, int64_t rows, int64_t width, const Task& task) {
+  const int64_t share = ceil_div(4096, width + 1);
+  pool.run(ceil_div(rows, share), [&](int64_t index) {
+    for (int64_t row = index * share; row < std::min(rows, (index + 1) * share); ++row) task(row);
+  });
 }
 
 // The calling thread's working memory, on a cache line. Valid until its next call.

@@ -12,10 +12,33 @@ namespace shoal::SHOAL_ISA {
 // height, since each band reads the weights anew.
 constexpr int64_t kBandBytes = 256 << 10, kMinBandRows = 48;
 
+constexpr int64_t kPrefetchLeadBytes = 1024;
+
+// As a tile reads each piece of a panel, it prefetches at `offset` bytes into that panel, which
+// then moves on by `step`.
+struct Prefetch {
+  int64_t offset, step;
+
+  // A lone tile waits on memory, and fetches just ahead of itself. Several are bound by
+  // arithmetic, and share out the fetching of the next task's panel.
+  Prefetch(int64_t piece_bytes, int64_t pieces, int64_t tile, int64_t tiles)
+      : step(ceil_div(piece_bytes, tiles)) {
+    offset = tiles == 1 ? kPrefetchLeadBytes : (piece_bytes + tile * step) * pieces;
+  }
+
+  template <int64_t PieceBytes>
+  SHOAL_INLINE void from(const void* panel) const {
+    SHOAL_UNROLL
+    for (int64_t byte = 0; byte < PieceBytes; byte += 64) {
+      if (byte == 0 || byte < step) __builtin_prefetch((const char*)panel + offset + byte, 0, 2);
+    }
+  }
+};
+
 // out = x @ weight.T + bias, where the weight may be a stack of `count` matrices. With `starts`,
 // matrix m takes the rows from starts[m] up to starts[m + 1]. Without, row r takes r % count.
 struct Matmul {
-  const float* x;         // [rows, x_width], of which the first `inputs` columns count
+  const float* x;         // [rows, x_width]: `inputs` values first, as floats or rounded
   const float* bias;      // [outputs], or null
   const int32_t* starts;  // [count + 1], or null
   float* out;             // [rows, outputs]
@@ -29,6 +52,7 @@ struct Strip {
   int64_t rows, x_stride, out_stride, inputs, outputs;
   int64_t panels[2];   // counted through the whole stack
   int64_t columns[2];  // the first of each panel
+  int64_t part, parts;  // this task's share of the tiles
 
   // Writes the first or second vector of a panel.
   SHOAL_INLINE void put(int64_t row, int panel, int vector, Vec sum) const {
@@ -37,11 +61,13 @@ struct Strip {
     store_some(out + row * out_stride + n, outputs - n, sum);
   }
 
+  int64_t tiles() const { return ceil_div(rows, kMaxTileRows); }
+
   // Calls run(height, first row, first panel, number of the tile) to cover the strip with tiles.
   template <class Run>
   SHOAL_INLINE void each_tile(Run run) const {
-    for (int64_t t = 0, tiles = ceil_div(rows, kMaxTileRows); t < tiles; ++t) {
-      const int64_t begin = rows * t / tiles, end = rows * (t + 1) / tiles;
+    for (int64_t t = tiles() * part / parts; t < tiles() * (part + 1) / parts; ++t) {
+      const int64_t begin = rows * t / tiles(), end = rows * (t + 1) / tiles();
       with_constant_rows(end - begin, [&](auto height) {
         for (int p = 0; p < 2; p += Tile<height()>::kVectors / 2) run(height, begin, p, t);
       });
@@ -49,8 +75,9 @@ struct Strip {
   }
 };
 
+// With several `parts` to a strip, a narrow weight divides more evenly among the threads.
 template <class Task>
-void each_strip(Pool& pool, const Matmul& m, const Task& task) {
+void each_strip(Pool& pool, const Matmul& m, int64_t parts, const Task& task) {
   struct Band {
     int64_t matrix, first_row, rows;
   };
@@ -59,19 +86,20 @@ void each_strip(Pool& pool, const Matmul& m, const Task& task) {
   for (int64_t matrix = 0; matrix < m.count; ++matrix) {
     const int64_t first = m.starts ? m.starts[matrix] : matrix;
     const int64_t rows = m.starts ? m.starts[matrix + 1] - first : m.rows / m.count;
-    const int64_t parts = ceil_div(rows, std::max(kBandBytes / (4 * m.inputs), kMinBandRows));
-    for (int64_t part = 0; part < parts; ++part) {
-      const int64_t begin = rows * part / parts, end = rows * (part + 1) / parts;
+    const int64_t count = ceil_div(rows, std::max(kBandBytes / (4 * m.x_width), kMinBandRows));
+    for (int64_t band = 0; band < count; ++band) {
+      const int64_t begin = rows * band / count, end = rows * (band + 1) / count;
       bands.push_back({matrix, first + begin * step, end - begin});
     }
   }
   const int64_t pairs = ceil_div(m.outputs, kPairColumns);
-  pool.run(bands.size() * pairs, [&](int64_t index) {
-    const Band& band = bands[index / pairs];
-    const int64_t pair = index % pairs, panel = band.matrix * 2 * pairs + pair;
+  pool.run(bands.size() * pairs * parts, [&](int64_t index) {
+    const Band& band = bands[index / parts / pairs];
+    const int64_t pair = index / parts % pairs, panel = band.matrix * 2 * pairs + pair;
     task(Strip{m.x + band.first_row * m.x_width, m.bias, m.out + band.first_row * m.outputs,
                band.rows, m.x_width * step, m.outputs * step, m.inputs, m.outputs,
-               {panel, panel + pairs}, {pair * kPanelColumns, (pair + pairs) * kPanelColumns}});
+               {panel, panel + pairs}, {pair * kPanelColumns, (pair + pairs) * kPanelColumns},
+               index % parts, parts});
   });
 }
 

@@ -1,7 +1,7 @@
 // The register tile under every matrix product, attention's two included.
 //
-// Vectors run across outputs, never along the sum. Each output is one chain of fused multiply-adds
-// in order of k, so its bits don't depend on the tile's shape, the batch or the thread.
+// Vectors run across outputs, never along the sum. Each output is summed in order of k, so its
+// bits don't depend on the tile's shape, the batch or the thread.
 #pragma once
 
 #include "simd.h"
@@ -10,12 +10,12 @@ namespace shoal::SHOAL_ISA {
 
 constexpr int kMaxTileRows = 6, kMaxTileVectors = 4;
 
-template <int Rows>
+template <int Rows, class Sum = Vec>
 struct Tile {
   // As wide as the registers allow, with room for a row of b and two to work in.
   static constexpr int kVectors = (Rows + 1) * kMaxTileVectors + 2 <= kRegisters ? 4 : 2;
 
-  Vec sums[Rows][kVectors];
+  Sum sums[Rows][kVectors];
 
   // Calls visit(row, vector, sum) in row-major order.
   template <class Visit>
@@ -28,7 +28,7 @@ struct Tile {
   }
 
   SHOAL_INLINE void clear() {
-    each([](int, int, Vec& sum) SHOAL_INLINE { sum = splat(0); });
+    each([](int, int, Sum& sum) SHOAL_INLINE { sum = Sum{}; });
   }
 
   // sums += a[Rows, depth] @ b[depth, kVectors * kLanes], where load_row(k, b) fetches b's row k.

@@ -7,6 +7,7 @@ namespace shoal::SHOAL_ISA {
 
 constexpr int kLanes = 16, kRegisters = 32;
 typedef float Vec __attribute__((vector_size(64)));
+typedef int32_t Ints __attribute__((vector_size(64)));
 
 union Halves {
   Vec whole;
@@ -31,12 +32,10 @@ inline void store_half(uint16_t* to, Vec x) {
   for (int i : {0, 1}) _mm_storeu_si128((__m128i*)to + i, _mm256_cvtps_ph(Halves{x}.half[i], 0));
 }
 
-inline Vec multiply_pairs(Vec a, Vec b) {
-  Halves x{a}, y{b};
-  for (int i : {0, 1}) {
-    x.half[i] = (__m256)_mm256_madd_epi16((__m256i)x.half[i], (__m256i)y.half[i]);
-  }
-  return x.whole;
+inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
+  Halves y{(Vec)weights};
+  for (__m256& half : y.half) half = (__m256)_mm256_madd_epi16(_mm256_set1_epi32(x), (__m256i)half);
+  return sums + (Ints)y.whole;
 }
 
 }  // namespace shoal::SHOAL_ISA

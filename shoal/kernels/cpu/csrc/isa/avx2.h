@@ -7,7 +7,8 @@ SHOAL_BEGIN_TARGET("avx2,fma,f16c")
 namespace shoal::SHOAL_ISA {
 
 constexpr int kLanes = 8, kRegisters = 16;
-using Vec = __m256;
+typedef float Vec __attribute__((vector_size(32)));
+typedef int32_t Ints __attribute__((vector_size(32)));
 
 inline Vec splat(float x) { return _mm256_set1_ps(x); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
@@ -20,6 +21,13 @@ inline void store_half(uint16_t* to, Vec x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-inline Vec multiply_pairs(Vec a, Vec b) { return (Vec)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+// In assembly, since GCC would put off the additions, and run out of registers.
+inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
+  Ints products;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+      : "+x"(sums), "=&x"(products)
+      : "x"(weights), "x"(_mm256_set1_epi32(x)));
+  return sums;
+}
 
 }  // namespace shoal::SHOAL_ISA

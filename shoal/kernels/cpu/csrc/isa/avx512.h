@@ -2,12 +2,17 @@
 
 #include <immintrin.h>
 
+#ifdef SHOAL_QUAD_OFFSET
+SHOAL_BEGIN_TARGET("avx512vnni,avx512f,avx512bw,avx2,fma,f16c")
+#else
 SHOAL_BEGIN_TARGET("avx512f,avx512bw,avx2,fma,f16c")
+#endif
 
 namespace shoal::SHOAL_ISA {
 
 constexpr int kLanes = 16, kRegisters = 32;
-using Vec = __m512;
+typedef float Vec __attribute__((vector_size(64)));
+typedef int32_t Ints __attribute__((vector_size(64)));
 
 inline Vec splat(float x) { return _mm512_set1_ps(x); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -21,6 +26,15 @@ inline void store_half(uint16_t* to, Vec x) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), halves);
 }
 
-inline Vec multiply_pairs(Vec a, Vec b) { return (Vec)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+#ifndef SHOAL_QUAD_OFFSET
+// In assembly, since GCC would put off the additions, and run out of registers.
+inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
+  Ints products;
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
+      : "+v"(sums), "=&v"(products)
+      : "v"(weights), "v"(_mm512_set1_epi32(x)));
+  return sums;
+}
+#endif
 
 }  // namespace shoal::SHOAL_ISA

@@ -2,10 +2,13 @@
 
 #include <arm_neon.h>
 
+#define SHOAL_PAIRS_APART
+
 namespace shoal::SHOAL_ISA {
 
 constexpr int kLanes = 4, kRegisters = 32;
 using Vec = float32x4_t;
+using Ints = int32x4_t;
 
 inline Vec splat(float x) { return vdupq_n_f32(x); }
 inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
@@ -16,8 +19,10 @@ inline Vec load_half(const uint16_t* from) {
 
 inline void store_half(uint16_t* to, Vec x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
-inline Vec multiply_pairs(Vec a, Vec b) {
-  return (Vec)vpaddlq_s16(vmulq_s16((int16x8_t)a, (int16x8_t)b));
+inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
+  const int16x4_t pair = vreinterpret_s16_s32(vdup_n_s32(x));
+  sums = vmlal_lane_s16(sums, vget_low_s16((int16x8_t)weights), pair, 0);
+  return vmlal_high_lane_s16(sums, (int16x8_t)weights, pair, 1);
 }
 
 }  // namespace shoal::SHOAL_ISA

@@ -1,0 +1,59 @@
+"""The least time that a CPU's memory and arithmetic allow for a workload."""
+
+import math
+from typing import Any
+
+import torch
+
+from shoal.config import EngineConfig
+from shoal.engine.blueprint import Blueprint
+from shoal.kernels.platforms import CPU
+from shoal.tools.bench import Workload
+from shoal.tools.ceilings import arithmetic_rate, memory_bandwidth
+
+
+class Floors:
+    """Matmuls count at twice the fp32 rate, as int16 allows at best, and attention at that rate."""
+
+    def __init__(self, options: dict[str, Any], gigabytes: float | None, gigaflops: float | None):
+        blueprint = Blueprint.draw(EngineConfig.parse(options))
+        self._model, self._weights = blueprint.model, blueprint.outline.weights
+        self._token_bytes, self._dtype = blueprint.token_bytes, blueprint.source.dtype
+        self._bandwidth = gigabytes * 1e9 if gigabytes else memory_bandwidth(CPU)
+        self._rate = gigaflops * 1e9 if gigaflops else arithmetic_rate(CPU, torch.float32)
+
+    def of(self, workload: Workload) -> float:
+        shared, streams = workload.shared_tokens, workload.concurrency
+        prompt = shared + workload.prompt_tokens
+        wave = streams * self._arithmetic(range(shared, prompt))
+        for position in range(prompt, prompt + workload.new_tokens - 1):
+            cached = (shared + streams * (position - shared)) * self._token_bytes
+            reading = (self._weight_bytes(streams) + cached) / self._bandwidth
+            wave += max(reading, streams * self._arithmetic(range(position, position + 1)))
+        return self._arithmetic(range(shared)) + math.ceil(workload.requests / streams) * wave
+
+    def _arithmetic(self, positions: range) -> float:
+        """Only the last of them goes through the head."""
+        model, chosen = self._model, self._model.experts and self._model.experts.routing.chosen
+        body = [each for each in self._weights if each.outputs != model.vocab_size]
+        per_token = sum(w.outputs * w.inputs * (chosen if w.count > 1 else 1) for w in body)
+        products = (
+            len(positions) * per_token + bool(positions) * model.vocab_size * model.hidden_size
+        )
+        width = model.num_hidden_layers * model.num_attention_heads * model.head_dim
+        return (products + 4 * width * sum(positions)) / self._rate
+
+    def _weight_bytes(self, tokens: int) -> float:
+        """Of the experts, those that so many tokens choose, if they choose evenly."""
+        total = 0.0
+        for weight in self._weights:
+            count, packing = weight.count, weight.packing
+            if count > 1:
+                count *= 1 - (1 - self._model.experts.routing.chosen / count) ** tokens
+            row = (
+                packing.row_bytes(weight.inputs)
+                if packing
+                else weight.inputs * self._dtype.itemsize
+            )
+            total += count * weight.outputs * row
+        return total

@@ -1,0 +1,103 @@
+// Rounding activations to integers, which multiply twice as fast as floats, or four times.
+//
+// A rounded row is its integers, padded with zeros to a whole step and given the room of int16.
+// Then comes a float for each block: the worth of 1. W8A8's row is one block, and after its float
+// is what the weights' offset will add to a sum.
+#pragma once
+
+#include "simd.h"
+
+namespace shoal::SHOAL_ISA {
+
+constexpr int64_t kStepInputs = 4, kBlockInputs = 128;
+
+// In words of 32 bits: where a rounded row's floats begin, and its whole width.
+constexpr int64_t units_offset(int64_t inputs) { return round_up(inputs, kStepInputs) / 2; }
+constexpr int64_t rounded_width(int64_t inputs) {
+  return units_offset(inputs) + ceil_div(inputs, kBlockInputs) + 1;
+}
+
+// A block is multiplied by the largest factor that lets it fit, and then rounded.
+struct Fit {
+  // Of its integers. A sum of products is at most the product of the two L2 norms, so these keep it
+  // within int32, with a margin for the rounding.
+  float most_norm;
+  // The factor keeps only these bits, so that a value with few digits stays exact.
+  uint32_t factor_bits;
+};
+constexpr Fit kWeightFit{65500, 0x7f800000}, kActivationFit{32760, 0x7ff00000};
+
+// The `left` values that remain of a row, if that is less than a vector, and zeros to a whole step.
+template <class Integer>
+SHOAL_INLINE inline void write_rounded(Vec x, int64_t left, Integer* out) {
+  typedef Integer Integers __attribute__((vector_size(kLanes * sizeof(Integer))));
+  // Adding this rounds to an integer, and leaves it in the low bits.
+  const Integers rounded = __builtin_convertvector((Ints)(x + splat(0x1.8p23f)), Integers);
+  if (left >= kLanes) std::memcpy(out, &rounded, sizeof rounded);
+  else std::memcpy(out, &rounded, round_up(left, kStepInputs) * sizeof(Integer));
+}
+
+// Returns the worth of 1, which is NaN if a value isn't finite.
+SHOAL_INLINE inline float round_block(const float* x, int64_t size, Fit fit, int16_t* out) {
+  Vec squares = splat(0), sizes = splat(0);
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const Vec values = load_some(x + i, size - i);
+    squares = fma(values, values, squares), sizes = max(max(values, -values), sizes);
+  }
+  const float norm = __builtin_sqrtf(sum_lanes(squares));
+  // Beyond the last, the squares would have vanished.
+  const float most = std::min({32767 / fold(sizes, max), fit.most_norm / norm, 0x1p60f});
+  const uint32_t bits = load<uint32_t>(&most) & fit.factor_bits;
+  const float factor = load<float>(&bits);
+  for (int64_t i = 0; i < size; i += kLanes) {
+    write_rounded(load_some(x + i, size - i) * splat(factor), size - i, out + i);
+  }
+  return 1 / factor + norm * 0;
+}
+
+// The first `inputs` columns of x[rows, x_width].
+inline void round_to_int16(Pool& pool, const float* x, float* out, int64_t rows, int64_t x_width,
+                           int64_t inputs) {
+  each_row(pool, rows, inputs, [&](int64_t row) {
+    float* to = out + row * rounded_width(inputs);
+    for (int64_t k = 0; k < inputs; k += kBlockInputs) {
+      const int64_t size = std::min(kBlockInputs, inputs - k);
+      int16_t* integers = reinterpret_cast<int16_t*>(to) + k;
+      const float unit = round_block(x + row * x_width + k, size, kActivationFit, integers);
+      to[units_offset(inputs) + k / kBlockInputs] = unit;
+    }
+  });
+}
+
+#ifdef SHOAL_QUAD_OFFSET
+using NarrowActivation = int8_t;
+constexpr int32_t kQuadOffset = SHOAL_QUAD_OFFSET;
+#else
+using NarrowActivation = int16_t;
+constexpr int32_t kQuadOffset = 0;
+#endif
+
+// For W8A8: to integers of at most 127 in size.
+inline void round_to_int8(Pool& pool, const float* x, float* out, int64_t rows, int64_t x_width,
+                          int64_t inputs) {
+  each_row(pool, rows, inputs, [&](int64_t row) {
+    const float* from = x + row * x_width;
+    float* to = out + row * rounded_width(inputs);
+    Vec sizes = splat(1e-30f), poison = splat(0);  // NaN, if any value isn't finite
+    for (int64_t i = 0; i < inputs; i += kLanes) {
+      const Vec values = load_some(from + i, inputs - i);
+      sizes = max(max(values, -values), sizes), poison += values * splat(0);
+    }
+    const float unit = fold(sizes, max) / 127;
+    auto* integers = reinterpret_cast<NarrowActivation*>(to);
+    for (int64_t i = 0; i < inputs; i += kLanes) {
+      write_rounded(load_some(from + i, inputs - i) / splat(unit), inputs - i, integers + i);
+    }
+    int32_t excess = 0;
+    for (int64_t i = 0; kQuadOffset && i < inputs; ++i) excess += kQuadOffset * integers[i];
+    to[units_offset(inputs)] = unit + sum_lanes(poison);
+    std::memcpy(to + units_offset(inputs) + 1, &excess, sizeof excess);
+  });
+}
+
+}  // namespace shoal::SHOAL_ISA

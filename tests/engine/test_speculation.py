@@ -1,0 +1,155 @@
+"""Guesses, right or wrong, change no bit of any answer."""
+
+import random
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shoal import LLM, SamplingParams, ShoalError
+from shoal.engine import speculation
+from shoal.engine.guessers import Offer, Repeats
+from shoal.engine.messages import Request
+from shoal.engine.scheduler import Sequence
+from shoal.engine.speculation import Costs
+from tests.tiny import random_tokens, write_llama
+
+FREE = Offer(tokens=32, token_seconds=0, rate=1)
+
+
+@pytest.fixture
+def free_guesses(monkeypatch):
+    """So that what is guessed doesn't depend on this machine's speed."""
+    monkeypatch.setattr(speculation.Costs, "rate", 0)
+
+
+class Oracle:
+    """Knows each answer, and errs now and then."""
+
+    def __init__(self, answers, seed):
+        self._answers, self._draw = answers, random.Random(seed)
+
+    def guess(self, room, offer):
+        guesses, left = {}, offer.tokens
+        for sequence, most in room.items():
+            request = sequence.request
+            rest = self._answers[request.sampling.seed][
+                len(sequence.tokens) - len(request.prompt) :
+            ]
+            rest = rest[: self._draw.randint(0, min(most, left))]
+            guesses[sequence] = [token if self._draw.random() < 0.8 else 3 for token in rest]
+            left -= len(rest)
+        return guesses
+
+
+def bits(results):
+    return [(r.token_ids, r.logprobs, r.prompt_logprobs, r.finish_reason) for r in results]
+
+
+params = st.builds(
+    SamplingParams,
+    max_tokens=st.integers(1, 30),
+    temperature=st.sampled_from([0, 0.7, 1.5]),
+    frequency_penalty=st.sampled_from([0, 0.5]),
+    repetition_penalty=st.sampled_from([1, 1.3]),
+    logprobs=st.sampled_from([None, 2]),
+    prompt_logprobs=st.sampled_from([None, None, 1]),
+    stop_token_ids=st.sampled_from([[], list(range(20, 30))]),
+)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"kv_cache_tokens": 60, "page_size": 3, "max_num_batched_tokens": 9},
+        {"kv_cache": "static", "max_model_len": 60},
+    ],
+    ids=["roomy", "cramped", "static"],
+)
+def test_any_guesses_in_any_crowd(tiny, tiny_folder, options):
+    llm = LLM(tiny_folder, speculate="ngram", **options)
+
+    @settings(max_examples=25)
+    @given(st.lists(params, min_size=1, max_size=6), st.integers(0, 9))
+    def check(crowd, seed):
+        crowd = [each.model_copy(update={"seed": index}) for index, each in enumerate(crowd)]
+        prompts = [random_tokens(2 + 3 * index, seed) for index in range(len(crowd))]
+        expected = tiny.generate(prompts, crowd)
+        llm._engine._speculation._guesser = Oracle([each.token_ids for each in expected], seed)
+        assert bits(llm.generate(prompts, crowd)) == bits(expected)
+        assert llm.stats().kv_pages_used == 0
+
+    check()
+    assert 50 < llm.stats().accepted_tokens < llm.stats().guessed_tokens
+
+
+@pytest.mark.usefixtures("free_guesses")
+@pytest.mark.parametrize(
+    "extra", [{}, {"temperature": 0.6}, {"regex": "[A-Za-z ,.]+"}, {"stop": ["together for"]}]
+)
+def test_a_real_model_quotes_its_prompt_in_fewer_steps(smollm, smollm_folder, extra):
+    prompt = "A shoal is a group of fish that stay together for social reasons. " * 3 + "A"
+    own = SamplingParams(**{"max_tokens": 30, "temperature": 0, "seed": 1, "logprobs": 1} | extra)
+    llm = LLM(smollm_folder, speculate="ngram")
+    [result], [expected] = llm.generate(prompt, own), smollm.generate(prompt, own)
+    assert (result.text, bits([result])) == (expected.text, bits([expected]))
+    assert llm.stats().steps < len(result.token_ids)
+
+
+@pytest.mark.usefixtures("free_guesses")
+@pytest.mark.parametrize("is_a_copy", [True, False])
+def test_a_draft_model(tiny, tiny_folder, tmp_path, is_a_copy):
+    draft = tmp_path / "draft"
+    shutil.copytree(tiny_folder, draft) if is_a_copy else write_llama(draft, num_hidden_layers=1)
+    llm = LLM(tiny_folder, speculate=str(draft), page_size=4)
+    prompts = [random_tokens(5 + 20 * index, index) for index in range(3)]
+    crowd = [SamplingParams(max_tokens=40 + 9 * n, seed=n, ignore_eos=True) for n in range(3)]
+    for _ in range(2):
+        assert bits(llm.generate(prompts, crowd)) == bits(tiny.generate(prompts, crowd))
+    stats = llm.stats()
+    assert stats.guessed_tokens > 100
+    assert (stats.accepted_tokens == stats.guessed_tokens) == is_a_copy  # as its draws are ours
+
+
+def test_a_draft_model_must_exist_and_have_the_same_tokens(tiny_folder, tmp_path):
+    with pytest.raises(ShoalError, match="speculate must be 'ngram' or a model"):
+        LLM(tiny_folder, speculate="/absent")
+    with pytest.raises(ShoalError, match="needs the same tokenizer"):
+        LLM(tiny_folder, speculate=str(write_llama(tmp_path, vocab_size=300)))
+
+
+def sequence_of(tokens):
+    return Sequence(Request("", tokens, 100), list(tokens))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        ([1, 2, 3], None),
+        ([1, 2, 3, 4, 9, 2, 8, 1, 2], [3, 4, 9]),  # the longest match, not the latest
+        ([7, 0xD800, 7], [0xD800, 7, 0xD800]),
+    ],
+)
+def test_repeats(tokens, expected):
+    sequence = sequence_of(tokens)
+    assert Repeats().guess({sequence: 3}, FREE).get(sequence) == expected
+
+
+def test_guesses_grow_with_success_and_shrink_with_load():
+    quoted, guesser = list(range(100)), Repeats()
+    sequence, alone, crowded = sequence_of(quoted), Offer(32, 0.1, 2), Offer(32, 0.1, 9.7)
+    lengths = []
+    for token in quoted[:40]:
+        sequence.tokens.append(token)
+        lengths.append(len(guesser.guess({sequence: 11}, alone).get(sequence, [])))
+    assert (lengths[0], lengths[-1]) == (1, 11)
+    assert len(guesser.guess({sequence: 11}, crowded).get(sequence, [])) < 11
+
+
+def test_the_cost_of_a_token_is_learnt():
+    costs = Costs(free_tokens=12)
+    for tokens in [1, 9] * 50:
+        costs.note(tokens, 1, seconds=0.01 + 0.004 * tokens)
+    assert costs.token_seconds == pytest.approx(0.004, rel=0.1)
