@@ -1,4 +1,4 @@
-"""What serving costs beside `LLM`, and how a server bears idleness, a neighbour and a long prompt."""
+"""What serving costs beside `LLM`, and how it bears idleness, a neighbour and a long prompt."""
 
 import argparse
 import statistics

@@ -103,7 +103,7 @@ class EngineConfig(BaseModel):
         None, description="The most sequences at once. By default 64 on a CPU, 256 on a GPU."
     )
     max_num_batched_tokens: Annotated[int, Field(ge=1, le=1 << 20)] | None = Field(
-        None, description="The most tokens in a step. By default 256 on a CPU, 4096 on a GPU."
+        None, description="The most tokens in a step. By default 192 on a CPU, 4096 on a GPU."
     )
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = Field(
         0.9, description="The share of a GPU's memory to use. No effect on a CPU."

@@ -106,10 +106,14 @@ def _lasting_environment() -> dict[str, str]:
 
 
 def _init_private(accelerators: Mapping[str, float], cold_bytes: int = 0) -> None:
+    from ray._private import worker
+
     from shoal.actors.group import actor_options
 
     store = {"object_store_memory": _OBJECT_STORE_BYTES + cold_bytes}
     _init(address="local", include_dashboard=False, **store, **actor_options(accelerators))
+    # It polls every log ten times a second, for a driver that hasn't asked for them.
+    worker._global_node.kill_log_monitor(check_alive=False)
 
 
 def _knock(address: str) -> None:

@@ -27,7 +27,7 @@ from shoal.models.quantise import PACKINGS
 from shoal.models.random_weights import RandomWeights
 
 # (sequences, tokens) in a step. A CPU is busy at sizes that would leave an accelerator idle.
-_CPU_STEP, _ACCELERATOR_STEP = (64, 256), (256, 4096)
+_CPU_STEP, _ACCELERATOR_STEP = (64, 192), (256, 4096)
 
 
 @dataclass(frozen=True)

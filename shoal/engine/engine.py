@@ -170,7 +170,7 @@ class Engine:
         self.members = self.crew.ask(Member.open, pool)
         self._pages = POOLS[blueprint.config.kv_cache](pool.pages)
         sizes = (blueprint.config.page_size, blueprint.max_sequences, blueprint.step_tokens)
-        self._scheduler = Scheduler(self._pages, *sizes, self.fingerprint)
+        self._scheduler = Scheduler(self._pages, *sizes, self.fingerprint, self.pace.even_context)
 
     def _rehearse(self) -> PoolSize:
         """Run the largest step on a trial pool, to see what memory is left for the real one.

@@ -26,6 +26,9 @@ class Pace:
         attended = model.num_attention_heads * (cached if model.latent else model.head_dim)
         self._per_token = 2 * parameters / rate / config.tp
         self._per_pair = 4 * model.num_hidden_layers * attended / rate / config.tp
+        # A CPU's matmuls are in int16, and twice as fast as its attention.
+        speed = 1 if blueprint.platform.is_accelerator else 2
+        self.even_context = self._per_token / speed / self._per_pair
 
         self.steps = 0
         self.token_seconds = self._per_token  # to prefill one

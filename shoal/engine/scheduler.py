@@ -8,6 +8,7 @@ A plan counts as computed once it is made. So the next can be made while it runs
 for each token that is still being sampled.
 """
 
+import math
 from collections import OrderedDict
 from dataclasses import dataclass, field, replace
 
@@ -16,6 +17,7 @@ from shoal.kvstore.hashing import extend_hashes, root_hash
 from shoal.kvstore.pool import PagePool
 
 _NO_POSITIONS = range(0)
+_MOST_COST = 8  # of a token, in the step's budget
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -71,13 +73,16 @@ class Scheduler:
         max_sequences: int,
         step_tokens: int,
         fingerprint: bytes = b"",
+        even_context: float = math.inf,
     ) -> None:
+        """At `even_context`, a token's attention takes as long as all the rest of it."""
         self.sequences: dict[str, Sequence] = {}
         self._pool = pool
         self._fingerprint = fingerprint
         self._page_size = page_size
         self._max_sequences = max_sequences
         self._step_tokens = step_tokens
+        self._even_context = even_context
         # Both oldest first, and every running sequence is older than every waiting one.
         self._running: list[Sequence] = []
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -119,8 +124,12 @@ class Scheduler:
             if not self._grow(sequence := self._running[len(chunks)]):
                 break
             sequence.is_private |= not shares
-            chunks.append(chunk := self._next_chunk(sequence, budget))
-            budget -= len(chunk.token_ids)
+            wanted = sequence.length - sequence.computed
+            # Streams wait for the step, so beside them a prompt's later tokens count for more.
+            holds_up = wanted > 1 and chunks and len(chunks[0].token_ids) == 1
+            cost = min(1 + sequence.computed / self._even_context, _MOST_COST) if holds_up else 1
+            chunks.append(self._next_chunk(sequence, math.ceil(budget / cost)))
+            budget = max(budget - math.ceil(wanted * cost), 0)
         self._advance(chunks)
         return chunks
 

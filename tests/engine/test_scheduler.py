@@ -267,3 +267,19 @@ def test_eviction_takes_the_tail_of_the_stalest_prefix():
         pool.drop(pages)
     pool.fork([], 1)
     assert (len(pool.match([b"a1", b"a2"])), len(pool.match([b"b1", b"b2"]))) == (1, 2)
+
+
+def test_beside_a_stream_a_prompts_chunks_shrink_as_its_context_grows():
+    def chunk_sizes(streams):
+        scheduler, sizes = Scheduler(PagedPool(99), 16, 8, 101, even_context=200), []
+        for index in range(streams):
+            scheduler.add(Request(str(index), [1], 99))
+        scheduler.add(Request("long", [2] * 400, 1))
+        while "long" in scheduler.sequences:
+            for chunk in scheduler.plan():
+                scheduler.commit(chunk, 0 if chunk.samples else None)
+            sizes.append(len(chunk.token_ids))
+        return sizes
+
+    assert chunk_sizes(streams=0) == [101, 101, 101, 97]
+    assert chunk_sizes(streams=1) == [100, 67, 55, 48, 43, 39, 37, 11]
