@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from shoal import ShoalError
+from shoal.batch.config import BatchConfig
 from shoal.config import ServeConfig
 from shoal.config_file import read_config_file
 
@@ -123,7 +124,8 @@ def test_a_size_needs_its_unit():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_the_shipped_configs_are_valid(path):
-    assert ServeConfig.parse_all(read_config_file(path))
+    options = read_config_file(path)
+    assert BatchConfig.parse(options) if "input" in options else ServeConfig.parse_all(options)
 
 
 def test_every_option_is_documented():

@@ -113,7 +113,8 @@ def _init_private(accelerators: Mapping[str, float], cold_bytes: int = 0) -> Non
     store = {"object_store_memory": _OBJECT_STORE_BYTES + cold_bytes}
     _init(address="local", include_dashboard=False, **store, **actor_options(accelerators))
     # It polls every log ten times a second, for a driver that hasn't asked for them.
-    worker._global_node.kill_log_monitor(check_alive=False)
+    node: Any = worker._global_node
+    node.kill_log_monitor(check_alive=False)
 
 
 def _knock(address: str) -> None:

@@ -1,6 +1,6 @@
 """Where guesses come from: a sequence's own earlier tokens, or a small model."""
 
-import time
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, count
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from shoal.engine.engine import Engine
 
 _LONGEST_MATCH = 8
-_DRAFT_POOL_TOKENS = 32_768
+_DRAFT_POOL_TOKENS = 16_384
 _PROBE_STEPS = 64  # a draft model that doesn't pay is tried again after so many
 
 
@@ -39,7 +39,8 @@ def make_guesser(blueprint: Blueprint, start: Callable[[Blueprint], "Engine"]) -
     config = blueprint.config
     if not config.draft_model:
         return Repeats()
-    own = {"model": config.draft_model, "kv_cache_tokens": _DRAFT_POOL_TOKENS}
+    tokens = min(_DRAFT_POOL_TOKENS, config.kv_cache_tokens or math.inf)
+    own = {"model": config.draft_model, "kv_cache_tokens": tokens}
     usual = {"speculate": None, "quantization": None, "max_model_len": None, "kv_cache": "paged"}
     # A step's token is needed at once, so nothing would be gained by running one ahead.
     alone = {"tp": 1, "ep": 0, "redundant_experts": 0, "enforce_eager": True}
@@ -151,12 +152,15 @@ class DraftModel:
             self._catch_up(sequence)
         sequences = {draft.id: sequence for sequence, draft in self._drafts.items()}
         for _ in range(depth):
-            began = time.monotonic()
-            for update in self._engine.step():
+            updates, pace = self._engine.step(), self._engine.pace
+            for update in updates:
                 self._drafts[sequences[update.request_id]].guesses += update.token_ids
                 if update.is_last:  # it failed, and starts afresh next time
                     del self._drafts[sequences[update.request_id]]
-            self._note_step(time.monotonic() - began)
+            if len(updates) < len(sequences):
+                break  # one is catching up on its prompt, and streams shouldn't wait for that
+            if pace.step_tokens == len(sequences):
+                self._step_seconds = min(pace.step_seconds, (self._step_seconds or math.inf) * 1.2)
         return {sequence: draft.guesses for sequence, draft in self._drafts.items()}
 
     def _depth(self, sequences: int, most: int, offer: Offer) -> int:
@@ -164,12 +168,8 @@ class DraftModel:
         depths = range(1, min(most, offer.tokens // sequences) + 1)
         depth = sum(self._odds.value**each > price for each in depths)
         self._idle_steps = 0 if depth else self._idle_steps + 1
-        return depth or int(bool(depths) and self._idle_steps % _PROBE_STEPS == 0)
-
-    def _note_step(self, seconds: float) -> None:
-        """One that catches up on a prompt says little of the next, so rises are taken slowly."""
-        usual = self._step_seconds or seconds
-        self._step_seconds = min(seconds, usual * 1.05)
+        # A probe's first step catches up, and its second is timed.
+        return depth or min(len(depths), 2) * (self._idle_steps % _PROBE_STEPS == 0)
 
     def _catch_up(self, sequence: Sequence) -> None:
         if not (draft := self._drafts.get(sequence)):

@@ -32,9 +32,9 @@ class Pace:
 
         self.steps = 0
         self.token_seconds = self._per_token  # to prefill one
-        self.step_seconds = 0.0  # of the last
+        self.step_seconds, self.step_tokens = 0.0, 0  # of the last
         self._slowest = (0.0, 0.0)
-        self._began, self._tokens, self._is_measured = 0.0, 0, False
+        self._began, self._is_measured = 0.0, False
 
     @property
     def allowance(self) -> float:
@@ -42,13 +42,18 @@ class Pace:
         return sum(self._slowest)
 
     def begin(self, plan: list[Chunk]) -> None:
-        self._began, self._tokens = time.monotonic(), sum(len(c.token_ids) for c in plan)
+        self._began, self.step_tokens = time.monotonic(), sum(len(c.token_ids) for c in plan)
         pairs = sum(len(chunk.token_ids) * chunk.end for chunk in plan)
-        self._slowest = (self._slowest[1], self._tokens * self._per_token + pairs * self._per_pair)
+        self._slowest = (
+            self._slowest[1],
+            self.step_tokens * self._per_token + pairs * self._per_pair,
+        )
 
     def end(self) -> None:
         self.steps += 1
         self.step_seconds = time.monotonic() - self._began
-        if self._tokens >= _LEAST_TIMED_TOKENS:
+        if self.step_tokens >= _LEAST_TIMED_TOKENS:
             share, self._is_measured = _NEWEST_SHARE if self._is_measured else 1, True
-            self.token_seconds += share * (self.step_seconds / self._tokens - self.token_seconds)
+            self.token_seconds += share * (
+                self.step_seconds / self.step_tokens - self.token_seconds
+            )

@@ -65,10 +65,7 @@ class Runner:
         tokens = sum(len(chunk.token_ids) for chunk in plan)
         if self._sizes and self._model.tallies:
             self._model.real_tokens.fill_(tokens)
-        # Steps with a few guesses recur as well.
-        is_small = tokens <= _SMALL_STEP_TOKENS and self._model.kernels.records_any_step
-        recurs = tokens == len(plan) or (is_small and not self._sizes)
-        if not recurs or not self._model.can_record or self._defeats_graphs(plan):
+        if not self._is_worth_recording(plan, tokens):
             return self._run_once(self._fill_buffers(plan, sampled))
         size = self._sizes[bisect_left(self._sizes, len(plan))] if self._sizes else len(plan)
         batch = self._fill_buffers(plan + [self._padding] * (size - len(plan)), sampled)
@@ -83,6 +80,15 @@ class Runner:
             pages = self._padding.pages * math.ceil(2 / self._page_size)
             self.run([replace(self._padding, token_ids=[0, 0], pages=pages)], None)
         self.run([self._padding], None)
+
+    def _is_worth_recording(self, plan: list[Chunk], tokens: int) -> bool:
+        """Decodes recur. So do steps with a few guesses, and a long prompt's full ones."""
+        if not self._model.can_record:
+            return False
+        if tokens == len(plan):
+            return not self._defeats_graphs(plan)
+        recurs = tokens <= _SMALL_STEP_TOKENS or tokens == self._per_token.shape[1]
+        return recurs and self._model.kernels.records_any_step and not self._sizes
 
     def _defeats_graphs(self, plan: list[Chunk]) -> bool:
         """A graph shares out attention evenly, and would leave all waiting on one long context."""

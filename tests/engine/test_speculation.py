@@ -113,6 +113,18 @@ def test_a_draft_model(tiny, tiny_folder, tmp_path, is_a_copy):
     assert (stats.accepted_tokens == stats.guessed_tokens) == is_a_copy  # as its draws are ours
 
 
+@pytest.mark.usefixtures("free_guesses")
+def test_a_draft_model_catches_up_on_a_long_prompt_a_step_at_a_time(tiny, tiny_folder):
+    llm = LLM(tiny_folder, speculate=str(tiny_folder), max_num_batched_tokens=16)
+    prompt, own = random_tokens(100), SamplingParams(max_tokens=6, seed=0, ignore_eos=True)
+    llm.generate(prompt, own)
+    draft = llm._engine._speculation._guesser
+    assert (0 < draft._engine.stats().steps < 6, draft._step_seconds) == (True, 0)
+    own = own.model_copy(update={"max_tokens": 40})
+    assert bits(llm.generate(prompt, own)) == bits(tiny.generate(prompt, own))
+    assert llm.stats().accepted_tokens > 20
+
+
 def test_a_draft_model_must_exist_and_have_the_same_tokens(tiny_folder, tmp_path):
     with pytest.raises(ShoalError, match="speculate must be 'ngram' or a model"):
         LLM(tiny_folder, speculate="/absent")

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from shoal.kernels import Packing, Quantised
+from shoal.kernels.cpu.kernels import CpuKernels, instruction_sets
 from shoal.models.quantise import quantise
 from shoal.tools.kernel_scene import with_few_digits
 from tests.models.test_quantised import CONSTANTS, decode_constant
@@ -61,6 +62,15 @@ def test_linear_in_any_batch(kernels, reference, form):
     assert_close(together, reference.linear(x, load(reference, form, matrix), bias))
     for size in (1, 2, 3, 6, 7):
         assert torch.equal(kernels.linear(x[-size:], weight, bias), together[-size:])
+
+
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_sets_with_one_arithmetic_give_the_same_bits(form):
+    best, *others = (CpuKernels(isa, threads=1) for isa in instruction_sets())
+    if not others or others[0].arithmetic != best.arithmetic:
+        pytest.skip("this processor has no instructions for dot products")
+    x, matrix = torch.randn(9, 300), torch.randn(1, 70, 300)
+    assert torch.equal(*(each.linear(x, load(each, form, matrix)) for each in (best, others[0])))
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)

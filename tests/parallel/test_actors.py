@@ -93,10 +93,13 @@ class TestEachShape:
         pairs = zip(prompts, params, strict=True)
         alone = [llm.reset_cache() or llm.generate(*pair)[0] for pair in pairs]
         assert bits(llm.generate(prompts, params)) == bits(alone)
-        cramped = {"kv_cache_tokens": 45, "page_size": 3, "max_num_batched_tokens": 5, "threads": 2}
+        cramped = {"kv_cache_tokens": 45, "page_size": 3, "max_num_batched_tokens": 8, "threads": 2}
         llm = spread(folder, **shape, **cramped)
         assert bits(llm.generate(prompts, params)) == bits(alone)
         assert llm.stats().preemptions > 0
+        llm = spread(folder, **shape, speculate=str(folder))
+        assert bits(llm.generate(prompts, params)) == bits(alone)
+        assert llm.stats().accepted_tokens > 0
 
     def test_hooks_fire_on_every_rank(self, spread, folder_of, shape):
         llm, seen = spread(folder_of("qwen3_moe"), **shape), defaultdict(list)

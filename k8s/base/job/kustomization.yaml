@@ -13,6 +13,12 @@ patches:
       - {op: test, path: /spec/headGroupSpec/template/spec/containers/0/env/0/name, value: SHOAL_API_KEY}
       - {op: remove, path: /spec/headGroupSpec/template/spec/containers/0/env/0}
       - {op: remove, path: /spec/workerGroupSpecs/0/template/spec/containers/0/env/0}
+      # The head must leave a lost node before KubeRay gives up asking it, which isn't retried.
+      - op: add
+        path: /spec/headGroupSpec/template/spec/tolerations
+        value:
+          - {key: node.kubernetes.io/not-ready, effect: NoExecute, operator: Exists, tolerationSeconds: 30}
+          - {key: node.kubernetes.io/unreachable, effect: NoExecute, operator: Exists, tolerationSeconds: 30}
       # Only the head reads and writes the files, and this volume outlives each attempt's cluster.
       - op: add
         path: /spec/headGroupSpec/template/spec/volumes/-

@@ -24,5 +24,6 @@ patches:
       - {op: replace, path: /spec/resources/requests/storage, value: 800Gi}
   - target: {kind: PodDisruptionBudget, name: shoal-model}
     patch: |
-      # Only rank 0's pod is ever Ready. With 1, a lone replica's other pod could be evicted.
-      - {op: replace, path: /spec/minAvailable, value: 2}
+      # A budget doesn't count a replica's second host, which is never Ready, and once met would
+      # let them all go together. So this one is never met: delete these pods by hand.
+      - {op: replace, path: /spec/minAvailable, value: 3}

@@ -48,7 +48,8 @@ class CpuKernels(Kernels):
 
     @property
     def arithmetic(self) -> str:
-        return f"cpu ({self._isa})"
+        """Instructions for dot products change no bit of an integer sum."""
+        return f"cpu ({self._isa.removesuffix('vnni').removesuffix('dot')})"
 
     def resident_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype

@@ -14,8 +14,10 @@ SHOAL_BEGIN_TARGET("arch=armv8.2-a+dotprod")
 
 namespace shoal::SHOAL_ISA {
 
+// In assembly, since Clang before 16 has the intrinsic only under a compiler flag.
 inline Ints add_quads(Ints sums, int32_t x, Ints weights) {
-  return vdotq_s32(sums, (int8x16_t)weights, (int8x16_t)vdupq_n_s32(x));
+  asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(weights), "w"(vdupq_n_s32(x)));
+  return sums;
 }
 
 }  // namespace shoal::SHOAL_ISA

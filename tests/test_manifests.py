@@ -1,4 +1,4 @@
-"""The files in configs/, and what is made from them."""
+"""The parts of k8s/ that are made from configs/."""
 
 import runpy
 import shutil
@@ -7,9 +7,6 @@ from pathlib import Path
 import pytest
 
 from shoal import ShoalError
-from shoal.batch.config import BatchConfig
-from shoal.config import ServeConfig
-from shoal.config_file import read_config_file
 
 ROOT = Path(__file__).parents[1]
 generated_files = runpy.run_path(str(ROOT / "scripts/manifests.py"))["generated_files"]
@@ -25,12 +22,6 @@ def copy(tmp_path):
     for name in ("configs", "k8s"):
         shutil.copytree(ROOT / name, tmp_path / name)
     return tmp_path
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
-def test_a_config_is_valid(path):
-    options = read_config_file(path)
-    assert BatchConfig.parse(options) if "input" in options else ServeConfig.parse_all(options)
 
 
 def test_the_manifests_have_the_configs_settings():
