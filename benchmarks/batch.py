@@ -65,6 +65,7 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=8)
     parser.add_argument("--vocab-size", type=int, default=30_000)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-tenfold", action="store_true")
     options = parser.parse_args()
 
     prompts, jobs, shares = make_prompts(options.rows, options), [], []
@@ -75,6 +76,8 @@ def main() -> None:
         print(f"LLM.generate {alone:.1f} s, the job {jobs[-1][1]:.1f} s", flush=True)
     spread = f"{min(shares):.0%} to {max(shares):.0%}"
     print(f"The job has {statistics.median(shares):.0%} of the throughput ({spread})", flush=True)
+    if options.no_tenfold:
+        return
 
     small = [statistics.median(figures) for figures in zip(*jobs, strict=True)]
     large = time_job(make_prompts(10 * options.rows, options), options)
