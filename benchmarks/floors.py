@@ -18,7 +18,8 @@ class Floors:
     def __init__(self, options: dict[str, Any], gigabytes: float | None, gigaflops: float | None):
         blueprint = Blueprint.draw(EngineConfig.parse(options))
         self._model, self._weights = blueprint.model, blueprint.outline.weights
-        self._token_bytes, self._dtype = blueprint.token_bytes, blueprint.source.dtype
+        self._token_bytes = blueprint.token_bytes
+        self._bits = blueprint.kernels.resident_bits(blueprint.source.dtype)
         self._bandwidth = gigabytes * 1e9 if gigabytes else memory_bandwidth(CPU)
         self._rate = gigaflops * 1e9 if gigaflops else arithmetic_rate(CPU, torch.float32)
 
@@ -50,10 +51,6 @@ class Floors:
             count, packing = weight.count, weight.packing
             if count > 1:
                 count *= 1 - (1 - self._model.experts.routing.chosen / count) ** tokens
-            row = (
-                packing.row_bytes(weight.inputs)
-                if packing
-                else weight.inputs * self._dtype.itemsize
-            )
+            row = packing.row_bytes(weight.inputs) if packing else weight.inputs * self._bits / 8
             total += count * weight.outputs * row
         return total

@@ -50,9 +50,7 @@ def share_this_machine(
         raise ShoalError("devices chooses among accelerators, but the model would run on the CPU")
     else:
         host, limit = socket.gethostname(), (memory or available_memory_bytes()) // replicas
-        parts = blueprint.layout.footprints(
-            blueprint.kernels.resident_dtype(blueprint.source.dtype)
-        )
+        parts = blueprint.layout.footprints(blueprint.kernels.resident_bits(blueprint.source.dtype))
         rooms = [Room(host, limit, part.weight_bytes, part.token_bytes) for part in parts]
         shares["kv_cache_tokens"] = size_pool(blueprint, rooms).pages * config.page_size
         if replicas > 1 and not config.threads:

@@ -97,7 +97,7 @@ class Blueprint:
 
     @cached_property
     def footprint(self) -> Footprint:
-        return self.layout.footprint(self.seat, self.kernels.resident_dtype(self.source.dtype))
+        return self.layout.footprint(self.seat, self.kernels.resident_bits(self.source.dtype))
 
     @property
     def weight_bytes(self) -> int:

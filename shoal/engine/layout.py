@@ -66,13 +66,13 @@ class Layout:
             )
         return [Seat(config.tp, config.ep, index) for index in range(config.members)]
 
-    def footprint(self, seat: Seat, dtype: torch.dtype) -> Footprint:
-        """With the weights that aren't quantised held as `dtype`."""
+    def footprint(self, seat: Seat, bits: int) -> Footprint:
+        """At `bits` for each weight that isn't quantised."""
         outline = Outline.of(self.architecture, self.source, seat, self.config.redundant_experts)
         return Footprint(
-            seat, outline.weight_bytes(dtype), outline.cached_values * KV_DTYPE.itemsize
+            seat, outline.weight_bytes(bits), outline.cached_values * KV_DTYPE.itemsize
         )
 
-    def footprints(self, dtype: torch.dtype | None = None) -> list[Footprint]:
+    def footprints(self, bits: int | None = None) -> list[Footprint]:
         seats = self.seats_for(self.config, self.architecture)
-        return [self.footprint(seat, dtype or self.source.dtype) for seat in seats]
+        return [self.footprint(seat, bits or 8 * self.source.dtype.itemsize) for seat in seats]

@@ -135,8 +135,12 @@ class Kernels(ABC):
         return self.name
 
     def resident_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """The type in which weights of `dtype` occupy memory."""
+        """The type whose values weights of `dtype` keep in memory."""
         return self.dtype
+
+    def resident_bits(self, dtype: torch.dtype) -> int:
+        """The room that each of those weights takes."""
+        return 8 * self.resident_dtype(dtype).itemsize
 
     def new_weight(self, outputs: int, inputs: int, form: Format, count: int = 1) -> Weight:
         """By default in rows, with two nibbles to a byte, and with scales as [groups, rows]."""

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-import torch
-
 from shoal.kernels import Weight
 from shoal.kernels.collectives import Collectives, Seat
 from shoal.kernels.platforms import CPU
@@ -38,11 +36,11 @@ class Outline:
         made = build.matrices
         return cls(made.slots, made.weights, made.quantisable, model.cached_values)
 
-    def weight_bytes(self, dtype: torch.dtype) -> int:
-        """Of the matrices, with those that aren't quantised held as `dtype`."""
+    def weight_bytes(self, bits: int) -> int:
+        """Of the matrices, at `bits` for each weight that isn't quantised."""
         return sum(
             w.count
             * w.outputs
-            * (w.packing.row_bytes(w.inputs) if w.packing else w.inputs * dtype.itemsize)
+            * (w.packing.row_bytes(w.inputs) if w.packing else w.inputs * bits // 8)
             for w in self.weights
         )

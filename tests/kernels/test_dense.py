@@ -72,6 +72,25 @@ def test_embed_returns_the_rows_exactly(kernels, dtype):
     assert torch.equal(kernels.embed(ids, load(kernels, matrix), 12), matrix[ids].float() * 12)
 
 
+def test_twelve_bits_hold_every_bf16_value_within_six_octaves_of_the_largest(kernels):
+    values = torch.arange(128, 256) * 2.0 ** torch.arange(7)[:, None]
+    values = torch.cat([values.flatten(), -values.flatten()]) / 2**20
+    matrix = torch.stack([values, values.max().expand_as(values)], dim=1).bfloat16()
+    weight, ids = load(kernels, matrix), torch.arange(len(matrix)).int()
+    assert torch.equal(kernels.embed(ids, weight), matrix.float())
+    for rows in (2, 40):  # decoded in registers, and ahead of time
+        picks = torch.eye(2).repeat(rows // 2, 1)
+        # The activations' scale costs a rounding or two in fp32.
+        assert_close(kernels.linear(picks, weight), picks @ matrix.float().T, atol=0, rtol=3e-7)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_weight_takes_the_room_that_is_reckoned_for_it(kernels, dtype):
+    assert 8 * kernels.new_weight(64, 128, dtype).data.nbytes == 64 * 128 * kernels.resident_bits(
+        dtype
+    )
+
+
 @pytest.mark.parametrize("width", [1, 7, 16, 577])
 @pytest.mark.parametrize("has_update", [False, True])
 def test_add_rms_norm(kernels, reference, width, has_update):

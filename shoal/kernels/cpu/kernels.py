@@ -27,6 +27,8 @@ from shoal.kernels.weights import Format, Packing, Quantised, Weight
 __all__ = ["CpuKernels", "instruction_sets"]
 
 _STEP_INPUTS, _BLOCK_INPUTS = 4, 128  # as in csrc/rounding.h
+# How weights that aren't quantised are held, by their array's type: fp32, fp16 and bf16 ones.
+_FLOAT_KINDS = {torch.float32: "float32", torch.int16: "int16", torch.uint8: "float12"}
 _WIDENED_ROWS = 256  # at a time, so that loading needs no fp32 copy of a matrix
 
 
@@ -54,14 +56,19 @@ class CpuKernels(Kernels):
     def resident_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
 
+    def resident_bits(self, dtype: torch.dtype) -> int:
+        return 12 if dtype == torch.bfloat16 else 8 * dtype.itemsize
+
     def new_weight(self, outputs: int, inputs: int, form: Format, count: int = 1) -> Weight:
         rows, packing = count * self._padded(outputs), form if isinstance(form, Packing) else None
         if form == torch.float32:
             return Weight(self._new(torch.float32, rows * inputs), outputs, inputs, count)
         step = 2 if packing and packing.kind == "fp8" else _STEP_INPUTS
-        bits = math.ceil(inputs / step) * step * (packing.bits if packing else 16)
+        bits = form.bits if isinstance(form, Packing) else self.resident_bits(form)
+        row_bits = math.ceil(inputs / step) * step * bits
         groups = packing.groups(inputs) if packing else math.ceil(inputs / _BLOCK_INPUTS)
-        codes = self._new(torch.int16, rows * bits // 16)
+        word = torch.int16 if bits == 16 else torch.uint8
+        codes = self._new(word, rows * row_bits // 8 // word.itemsize)
         scales = self._new(torch.int32, rows * groups)
         order = self._new(torch.int32, count, inputs) if packing and packing.is_reordered else None
         return Weight(codes, outputs, inputs, count, packing, scales, order)
@@ -284,7 +291,7 @@ class CpuKernels(Kernels):
 
 
 def _kind(weight: Weight) -> str:
-    return weight.packing.kind if weight.packing else str(weight.data.dtype).removeprefix("torch.")
+    return weight.packing.kind if weight.packing else _FLOAT_KINDS[weight.data.dtype]
 
 
 def _arrays(weight: Weight) -> list[Tensor]:

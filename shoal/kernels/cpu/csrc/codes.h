@@ -22,9 +22,9 @@ constexpr int64_t pair_place(int64_t lane, int64_t which) {
 // A format is built from one vector of a group's scales.
 template <int CodeBits>
 struct Pairs {
-  static constexpr int kBits = CodeBits, kFields = 16 / CodeBits, kTurns = 2;  // in a step
+  static constexpr int kFields = 16 / CodeBits, kTurns = 2;  // in a step
   static constexpr int64_t kStepBytes = kStepInputs * kPanelColumns * CodeBits / 8;
-  static constexpr bool kIsW8A8 = false;
+  static constexpr bool kIsW8A8 = false, kIsSlowToDecode = false;
 
   // The first bit of a code, within its step.
   static int64_t place(int64_t column, int64_t k) {
@@ -43,8 +43,42 @@ struct Pairs {
 
 // Rounded in blocks, as activations are. Most 16-bit floats survive that exactly.
 struct Int16 : Pairs<16> {
+  static constexpr Fit kFit = kWeightFit;
+
+  static int16_t read(const char* step, int64_t column, int64_t k) {
+    return load<int16_t>(step + place(column, k) / 8);
+  }
+  static void write(char* step, int64_t column, int64_t k, int16_t code) {
+    std::memcpy(step + place(column, k) / 8, &code, sizeof code);
+  }
   SHOAL_INLINE Ints decode(const char* step, int operand) const {
     return (Ints)word(step, operand);
+  }
+};
+
+// The same for bf16, in three quarters of the room. Its integers have only eight significant bits,
+// so each is a byte times a signed power of two. A step is the bytes, then the powers' nibbles.
+struct Float12 : Pairs<8> {
+  static constexpr int64_t kNibblesOffset = Pairs<8>::kStepBytes, kStepBytes = 3 * sizeof(Vec);
+  static constexpr bool kIsSlowToDecode = true;
+  static constexpr int8_t kPowers[16] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64};
+  static constexpr Fit kFit{255 * 64, kWeightFit.most_norm, kWeightFit.factor_bits};
+
+  static int16_t read(const char* step, int64_t column, int64_t k) {
+    const int64_t byte = place(column, k) / 8;
+    const int nibble = step[kNibblesOffset + byte % sizeof(Vec)] >> k / 2 * 4 & 15;
+    return static_cast<uint8_t>(step[byte]) * kPowers[nibble];
+  }
+  static void write(char* step, int64_t column, int64_t k, int16_t code) {
+    const int64_t byte = place(column, k) / 8;
+    const int size = std::abs(code), power = 24 - __builtin_clz(size | 255);
+    step[byte] = size >> power;
+    step[kNibblesOffset + byte % sizeof(Vec)] |= (power | 8 * (code < 0)) << k / 2 * 4;
+  }
+  SHOAL_INLINE Ints decode(const char* step, int operand) const {
+    const Bits nibbles = load<Bits>(step + kNibblesOffset) >> operand / 2 * 4 & 0x0f0f0f0f;
+    const Ints powers = look_up_bytes(kPowers, (Ints)nibbles);
+    return multiply_bytes((Ints)word(step, operand), powers, operand % 2);
   }
 };
 
@@ -56,6 +90,8 @@ struct Int8 : Pairs<8> {
 
 // A scale's last five bits are its zero point.
 struct Int4 : Pairs<4> {
+  static constexpr bool kIsSlowToDecode = true;
+
   ShortBits zeros;
 
   static SHOAL_INLINE Vec scale(Bits scales) { return (Vec)(scales & ~31u); }
@@ -96,55 +132,56 @@ constexpr int64_t panel_bytes(int64_t inputs) {
   return ceil_div(inputs, kStepInputs) * Format::kStepBytes;
 }
 
-// Writes one column's codes, for the inputs from `first`, into a zeroed panel.
-template <class Format, class Code>
-void write_codes(const Code* codes, int64_t first, int64_t count, int64_t column, char* panel) {
-  for (int64_t k = 0; k < kStepInputs; ++k) {
-    const int64_t bit = Format::place(column, k);
-    Code* to = reinterpret_cast<Code*>(panel + panel_bytes<Format>(first) + bit / 8);
-    for (int64_t i = k; i < count; i += kStepInputs, to += Format::kStepBytes / sizeof(Code)) {
-      *to |= (codes[i] + Format::kIsW8A8 * kQuadOffset) << bit % 8;
-    }
-  }
-}
-
-// Copies codes[rows, inputs] and scales[rows, groups] into outputs first, first + 1, ...
+// Copies codes[rows, inputs] and scales[rows, groups] into outputs first, first + 1, ... of a
+// zeroed weight.
 template <class Format>
 void pack_codes(Pool& pool, const uint8_t* codes, const uint32_t* scales, char* packed,
                 uint32_t* packed_scales, int64_t first, int64_t rows, int64_t inputs,
                 int64_t groups) {
   each_output(pool, first, rows, [&](int64_t row, int64_t panel, int64_t column) {
     char* own = packed + panel * panel_bytes<Format>(inputs);
-    write_codes<Format>(codes + row * inputs, 0, inputs, column, own);
+    for (int64_t start = 0; start < kStepInputs; ++start) {
+      const int64_t bit = Format::place(column, start);
+      char* to = own + bit / 8;
+      for (int64_t k = start; k < inputs; k += kStepInputs, to += Format::kStepBytes) {
+        *to |= (codes[row * inputs + k] + Format::kIsW8A8 * kQuadOffset) << bit % 8;
+      }
+    }
     for (int64_t g = 0; g < groups; ++g) {
       packed_scales[(panel * groups + g) * kPanelColumns + column] = scales[row * groups + g];
     }
   });
 }
 
-// Likewise from source[rows, inputs], as Int16.
-inline void round_and_pack(Pool& pool, const float* source, char* packed, float* scales,
-                           int64_t first, int64_t rows, int64_t inputs) {
+// Likewise from source[rows, inputs].
+template <class Format>
+void round_and_pack(Pool& pool, const float* source, char* packed, float* scales, int64_t first,
+                    int64_t rows, int64_t inputs) {
   const int64_t blocks = ceil_div(inputs, kBlockInputs);
   each_output(pool, first, rows, [&](int64_t row, int64_t panel, int64_t column) {
+    char* step = packed + panel * panel_bytes<Format>(inputs);
     for (int64_t block = 0; block < blocks; ++block) {
-      const int64_t k = block * kBlockInputs, size = std::min(kBlockInputs, inputs - k);
+      const int64_t start = block * kBlockInputs, size = std::min(kBlockInputs, inputs - start);
       int16_t codes[kBlockInputs];
-      const float unit = round_block(source + row * inputs + k, size, kWeightFit, codes);
+      const float unit = round_block(source + row * inputs + start, size, Format::kFit, codes);
       scales[(panel * blocks + block) * kPanelColumns + column] = unit;
-      write_codes<Int16>(codes, k, size, column, packed + panel * panel_bytes<Int16>(inputs));
+      for (int64_t i = 0; i < size; i += kStepInputs, step += Format::kStepBytes) {
+        SHOAL_UNROLL
+        for (int64_t k = 0; k < kStepInputs; ++k) Format::write(step, column, k, codes[i + k]);
+      }
     }
   });
 }
 
-inline void embed_int16(Pool& pool, const char* packed, const float* scales, const int32_t* ids,
-                        float* out, int64_t tokens, int64_t width, int64_t first, int64_t rows,
-                        float scale) {
+template <class Format>
+void embed_integers(Pool& pool, const char* packed, const float* scales, const int32_t* ids,
+                    float* out, int64_t tokens, int64_t width, int64_t first, int64_t rows,
+                    float scale) {
   const auto read = [&](int64_t panel, int64_t column, int64_t k) {
     const int64_t step = panel * ceil_div(width, kStepInputs) + k / kStepInputs;
     const int64_t block = panel * ceil_div(width, kBlockInputs) + k / kBlockInputs;
-    const int64_t byte = step * Int16::kStepBytes + Int16::place(column, k % kStepInputs) / 8;
-    return load<int16_t>(packed + byte) * scales[block * kPanelColumns + column];
+    const int16_t code = Format::read(packed + step * Format::kStepBytes, column, k % kStepInputs);
+    return code * scales[block * kPanelColumns + column];
   };
   embed_rows(pool, ids, out, tokens, width, first, rows, scale, read);
 }

@@ -7,22 +7,51 @@
 
 namespace shoal::SHOAL_ISA {
 
+// Fewer tiles each decode in their registers.
+constexpr int64_t kLeastTilesToUnpack = 3;
+
 // A strip's two panels. `group` is a whole number of steps, or else the whole row.
 struct CodePanels {
   const char* codes[2];
   const uint32_t* scales[2];
   int64_t group;
+  const char* unpacked[2];  // the codes as Int16, if there is such a copy
 };
 
-template <class Format, int Rows>
+// Decodes both panels into the calling thread's working memory.
+template <class Format>
+void unpack(CodePanels& panels, int64_t inputs) {
+  float* to = scratch(2 * panel_bytes<Int16>(inputs) / sizeof(float));
+  for (int p = 0; p < 2; ++p) {
+    panels.unpacked[p] = reinterpret_cast<const char*>(to);
+    const char* step = panels.codes[p];
+    const uint32_t* scales = panels.scales[p];
+    for (int64_t k = 0; k < inputs; scales += kPanelColumns) {
+      Format formats[2];
+      for (int v = 0; v < 2; ++v) formats[v].set(load<Bits>(scales + v * kLanes));
+      for (const int64_t end = std::min(k + panels.group, inputs); k < end; k += kStepInputs) {
+        Ints operands[4];
+        SHOAL_UNROLL
+        for (int i = 0; i < 4; ++i) operands[i] = formats[i % 2].decode(step, i);
+        SHOAL_UNROLL
+        for (int i = 0; i < 4; ++i, to += kLanes) store(to, (Vec)operands[i]);
+        step += Format::kStepBytes;
+      }
+    }
+  }
+}
+
+template <class Format, int Rows, bool IsUnpacked>
 __attribute__((noinline)) void integer_tile(const Strip& strip, const CodePanels& panels,
                                             int64_t row, int first_panel, int64_t number) {
+  using Read = std::conditional_t<IsUnpacked, Int16, Format>;
   constexpr int kVectors = Tile<Rows>::kVectors;
   const int64_t inputs = strip.inputs, stride = strip.x_stride, group = panels.group;
   const int64_t block = Format::kIsW8A8 ? inputs : kBlockInputs;
   const float *x = strip.x + row * stride, *units = x + units_offset(inputs);
-  const char* codes[] = {panels.codes[first_panel], panels.codes[1]};
-  const char* const starts[] = {codes[0], codes[1]};
+  const char* const starts[] = {panels.codes[first_panel], panels.codes[1]};
+  const char* const* both = IsUnpacked ? panels.unpacked : panels.codes;
+  const char* codes[] = {both[first_panel], both[1]};
   const uint32_t* scales[] = {panels.scales[first_panel], panels.scales[1]};
   const auto scale_words = [&](int v) { return load<Bits>(scales[v / 2] + v % 2 * kLanes); };
   Prefetch prefetch(Format::kStepBytes, ceil_div(inputs, kStepInputs), number, strip.tiles());
@@ -30,7 +59,7 @@ __attribute__((noinline)) void integer_tile(const Strip& strip, const CodePanels
   Tile<Rows> totals;
   totals.clear();
   for (int64_t k = 0, group_end = group, block_end = block; k < inputs;) {
-    Format formats[kVectors];
+    Read formats[kVectors];
     SHOAL_UNROLL
     for (int v = 0; v < kVectors; ++v) formats[v].set(scale_words(v));
     Tile<Rows, Ints> tile;
@@ -50,7 +79,7 @@ __attribute__((noinline)) void integer_tile(const Strip& strip, const CodePanels
       SHOAL_UNROLL
       for (int p = 0; p < kVectors / 2; ++p) {
         prefetch.from<Format::kStepBytes>(starts[p]);
-        codes[p] += Format::kStepBytes;
+        codes[p] += Read::kStepBytes;
       }
       prefetch.offset += prefetch.step;
     }
@@ -78,16 +107,24 @@ void linear_integers(Pool& pool, const char* packed, const uint32_t* scales, int
                      int64_t count) {
   const Matmul matmul{x, bias, starts, out, rows, x_width, inputs, outputs, count};
   const int64_t panel_scales = ceil_div(inputs, group) * kPanelColumns;
-  const int64_t parts = std::clamp<int64_t>(ceil_div(rows / count, kMaxTileRows), 1, 3);
-  each_strip(pool, matmul, parts, [&](const Strip& strip) {
-    CodePanels panels{{}, {}, group};
+  each_strip(pool, matmul, [&](const Strip& strip) {
+    CodePanels panels{{}, {}, group, {}};
     for (int p = 0; p < 2; ++p) {
       panels.codes[p] = packed + strip.panels[p] * panel_bytes<Format>(inputs);
       panels.scales[p] = scales + strip.panels[p] * panel_scales;
     }
-    strip.each_tile([&](auto height, int64_t row, int panel, int64_t number) {
-      integer_tile<Format, height()>(strip, panels, row, panel, number);
-    });
+    const auto multiply = [&](auto is_unpacked) {
+      strip.each_tile([&](auto height, int64_t row, int panel, int64_t number) {
+        integer_tile<Format, height(), is_unpacked()>(strip, panels, row, panel, number);
+      });
+    };
+    if constexpr (Format::kIsSlowToDecode) {
+      if (strip.tiles() >= kLeastTilesToUnpack * strip.parts) {
+        unpack<Format>(panels, inputs);
+        return multiply(std::true_type{});
+      }
+    }
+    multiply(std::false_type{});
   });
 }
 

@@ -27,6 +27,8 @@ class Pool {
   explicit Pool(int threads);
   ~Pool();
 
+  int64_t threads() const { return shares_.size(); }
+
   // Calls task(0) ... task(count - 1), and returns when all have finished. One caller at a time.
   template <class Task>
   void run(int64_t count, const Task& task) {

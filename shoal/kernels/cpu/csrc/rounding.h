@@ -19,13 +19,13 @@ constexpr int64_t rounded_width(int64_t inputs) {
 
 // A block is multiplied by the largest factor that lets it fit, and then rounded.
 struct Fit {
-  // Of its integers. A sum of products is at most the product of the two L2 norms, so these keep it
-  // within int32, with a margin for the rounding.
-  float most_norm;
+  // Of its integers. A sum of products is at most the product of the two L2 norms, so their limits
+  // keep it within int32, with a margin for the rounding.
+  float most_size, most_norm;
   // The factor keeps only these bits, so that a value with few digits stays exact.
   uint32_t factor_bits;
 };
-constexpr Fit kWeightFit{65500, 0x7f800000}, kActivationFit{32760, 0x7ff00000};
+constexpr Fit kWeightFit{32767, 65500, 0x7f800000}, kActivationFit{32767, 32760, 0x7ff00000};
 
 // The `left` values that remain of a row, if that is less than a vector, and zeros to a whole step.
 template <class Integer>
@@ -46,7 +46,7 @@ SHOAL_INLINE inline float round_block(const float* x, int64_t size, Fit fit, int
   }
   const float norm = __builtin_sqrtf(sum_lanes(squares));
   // Beyond the last, the squares would have vanished.
-  const float most = std::min({32767 / fold(sizes, max), fit.most_norm / norm, 0x1p60f});
+  const float most = std::min({fit.most_size / fold(sizes, max), fit.most_norm / norm, 0x1p60f});
   const uint32_t bits = load<uint32_t>(&most) & fit.factor_bits;
   const float factor = load<float>(&bits);
   for (int64_t i = 0; i < size; i += kLanes) {

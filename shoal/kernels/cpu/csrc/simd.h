@@ -1,9 +1,12 @@
-// Vector helpers, written once on the five primitives that each header in isa/ provides.
+// Vector helpers, written once on the primitives that each header in isa/ provides. Of those:
 //
-// One of those, add_pairs, adds to each lane the products of its two int16 weights with the two
-// that are packed in x. A lane's two are neighbours, or with SHOAL_PAIRS_APART half a vector apart.
-// A header that defines SHOAL_QUAD_OFFSET also has add_quads: the same for four int8, of which the
-// weights are stored with that offset added.
+// - look_up_bytes replaces each byte with that entry of a table of sixteen.
+// - multiply_bytes takes the first or second byte of every 16 bits, unsigned from a and signed from
+//   b, and gives their products as int16.
+// - add_pairs adds to each lane the products of its two int16 weights with the two that are packed
+//   in x. A lane's two are neighbours, or with SHOAL_PAIRS_APART half a vector apart.
+// - add_quads is the same for four int8. Only a header that defines SHOAL_QUAD_OFFSET has it, and
+//   the weights are stored with that offset added.
 #pragma once
 
 namespace shoal::SHOAL_ISA {

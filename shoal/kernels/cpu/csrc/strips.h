@@ -12,6 +12,7 @@ namespace shoal::SHOAL_ISA {
 // height, since each band reads the weights anew.
 constexpr int64_t kBandBytes = 256 << 10, kMinBandRows = 48;
 
+constexpr int64_t kTasksForAThread = 8, kMostParts = 3;
 constexpr int64_t kPrefetchLeadBytes = 1024;
 
 // As a tile reads each piece of a panel, it prefetches at `offset` bytes into that panel, which
@@ -75,9 +76,8 @@ struct Strip {
   }
 };
 
-// With several `parts` to a strip, a narrow weight divides more evenly among the threads.
 template <class Task>
-void each_strip(Pool& pool, const Matmul& m, int64_t parts, const Task& task) {
+void each_strip(Pool& pool, const Matmul& m, const Task& task) {
   struct Band {
     int64_t matrix, first_row, rows;
   };
@@ -93,7 +93,11 @@ void each_strip(Pool& pool, const Matmul& m, int64_t parts, const Task& task) {
     }
   }
   const int64_t pairs = ceil_div(m.outputs, kPairColumns);
-  pool.run(bands.size() * pairs * parts, [&](int64_t index) {
+  // With several parts to a strip, a narrow weight divides more evenly among the threads.
+  const int64_t strips = bands.size() * pairs, tiles = ceil_div(m.rows / m.count, kMaxTileRows);
+  const int64_t wanted = ceil_div(kTasksForAThread * pool.threads(), strips + 1);
+  const int64_t parts = std::clamp<int64_t>(std::min(wanted, tiles), 1, kMostParts);
+  pool.run(strips * parts, [&](int64_t index) {
     const Band& band = bands[index / parts / pairs];
     const int64_t pair = index / parts % pairs, panel = band.matrix * 2 * pairs + pair;
     task(Strip{m.x + band.first_row * m.x_width, m.bias, m.out + band.first_row * m.outputs,

@@ -32,6 +32,21 @@ inline void store_half(uint16_t* to, Vec x) {
   for (int i : {0, 1}) _mm_storeu_si128((__m128i*)to + i, _mm256_cvtps_ph(Halves{x}.half[i], 0));
 }
 
+inline Ints look_up_bytes(const int8_t* table, Ints places) {
+  const __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
+  Halves y{(Vec)places};
+  for (__m256& half : y.half) half = (__m256)_mm256_shuffle_epi8(entries, (__m256i)half);
+  return (Ints)y.whole;
+}
+
+inline Ints multiply_bytes(Ints a, Ints b, int which) {
+  Halves x{(Vec)a}, y{(Vec)(b & (int32_t)(0x00ff00ffu << 8 * which))};
+  for (int i : {0, 1}) {
+    y.half[i] = (__m256)_mm256_maddubs_epi16((__m256i)x.half[i], (__m256i)y.half[i]);
+  }
+  return (Ints)y.whole;
+}
+
 inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
   Halves y{(Vec)weights};
   for (__m256& half : y.half) half = (__m256)_mm256_madd_epi16(_mm256_set1_epi32(x), (__m256i)half);

@@ -21,6 +21,15 @@ inline void store_half(uint16_t* to, Vec x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline Ints look_up_bytes(const int8_t* table, Ints places) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), (__m256i)places);
+}
+
+inline Ints multiply_bytes(Ints a, Ints b, int which) {
+  return (Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b & _mm256_set1_epi16(255 << 8 * which));
+}
+
 // In assembly, since GCC would put off the additions, and run out of registers.
 inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
   Ints products;

@@ -26,6 +26,15 @@ inline void store_half(uint16_t* to, Vec x) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), halves);
 }
 
+inline Ints look_up_bytes(const int8_t* table, Ints places) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), (__m512i)places);
+}
+
+inline Ints multiply_bytes(Ints a, Ints b, int which) {
+  return (Ints)_mm512_maddubs_epi16((__m512i)a, (__m512i)b & _mm512_set1_epi16(255 << 8 * which));
+}
+
 #ifndef SHOAL_QUAD_OFFSET
 // In assembly, since GCC would put off the additions, and run out of registers.
 inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {

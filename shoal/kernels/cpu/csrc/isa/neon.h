@@ -19,6 +19,15 @@ inline Vec load_half(const uint16_t* from) {
 
 inline void store_half(uint16_t* to, Vec x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
+inline Ints look_up_bytes(const int8_t* table, Ints places) {
+  return (Ints)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)places);
+}
+
+inline Ints multiply_bytes(Ints a, Ints b, int which) {
+  const uint16x8_t own = which ? (uint16x8_t)a >> 8 : (uint16x8_t)a & 255;
+  return (Ints)((int16x8_t)own * ((int16x8_t)((uint16x8_t)b << (8 - 8 * which)) >> 8));
+}
+
 inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
   const int16x4_t pair = vreinterpret_s16_s32(vdup_n_s32(x));
   sums = vmlal_lane_s16(sums, vget_low_s16((int16x8_t)weights), pair, 0);
