@@ -7,39 +7,13 @@
 
 namespace shoal::SHOAL_ISA {
 
-// Fewer tiles each decode in their registers.
-constexpr int64_t kLeastTilesToUnpack = 3;
-
 // A strip's two panels. `group` is a whole number of steps, or else the whole row.
 struct CodePanels {
   const char* codes[2];
   const uint32_t* scales[2];
   int64_t group;
-  const char* unpacked[2];  // the codes as Int16, if there is such a copy
+  char* unpacked[2];  // if not null, where the first tile leaves the codes as Int16 for the others
 };
-
-// Decodes both panels into the calling thread's working memory.
-template <class Format>
-void unpack(CodePanels& panels, int64_t inputs) {
-  float* to = scratch(2 * panel_bytes<Int16>(inputs) / sizeof(float));
-  for (int p = 0; p < 2; ++p) {
-    panels.unpacked[p] = reinterpret_cast<const char*>(to);
-    const char* step = panels.codes[p];
-    const uint32_t* scales = panels.scales[p];
-    for (int64_t k = 0; k < inputs; scales += kPanelColumns) {
-      Format formats[2];
-      for (int v = 0; v < 2; ++v) formats[v].set(load<Bits>(scales + v * kLanes));
-      for (const int64_t end = std::min(k + panels.group, inputs); k < end; k += kStepInputs) {
-        Ints operands[4];
-        SHOAL_UNROLL
-        for (int i = 0; i < 4; ++i) operands[i] = formats[i % 2].decode(step, i);
-        SHOAL_UNROLL
-        for (int i = 0; i < 4; ++i, to += kLanes) store(to, (Vec)operands[i]);
-        step += Format::kStepBytes;
-      }
-    }
-  }
-}
 
 template <class Format, int Rows, bool IsUnpacked>
 __attribute__((noinline)) void integer_tile(const Strip& strip, const CodePanels& panels,
@@ -50,8 +24,11 @@ __attribute__((noinline)) void integer_tile(const Strip& strip, const CodePanels
   const int64_t block = Format::kIsW8A8 ? inputs : kBlockInputs;
   const float *x = strip.x + row * stride, *units = x + units_offset(inputs);
   const char* const starts[] = {panels.codes[first_panel], panels.codes[1]};
-  const char* const* both = IsUnpacked ? panels.unpacked : panels.codes;
-  const char* codes[] = {both[first_panel], both[1]};
+  char* const unpacked[] = {panels.unpacked[first_panel], panels.unpacked[1]};
+  const char* const* from = IsUnpacked ? unpacked : starts;
+  const char* codes[] = {from[0], from[1]};
+  // A strip's tiles are of even height, so a low one is alone.
+  constexpr bool kMayUnpack = Read::kIsSlowToDecode && 2 * Rows >= kMaxTileRows;
   const uint32_t* scales[] = {panels.scales[first_panel], panels.scales[1]};
   const auto scale_words = [&](int v) { return load<Bits>(scales[v / 2] + v % 2 * kLanes); };
   Prefetch prefetch(Format::kStepBytes, ceil_div(inputs, kStepInputs), number, strip.tiles());
@@ -72,6 +49,13 @@ __attribute__((noinline)) void integer_tile(const Strip& strip, const CodePanels
         for (int v = 0; v < kVectors; ++v) {
           weights[v] = formats[v].decode(codes[v / 2], 2 * turn + v % 2);
         }
+        if (kMayUnpack && unpacked[0]) {
+          SHOAL_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            char* step = unpacked[v / 2] + k * (Int16::kStepBytes / kStepInputs);
+            store(reinterpret_cast<float*>(step) + (2 * turn + v % 2) * kLanes, (Vec)weights[v]);
+          }
+        }
         tile.each([&](int r, int v, Ints& sum) SHOAL_INLINE {
           sum = Format::add(sum, load<int32_t>(x + r * stride), weights[v]);
         });
@@ -91,7 +75,9 @@ __attribute__((noinline)) void integer_tile(const Strip& strip, const CodePanels
     if (k >= block_end) block_end += block, ++units;
     if (k >= group_end) {
       group_end += group;
-      for (auto& each : scales) __builtin_prefetch((each += kPanelColumns) + 8 * kPanelColumns);
+      for (auto& each : scales) {
+        for (int v = 0; v < 2; ++v, each += kLanes) __builtin_prefetch(each + 8 * kPanelColumns);
+      }
     }
   }
   totals.each([&](int r, int v, Vec total) SHOAL_INLINE {
@@ -113,18 +99,16 @@ void linear_integers(Pool& pool, const char* packed, const uint32_t* scales, int
       panels.codes[p] = packed + strip.panels[p] * panel_bytes<Format>(inputs);
       panels.scales[p] = scales + strip.panels[p] * panel_scales;
     }
-    const auto multiply = [&](auto is_unpacked) {
-      strip.each_tile([&](auto height, int64_t row, int panel, int64_t number) {
-        integer_tile<Format, height(), is_unpacked()>(strip, panels, row, panel, number);
-      });
-    };
-    if constexpr (Format::kIsSlowToDecode) {
-      if (strip.tiles() >= kLeastTilesToUnpack * strip.parts) {
-        unpack<Format>(panels, inputs);
-        return multiply(std::true_type{});
-      }
+    if (Format::kIsSlowToDecode && strip.end_tile - strip.first_tile > 1) {
+      const int64_t bytes = panel_bytes<Int16>(inputs);
+      panels.unpacked[0] = reinterpret_cast<char*>(scratch(2 * bytes / sizeof(float)));
+      panels.unpacked[1] = panels.unpacked[0] + bytes;
     }
-    multiply(std::false_type{});
+    strip.each_tile([&](auto height, int64_t row, int panel, int64_t number) {
+      constexpr auto first = integer_tile<Format, height(), false>;
+      constexpr auto later = integer_tile<Format, height(), Format::kIsSlowToDecode>;
+      (number == strip.first_tile ? first : later)(strip, panels, row, panel, number);
+    });
   });
 }
 

@@ -1,4 +1,4 @@
-// Rounding activations to integers, which multiply twice as fast as floats, or four times.
+// Rounding activations to integers, which multiply up to four times as fast as floats.
 //
 // A rounded row is its integers, padded with zeros to a whole step and given the room of int16.
 // Then comes a float for each block: the worth of 1. W8A8's row is one block, and after its float
