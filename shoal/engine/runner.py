@@ -14,7 +14,7 @@ from shoal.engine.blueprint import Blueprint
 from shoal.engine.memory import PoolSize
 from shoal.engine.scheduler import Chunk
 from shoal.kernels import Batch
-from shoal.kernels.transfers import upload
+from shoal.kernels.transfers import Inbox
 from shoal.models.decoder import Model
 
 _LONG_CONTEXT_TOKENS, _MOST_SKEW = 8192, 4
@@ -42,7 +42,8 @@ class Runner:
         self.cache = model.new_cache(pool.pages + 1, page_size)
         self._padding = Chunk("", 0, [0], [pool.pages], range(0), samples=False, is_last=False)
 
-        buffer = partial(torch.zeros, dtype=torch.int32, device=self._platform.device)
+        buffer = partial(Inbox, self._platform)
+        self._step_tokens = blueprint.step_tokens
         self._per_token = buffer(3, blueprint.step_tokens)
         self._query_starts = buffer(blueprint.max_sequences + 1)
         self._page_table = buffer(
@@ -53,7 +54,8 @@ class Runner:
         has_graphs = model.kernels.captures_graphs and model.can_record
         self._sizes = graph_sizes(blueprint.max_sequences) if has_graphs else []
         for size in reversed(self._sizes):  # the smaller then fit in the memory of the largest
-            self._recording(self._fill_buffers([self._padding] * size))
+            self._fill_buffers(plan := [self._padding] * size)
+            self._recording(plan, size)
         if self._platform.is_accelerator:
             self._warm_up(blueprint.max_sequences, min(blueprint.step_tokens, pool.max_model_len))
 
@@ -66,16 +68,18 @@ class Runner:
         if self._sizes and self._model.tallies:
             self._model.real_tokens.fill_(tokens)
         if not self._is_worth_recording(plan, tokens):
-            return self._run_once(self._fill_buffers(plan, sampled))
-        size = self._sizes[bisect_left(self._sizes, len(plan))] if self._sizes else len(plan)
-        batch = self._fill_buffers(plan + [self._padding] * (size - len(plan)), sampled)
-        return self._recording(batch)()[:tokens]
+            self._fill_buffers(plan, sampled)
+            return self._run_once(self._batch(plan))
+        extra = self._sizes[bisect_left(self._sizes, len(plan))] - len(plan) if self._sizes else 0
+        self._fill_buffers(plan := plan + [self._padding] * extra, sampled)
+        hidden = self._recording(plan, tokens + extra)()
+        return hidden[:tokens] if extra else hidden
 
     def _warm_up(self, max_sequences: int, longest_chunk: int) -> None:
         """Meet each form of attention on this pool, for whose size AMD's kernels are compiled."""
-        crowd = self._fill_buffers([self._padding] * max_sequences)
+        self._fill_buffers(crowd := [self._padding] * max_sequences)
         for skew in (1, max_sequences):
-            self._run_once(replace(crowd, skew=skew))
+            self._run_once(replace(self._batch(crowd), skew=skew))
         if longest_chunk > 1:
             pages = self._padding.pages * math.ceil(2 / self._page_size)
             self.run([replace(self._padding, token_ids=[0, 0], pages=pages)], None)
@@ -87,7 +91,7 @@ class Runner:
             return False
         if tokens == len(plan):
             return not self._defeats_graphs(plan)
-        recurs = tokens <= _SMALL_STEP_TOKENS or tokens == self._per_token.shape[1]
+        recurs = tokens <= _SMALL_STEP_TOKENS or tokens == self._step_tokens
         return recurs and self._model.kernels.records_any_step and not self._sizes
 
     def _defeats_graphs(self, plan: list[Chunk]) -> bool:
@@ -100,15 +104,24 @@ class Runner:
         step = partial(self._model, batch, self.cache)
         return self._model.kernels.run(step) if self._model.can_record else step()
 
-    def _recording(self, batch: Batch) -> Callable[[], Tensor]:
-        if (shape := (len(batch.page_table), len(batch.token_ids))) not in self._recordings:
-            step = partial(self._model, replace(batch, skew=1), self.cache)
+    def _recording(self, plan: list[Chunk], tokens: int) -> Callable[[], Tensor]:
+        if (shape := (len(plan), tokens)) not in self._recordings:
+            step = partial(self._model, replace(self._batch(plan), skew=1), self.cache)
             self._model.collectives.is_capturing = self._model.kernels.captures_graphs
             self._recordings[shape] = self._model.kernels.record(step)
             self._model.collectives.is_capturing = False
         return self._recordings[shape]
 
-    def _fill_buffers(self, plan: list[Chunk], sampled: Tensor | None = None) -> Batch:
+    def _batch(self, plan: list[Chunk]) -> Batch:
+        """The parts of the buffers that hold the plan."""
+        tokens = sum(len(chunk.token_ids) for chunk in plan)
+        token_ids, positions, slots = self._per_token.tensor[:, :tokens]
+        starts = self._query_starts.tensor[: len(plan) + 1]
+        decodes = next((i for i, chunk in enumerate(plan) if len(chunk.token_ids) > 1), len(plan))
+        layout = (starts, self._page_table.tensor[: len(plan)], decodes, _skew(plan[:decodes]))
+        return Batch(token_ids, positions, slots, *layout)
+
+    def _fill_buffers(self, plan: list[Chunk], sampled: Tensor | None = None) -> None:
         token_ids: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
@@ -122,19 +135,14 @@ class Runner:
             query_starts.append(len(token_ids))
             pages[row, : len(chunk.pages)] = chunk.pages
 
-        per_token = self._per_token[:, : len(token_ids)]
-        starts, page_table = self._query_starts[: len(plan) + 1], self._page_table[: len(plan)]
-        per_token.copy_(upload(self._platform, [token_ids, positions, slots]))
-        starts.copy_(upload(self._platform, query_starts))
-        page_table[:, : pages.shape[1]].copy_(upload(self._platform, pages))
-        decodes = next((i for i, chunk in enumerate(plan) if len(chunk.token_ids) > 1), len(plan))
-        layout = (starts, page_table, decodes, _skew(plan[:decodes]))
-        batch = Batch(per_token[0], per_token[1], per_token[2], *layout)
+        self._per_token.write(np.s_[:, : len(token_ids)], [token_ids, positions, slots])
+        self._query_starts.write(np.s_[: len(query_starts)], query_starts)
+        self._page_table.write(np.s_[: len(pages), : pages.shape[1]], pages)
         if self._platform.is_accelerator and min(token_ids) < 0:
+            on_device = self._per_token.tensor[0, : len(token_ids)]
             if sampled is not None:
-                _replace_stand_ins(batch.token_ids, sampled)
-            self._model.collectives.broadcast(batch.token_ids)
-        return batch
+                _replace_stand_ins(on_device, sampled)
+            self._model.collectives.broadcast(on_device)
 
 
 def _skew(chunks: list[Chunk]) -> float:

@@ -19,7 +19,7 @@ from shoal.engine.messages import Request, TokenLogprob, Update
 from shoal.engine.penalties import Penalties
 from shoal.engine.scheduler import Chunk, Sequence
 from shoal.kernels import SamplingRow
-from shoal.kernels.transfers import Download, upload
+from shoal.kernels.transfers import Download, download, upload
 
 _SCORED_ROWS = 64  # a prompt's logits are taken this many rows at a time, to bound memory
 _NOT_FINITE = "the model produced logits that are not finite"
@@ -38,12 +38,12 @@ class Outcome:
     plan: list[Chunk]
     requests: list[Request]
     tokens: Tensor | None  # on the device, for the next step
-    download: Download
+    wait: Download
     dead_ends: dict[str, str]  # why a grammar can't go on, by request id
 
     def updates(self) -> list[Update]:
         """One for each chunk. This is the engine's only wait for the device."""
-        tables = self.download.wait()
+        tables = self.wait()
         tokens, scores = iter(tables.get("tokens", [])), iter(tables.get("scores", []))
         updates = []
         for chunk, request in zip(self.plan, self.requests, strict=True):
@@ -90,8 +90,8 @@ class Sampler:
             sampled, dead_ends = self._sample(logits(last_rows), sampling)
             tables |= sampled
         requests = [sequence.request for sequence in sequences]
-        download = Download(self._platform, tables)
-        return Outcome(plan, requests, tables.get("tokens"), download, dead_ends)
+        wait = download(self._platform, tables)
+        return Outcome(plan, requests, tables.get("tokens"), wait, dead_ends)
 
     def _sample(
         self, logits: Tensor, sampling: list[tuple[Sequence, int]]

@@ -1,4 +1,7 @@
-"""Copies between host and device that don't make the host wait. On a CPU they are plain copies."""
+"""Copies between host and device that don't make the host wait.
+
+On a CPU they call as little of torch as they can: each step flushes its code out of the cache.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +16,8 @@ from torch import Tensor
 from shoal.kernels.platforms import Platform
 
 Send = Callable[[list[Tensor], Callable[..., None]], None]
+# Blocks until the device has done all that was queued before the copy, and no more.
+Download = Callable[[], dict[str, list[Any]]]
 
 _PIECES_IN_FLIGHT = 3
 
@@ -21,25 +26,40 @@ def upload(platform: Platform, values: ArrayLike, dtype: DTypeLike = np.int32) -
     return to_device(platform, torch.from_numpy(np.asarray(values, dtype)))
 
 
-class Download:
-    """Tensors on their way to the host, in one copy. They travel as fp32, which holds any id."""
+class Inbox:
+    """Integers at a fixed place on the device, which the host writes."""
 
-    def __init__(self, platform: Platform, tensors: Mapping[str, Tensor]) -> None:
-        self._shapes = {name: tensor.shape for name, tensor in tensors.items()}
-        pieces = [tensor.flatten().float() for tensor in tensors.values()]
-        # Torch pins the destination of a copy that doesn't block.
-        self._values = torch.cat(pieces).to("cpu", non_blocking=True) if pieces else torch.empty(0)
-        self._arrived = platform.module.Event()
-        self._arrived.record()
+    def __init__(self, platform: Platform, *shape: int) -> None:
+        self.tensor = torch.zeros(shape, dtype=torch.int32, device=platform.device)
+        self._platform = platform
+        self._array = None if platform.is_accelerator else self.tensor.numpy()
 
-    def wait(self) -> dict[str, list[Any]]:
-        """Blocks until the device has done all that was queued before this copy, and no more."""
-        self._arrived.synchronize()
-        parts = self._values.split([shape.numel() for shape in self._shapes.values()])
+    def write(self, where: slice | tuple[slice, ...], values: ArrayLike) -> None:
+        if self._array is None:
+            self.tensor[where].copy_(upload(self._platform, values))
+        else:
+            self._array[where] = values
+
+
+def download(platform: Platform, tensors: Mapping[str, Tensor]) -> Download:
+    """Start them on their way to the host, in one copy. They travel as fp32, which holds any id."""
+    if not platform.is_accelerator:
+        return lambda: {name: tensor.tolist() for name, tensor in tensors.items()}
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    pieces = [tensor.flatten().float() for tensor in tensors.values()]
+    # Torch pins the destination of a copy that doesn't block.
+    values = torch.cat(pieces).to("cpu", non_blocking=True) if pieces else torch.empty(0)
+    arrived = platform.module.Event()
+    arrived.record()
+
+    def wait() -> dict[str, list[Any]]:
+        arrived.synchronize()
+        parts = values.split([shape.numel() for shape in shapes.values()])
         return {
-            name: parts[index].view(shape).tolist()
-            for index, (name, shape) in enumerate(self._shapes.items())
+            name: parts[i].view(shape).tolist() for i, (name, shape) in enumerate(shapes.items())
         }
+
+    return wait
 
 
 @contextmanager
