@@ -13,9 +13,16 @@ from shoal.tools.ceilings import arithmetic_rate, memory_bandwidth
 
 
 class Floors:
-    """Matmuls count at twice the fp32 rate, as int16 allows at best, and attention at that rate."""
+    """Attention counts at the fp32 rate, and matmuls at `int16_gain` times that."""
 
-    def __init__(self, options: dict[str, Any], gigabytes: float | None, gigaflops: float | None):
+    def __init__(
+        self,
+        options: dict[str, Any],
+        gigabytes: float | None,
+        gigaflops: float | None,
+        int16_gain: float,
+    ) -> None:
+        self._int16_gain = int16_gain
         blueprint = Blueprint.draw(EngineConfig.parse(options))
         self._model, self._weights = blueprint.model, blueprint.outline.weights
         self._token_bytes = blueprint.token_bytes
@@ -42,7 +49,7 @@ class Floors:
             len(positions) * per_token + bool(positions) * model.vocab_size * model.hidden_size
         )
         width = model.num_hidden_layers * model.num_attention_heads * model.head_dim
-        return (products + 4 * width * sum(positions)) / self._rate
+        return (2 * products / self._int16_gain + 4 * width * sum(positions)) / self._rate
 
     def _weight_bytes(self, tokens: int) -> float:
         """Of the experts, those that so many tokens choose, if they choose evenly."""

@@ -198,7 +198,8 @@ class Engine:
     @contextmanager
     def _planned(self) -> Iterator[list[Chunk]]:
         # A hook must see every position, and may change what is cached. So none is shared.
-        plan = self._scheduler.plan(shares=self.shares_pages and not self.hooks)
+        shares = self.shares_pages and not self.hooks
+        plan = self._scheduler.plan(shares=shares, slowness=self.pace.slowness)
         try:
             with self.crew.together(self._deadline):
                 yield plan

@@ -10,6 +10,8 @@ from shoal.host import usable_cores
 _SLOWEST_CORE, _SLOWEST_ACCELERATOR = 2e10, 5e12
 _LEAST_TIMED_TOKENS = 32  # a smaller step's time is mostly that of reading the weights
 _NEWEST_SHARE = 0.25
+_SMOOTH_SECONDS = 0.2  # that a stream may wait for a step
+_MOST_SLOWNESS = 4  # smaller steps would mostly read weights, and go untimed
 
 
 class Pace:
@@ -33,6 +35,9 @@ class Pace:
         self.steps = 0
         self.token_seconds = self._per_token  # to prefill one
         self.step_seconds, self.step_tokens = 0.0, 0  # of the last
+        self._full_step = blueprint.step_tokens
+        self._is_paced = not (blueprint.platform.is_accelerator or config.max_num_batched_tokens)
+        self._full_step_seconds = self._fullness = 0.0  # at a short context; the last step's share
         self._slowest = (0.0, 0.0)
         self._began, self._is_measured = 0.0, False
 
@@ -41,9 +46,16 @@ class Pace:
         """The seconds that the steps under way could honestly take. An accelerator has two."""
         return sum(self._slowest)
 
+    @property
+    def slowness(self) -> float:
+        """How many times too long a full step would keep streams waiting, if it would."""
+        ratio = self._full_step_seconds / _SMOOTH_SECONDS if self._is_paced else 1
+        return min(max(ratio, 1), _MOST_SLOWNESS)
+
     def begin(self, plan: list[Chunk]) -> None:
         self._began, self.step_tokens = time.monotonic(), sum(len(c.token_ids) for c in plan)
         pairs = sum(len(chunk.token_ids) * chunk.end for chunk in plan)
+        self._fullness = (self.step_tokens + pairs / self.even_context) / self._full_step
         self._slowest = (
             self._slowest[1],
             self.step_tokens * self._per_token + pairs * self._per_pair,
@@ -56,4 +68,7 @@ class Pace:
             share, self._is_measured = _NEWEST_SHARE if self._is_measured else 1, True
             self.token_seconds += share * (
                 self.step_seconds / self.step_tokens - self.token_seconds
+            )
+            self._full_step_seconds += share * (
+                self.step_seconds / self._fullness - self._full_step_seconds
             )

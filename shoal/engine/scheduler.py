@@ -110,13 +110,14 @@ class Scheduler:
             for page_hash in sequence.hashes:
                 self._pool.withdraw(page_hash)
 
-    def plan(self, *, shares: bool = True) -> list[Chunk]:
+    def plan(self, *, shares: bool = True, slowness: float = 1) -> list[Chunk]:
         """The next step. Each chunk must then be passed to `commit`, or its sequence removed.
 
         One earlier plan may still be uncommitted, and this one may then be empty. Without
         `shares`, the step's sequences neither take pages from the cache nor ever give it any.
         A sequence is admitted only on tokens that the older ones left over. So at most one is
         part-way through its prompt, it is the youngest, and it never crowds out a decode.
+        Beside decodes, each of a prompt's tokens counts for at least `slowness`.
         """
         chunks: list[Chunk] = []
         budget = self._step_tokens
@@ -127,7 +128,8 @@ class Scheduler:
             wanted = sequence.length - sequence.computed
             # Streams wait for the step, so beside them a prompt's later tokens count for more.
             holds_up = wanted > 1 and chunks and len(chunks[0].token_ids) == 1
-            cost = min(1 + sequence.computed / self._even_context, _MOST_COST) if holds_up else 1
+            weight = slowness * (1 + sequence.computed / self._even_context)
+            cost = min(weight, _MOST_COST) if holds_up else 1
             chunks.append(self._next_chunk(sequence, math.ceil(budget / cost)))
             budget = max(budget - math.ceil(wanted * cost), 0)
         self._advance(chunks)

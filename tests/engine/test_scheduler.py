@@ -270,16 +270,18 @@ def test_eviction_takes_the_tail_of_the_stalest_prefix():
 
 
 def test_beside_a_stream_a_prompts_chunks_shrink_as_its_context_grows():
-    def chunk_sizes(streams):
+    def chunk_sizes(streams, slowness=1):
         scheduler, sizes = Scheduler(PagedPool(99), 16, 8, 101, even_context=200), []
         for index in range(streams):
             scheduler.add(Request(str(index), [1], 99))
         scheduler.add(Request("long", [2] * 400, 1))
         while "long" in scheduler.sequences:
-            for chunk in scheduler.plan():
+            for chunk in scheduler.plan(slowness=slowness):
                 scheduler.commit(chunk, 0 if chunk.samples else None)
             sizes.append(len(chunk.token_ids))
         return sizes
 
-    assert chunk_sizes(streams=0) == [101, 101, 101, 97]
+    assert chunk_sizes(streams=0) == chunk_sizes(streams=0, slowness=2) == [101, 101, 101, 97]
     assert chunk_sizes(streams=1) == [100, 67, 55, 48, 43, 39, 37, 11]
+    assert chunk_sizes(streams=1, slowness=2)[:3] == [50, 40, 35]
+    assert chunk_sizes(streams=1, slowness=99)[0] == 13

@@ -1,0 +1,27 @@
+"""What the engine concludes from its steps' times, on a made-up clock."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from shoal.config import EngineConfig
+from shoal.engine import pace as pace_module
+from shoal.engine.blueprint import Blueprint
+from shoal.engine.scheduler import Chunk
+from tests.tiny import write_llama
+
+
+@pytest.mark.parametrize(
+    ("seconds", "budget", "slowness"), [(0.01, None, 1), (0.3, None, 3), (9, None, 4), (9, 192, 1)]
+)
+def test_only_the_default_step_shrinks_on_a_slow_cpu(
+    tmp_path, monkeypatch, seconds, budget, slowness
+):
+    write_llama(tmp_path)
+    config = EngineConfig(model=str(tmp_path), max_num_batched_tokens=budget)
+    pace = pace_module.Pace(Blueprint.draw(config))
+    pace.even_context = float("inf")
+    monkeypatch.setattr(pace_module, "time", SimpleNamespace(monotonic=iter([0, seconds]).__next__))
+    pace.begin([Chunk("half a step", 0, [1] * 96, [0] * 6, range(0), samples=False, is_last=False)])
+    pace.end()
+    assert pace.slowness == pytest.approx(slowness)
