@@ -10,7 +10,7 @@ from shoal.host import usable_cores
 _SLOWEST_CORE, _SLOWEST_ACCELERATOR = 2e10, 5e12
 _LEAST_TIMED_TOKENS = 32  # a smaller step's time is mostly that of reading the weights
 _NEWEST_SHARE = 0.25
-_SMOOTH_SECONDS = 0.2  # that a stream may wait for a step
+_SMOOTH_SECONDS = 0.15  # that a stream may wait for a step
 _MOST_SLOWNESS = 4  # smaller steps would mostly read weights, and go untimed
 
 

@@ -117,19 +117,22 @@ class Scheduler:
         `shares`, the step's sequences neither take pages from the cache nor ever give it any.
         A sequence is admitted only on tokens that the older ones left over. So at most one is
         part-way through its prompt, it is the youngest, and it never crowds out a decode.
-        Beside decodes, each of a prompt's tokens counts for at least `slowness`.
+        Beside decodes, each of a long prompt's tokens counts for at least `slowness`.
         """
         chunks: list[Chunk] = []
         budget = self._step_tokens
         while budget and (len(chunks) < len(self._running) or self._admit(shares)):
-            if not self._grow(sequence := self._running[len(chunks)]):
+            sequence = self._running[len(chunks)]
+            length = sequence.length
+            if length > len(sequence.pages) * self._page_size and not self._grow(sequence):
                 break
             sequence.is_private |= not shares
-            wanted = sequence.length - sequence.computed
-            # Streams wait for the step, so beside them a prompt's later tokens count for more.
-            holds_up = wanted > 1 and chunks and len(chunks[0].token_ids) == 1
-            weight = slowness * (1 + sequence.computed / self._even_context)
-            cost = min(weight, _MOST_COST) if holds_up else 1
+            if (wanted := length - sequence.computed) == 1:
+                chunks.append(self._next_chunk(sequence, 1))
+                budget -= 1
+                continue
+            holds_up_streams = chunks and len(chunks[0].token_ids) == 1
+            cost = self._cost(sequence, slowness) if holds_up_streams else 1
             chunks.append(self._next_chunk(sequence, math.ceil(budget / cost)))
             budget = max(budget - math.ceil(wanted * cost), 0)
         self._advance(chunks)
@@ -206,6 +209,12 @@ class Scheduler:
         del self._waiting[sequence]
         self._running.append(sequence)
         return True
+
+    def _cost(self, sequence: Sequence, slowness: float) -> float:
+        """Of a prompt's next token. One that fits in a step holds streams up only briefly."""
+        is_long = sequence.length - sequence.cached_tokens > self._step_tokens
+        cost = 1 + sequence.computed / self._even_context
+        return min(cost * slowness if is_long else cost, _MOST_COST)
 
     def _grow(self, sequence: Sequence) -> bool:
         """Find a page for a new token by preempting the youngest. False if that was `sequence`."""

@@ -12,7 +12,7 @@ from tests.tiny import write_llama
 
 
 @pytest.mark.parametrize(
-    ("seconds", "budget", "slowness"), [(0.01, None, 1), (0.3, None, 3), (9, None, 4), (9, 192, 1)]
+    ("seconds", "budget", "slowness"), [(0.01, None, 1), (0.15, None, 2), (9, None, 4), (9, 192, 1)]
 )
 def test_only_the_default_step_shrinks_on_a_slow_cpu(
     tmp_path, monkeypatch, seconds, budget, slowness

@@ -270,11 +270,11 @@ def test_eviction_takes_the_tail_of_the_stalest_prefix():
 
 
 def test_beside_a_stream_a_prompts_chunks_shrink_as_its_context_grows():
-    def chunk_sizes(streams, slowness=1):
+    def chunk_sizes(streams, slowness=1, length=400):
         scheduler, sizes = Scheduler(PagedPool(99), 16, 8, 101, even_context=200), []
         for index in range(streams):
             scheduler.add(Request(str(index), [1], 99))
-        scheduler.add(Request("long", [2] * 400, 1))
+        scheduler.add(Request("long", [2] * length, 1))
         while "long" in scheduler.sequences:
             for chunk in scheduler.plan(slowness=slowness):
                 scheduler.commit(chunk, 0 if chunk.samples else None)
@@ -285,3 +285,4 @@ def test_beside_a_stream_a_prompts_chunks_shrink_as_its_context_grows():
     assert chunk_sizes(streams=1) == [100, 67, 55, 48, 43, 39, 37, 11]
     assert chunk_sizes(streams=1, slowness=2)[:3] == [50, 40, 35]
     assert chunk_sizes(streams=1, slowness=99)[0] == 13
+    assert chunk_sizes(streams=1, slowness=2, length=100) == [100]
