@@ -140,6 +140,8 @@ class DraftModel:
         self._odds, self._step_seconds, self._idle_steps = _Odds(0.7, memory=0.97), 0.0, 0
 
     def guess(self, room: Mapping[Sequence, int], offer: Offer) -> dict[Sequence, list[int]]:
+        for sequence, draft in self._drafts.items():
+            self._judge(draft, sequence.tokens)
         # Each ends short of the draft model's own limit, where its request would be dropped.
         longest = self._engine.limits.max_model_len - 1
         room = {s: min(n, longest - len(s.tokens)) for s, n in room.items()}
@@ -168,7 +170,7 @@ class DraftModel:
         depths = range(1, min(most, offer.tokens // sequences) + 1)
         depth = sum(self._odds.value**each > price for each in depths)
         self._idle_steps = 0 if depth else self._idle_steps + 1
-        # A probe's first step catches up, and its second is timed.
+        # A probe's first step catches up. If that is enough, its second is timed.
         return depth or min(len(depths), 2) * (self._idle_steps % _PROBE_STEPS == 0)
 
     def _catch_up(self, sequence: Sequence) -> None:
@@ -179,13 +181,16 @@ class DraftModel:
             left = self._engine.limits.max_model_len - len(sequence.tokens)
             self._engine.add(Request(draft.id, self._known(sequence.tokens), left, rule))
             return
-        for guess, token in zip(draft.guesses, sequence.tokens[draft.agreed :], strict=False):
+        self._engine.rewrite(draft.id, draft.agreed, self._known(sequence.tokens[draft.agreed :]))
+        draft.agreed = len(sequence.tokens)
+
+    def _judge(self, draft: _Draft, tokens: list[int]) -> None:
+        for guess, token in zip(draft.guesses, tokens[draft.agreed :], strict=False):
             self._odds.note(guess == token)
             if guess != token:
                 break
             draft.agreed += 1
-        self._engine.rewrite(draft.id, draft.agreed, self._known(sequence.tokens[draft.agreed :]))
-        draft.agreed, draft.guesses = len(sequence.tokens), []
+        draft.guesses = []
 
     def _known(self, tokens: list[int]) -> list[int]:
         return [min(token, self._vocab_size - 1) for token in tokens]

@@ -125,6 +125,15 @@ def test_a_draft_model_catches_up_on_a_long_prompt_a_step_at_a_time(tiny, tiny_f
     assert llm.stats().accepted_tokens > 20
 
 
+def test_a_draft_model_that_was_given_up_on_earns_its_way_back_in_short_answers(tiny_folder):
+    llm = LLM(tiny_folder, speculate=str(tiny_folder))
+    odds = llm._engine._speculation._guesser._odds
+    odds.value = 0
+    for seed in range(8):
+        llm.generate(random_tokens(5), SamplingParams(max_tokens=20, seed=seed, ignore_eos=True))
+    assert odds.value > 0
+
+
 def test_a_draft_model_must_exist_and_have_the_same_tokens(tiny_folder, tmp_path):
     with pytest.raises(ShoalError, match="speculate must be 'ngram' or a model"):
         LLM(tiny_folder, speculate="/absent")

@@ -98,7 +98,8 @@ inline void linear_fp8(Pool& pool, const uint32_t* packed, const float* scales, 
                        int64_t rows, int64_t x_width, int64_t inputs, int64_t outputs,
                        int64_t count) {
   const Matmul matmul{x, bias, starts, out, rows, x_width, inputs, outputs, count};
-  each_strip(pool, matmul, [&](const Strip& strip) {
+  // In one part, since each would decode the strip again.
+  each_strip(pool, matmul, 1, [&](const Strip& strip) {
     Fp8Panels codes{{}, {}, inputs, group};
     for (int p = 0; p < 2; ++p) {
       codes.words[p] = packed + strip.panels[p] * fp8_panel_words(inputs);

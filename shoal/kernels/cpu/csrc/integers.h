@@ -93,7 +93,7 @@ void linear_integers(Pool& pool, const char* packed, const uint32_t* scales, int
                      int64_t count) {
   const Matmul matmul{x, bias, starts, out, rows, x_width, inputs, outputs, count};
   const int64_t panel_scales = ceil_div(inputs, group) * kPanelColumns;
-  each_strip(pool, matmul, [&](const Strip& strip) {
+  each_strip(pool, matmul, kMostParts, [&](const Strip& strip) {
     CodePanels panels{{}, {}, group, {}};
     for (int p = 0; p < 2; ++p) {
       panels.codes[p] = packed + strip.panels[p] * panel_bytes<Format>(inputs);

@@ -80,7 +80,7 @@ struct Strip {
 };
 
 template <class Task>
-void each_strip(Pool& pool, const Matmul& m, const Task& task) {
+void each_strip(Pool& pool, const Matmul& m, int64_t most_parts, const Task& task) {
   struct Band {
     int64_t matrix, first_row, rows;
   };
@@ -99,7 +99,7 @@ void each_strip(Pool& pool, const Matmul& m, const Task& task) {
   // With several parts to a strip, a narrow weight divides more evenly among the threads.
   const int64_t strips = bands.size() * pairs, tiles = ceil_div(m.rows / m.count, kMaxTileRows);
   const int64_t wanted = ceil_div(kTasksForAThread * pool.threads(), strips + 1);
-  const int64_t parts = std::clamp<int64_t>(std::min(wanted, tiles), 1, kMostParts);
+  const int64_t parts = std::clamp<int64_t>(std::min(wanted, tiles), 1, most_parts);
   pool.run(strips * parts, [&](int64_t index) {
     const int64_t strip = divide(index, parts), part = index - strip * parts;
     const int64_t number = divide(strip, pairs), pair = strip - number * pairs;
