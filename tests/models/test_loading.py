@@ -136,7 +136,7 @@ def test_memory_limits(tiny_folder, smollm_folder):
     def pool(limit_bytes):
         return size_pool(blueprint, [replace(Gauge(blueprint).room, limit_bytes=limit_bytes)])
 
-    with pytest.raises(ShoalError, match=r"needs 0\.3 GiB for weights.* 0\.4 GiB is available"):
+    with pytest.raises(ShoalError, match=r"needs 0\.2 GiB for weights.* 0\.4 GiB is available"):
         pool(400 << 20)
     assert 256 < pool(700 << 20).max_model_len < 8192
     assert pool(16 << 30).max_model_len == 8192
