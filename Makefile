@@ -10,7 +10,7 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find shoal/kernels/cpu/csrc -type f)
 install: $(INSTALLED)
 
 serve: $(INSTALLED)
-	$(BIN)/shoal serve "$(MODEL)" $(ARGS)
+	exec $(BIN)/shoal serve "$(MODEL)" $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
