@@ -27,7 +27,7 @@ __attribute__((noinline)) void integer_tile(const Strip& strip, const CodePanels
   char* const unpacked[] = {panels.unpacked[first_panel], panels.unpacked[1]};
   const char* const* from = IsUnpacked ? unpacked : starts;
   const char* codes[] = {from[0], from[1]};
-  // A strip's tiles are of even height, so a low one is alone.
+  // A strip's tiles differ by a row at most, so a low one is alone.
   constexpr bool kMayUnpack = Read::kIsSlowToDecode && 2 * Rows >= kMaxTileRows;
   const uint32_t* scales[] = {panels.scales[first_panel], panels.scales[1]};
   const auto scale_words = [&](int v) { return load<Bits>(scales[v / 2] + v % 2 * kLanes); };

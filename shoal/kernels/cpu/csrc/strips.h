@@ -15,9 +15,6 @@ constexpr int64_t kBandBytes = 256 << 10, kMinBandRows = 48;
 constexpr int64_t kTasksForAThread = 8, kMostParts = 3;
 constexpr int64_t kPrefetchLeadBytes = 1024;
 
-// A task may last only a microsecond, and some processors take 90 cycles to divide in 64 bits.
-inline int64_t divide(uint32_t a, uint32_t b) { return a / b; }
-
 // As a tile reads each piece of a panel, it prefetches at `offset` bytes into that panel, which
 // then moves on by `step`.
 struct Prefetch {
@@ -26,7 +23,7 @@ struct Prefetch {
   // A lone tile waits on memory, and fetches just ahead of itself. Several are bound by
   // arithmetic, and share out the fetching of the next task's panel.
   Prefetch(int64_t piece_bytes, int64_t pieces, int64_t tile, int64_t tiles)
-      : step(divide(piece_bytes + tiles - 1, tiles)) {
+      : step(ceil_div(piece_bytes, tiles)) {
     offset = tiles == 1 ? kPrefetchLeadBytes : (piece_bytes + tile * step) * pieces;
   }
 
@@ -71,7 +68,7 @@ struct Strip {
   template <class Run>
   SHOAL_INLINE void each_tile(Run run) const {
     for (int64_t t = first_tile; t < end_tile; ++t) {
-      const int64_t begin = divide(rows * t, tiles()), end = divide(rows * (t + 1), tiles());
+      const int64_t begin = rows * t / tiles(), end = rows * (t + 1) / tiles();
       with_constant_rows(end - begin, [&](auto height) {
         for (int p = 0; p < 2; p += Tile<height()>::kVectors / 2) run(height, begin, p, t);
       });
@@ -101,14 +98,13 @@ void each_strip(Pool& pool, const Matmul& m, int64_t most_parts, const Task& tas
   const int64_t wanted = ceil_div(kTasksForAThread * pool.threads(), strips + 1);
   const int64_t parts = std::clamp<int64_t>(std::min(wanted, tiles), 1, most_parts);
   pool.run(strips * parts, [&](int64_t index) {
-    const int64_t strip = divide(index, parts), part = index - strip * parts;
-    const int64_t number = divide(strip, pairs), pair = strip - number * pairs;
-    const Band& band = bands[number];
+    const Band& band = bands[index / parts / pairs];
+    const int64_t pair = index / parts % pairs, part = index % parts;
     const int64_t panel = band.matrix * 2 * pairs + pair, own = ceil_div(band.rows, kMaxTileRows);
     task(Strip{m.x + band.first_row * m.x_width, m.bias, m.out + band.first_row * m.outputs,
                band.rows, m.x_width * step, m.outputs * step, m.inputs, m.outputs,
                {panel, panel + pairs}, {pair * kPanelColumns, (pair + pairs) * kPanelColumns},
-               divide(own * part, parts), divide(own * (part + 1), parts)});
+               own * part / parts, own * (part + 1) / parts});
   });
 }
 
