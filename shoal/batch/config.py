@@ -66,7 +66,7 @@ class BatchConfig(EngineConfig):
         try:
             is_inline = given.lstrip().startswith("{")
             text = given if is_inline else read_document(Path(given).expanduser())
-            return pydantic_core.from_json(text)
+            return pydantic_core.from_json(text, allow_inf_nan=False)
         except ShoalError as error:
             raise ValueError(error) from None
         except ValueError as error:

@@ -16,7 +16,7 @@ from shoal.batch.kinds import OpenAiBatch, Prompts, is_openai_batch, prompt_colu
 from shoal.batch.messages import Json, RowError, RowInfo, Task
 from shoal.errors import RequestError, ShoalError
 from shoal.io.storage_path import StoragePath
-from shoal.io.tables import BadLine, ColumnTypes, Record, Table
+from shoal.io.tables import BadLine, ColumnTypes, ParquetRecord, Record, Table
 
 _TELLING_ROWS = 100  # of the input's kind
 # Rows are put in order within a window, which is all that is held in memory.
@@ -101,6 +101,10 @@ class Source:
         for key, value in body.items():
             if isinstance(value, float) and math.isinf(value):  # in JSON it would become null
                 raise RequestError(key, "must be a finite number")
+        if isinstance(record, ParquetRecord) and _holds_bytes(body):  # JSON would make it base64
+            names = ", ".join(name for name, cell in record.cells.items() if _holds_bytes(cell))
+            problem = "the row has binary data where text is needed"
+            raise RequestError(None, f"{problem}; its binary columns: {names}")
         return route, body
 
     def _check_for_a_request(self) -> None:
@@ -144,6 +148,12 @@ def _has_begun(config: BatchConfig) -> bool:
     """If so, a row that can't be decoded is an error row, so that finished work isn't lost."""
     output = StoragePath.of(config.output, follows_links=True)
     return not config.overwrite and bool(output.version() or (output + ".parts").children())
+
+
+def _holds_bytes(value: object) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_bytes, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, bytes)
 
 
 def _name_of(record: Record) -> str | int | None:

@@ -101,3 +101,23 @@ def test_infinity_is_not_taken_for_an_empty_cell(tmp_path):
     rows = [request(name, prompt="Hi", top_p=p) for name, p in (("a", 1), ("b", float("inf")))]
     source = source_of(tmp_path, "\n".join(map(json.dumps, rows)), "in.jsonl")
     assert outcomes(source, "top_p") == [1, "top_p: must be a finite number"]
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"), [("system", b"Be brief."), ("stop", [b"."]), ("regex", b"a+")]
+)
+def test_a_binary_column_is_not_sent_as_base64(tmp_path, column, cell):
+    columns = {"prompt": ["Hi", "Ho"], column: [None, cell], "photo": [b"\xff", None]}
+    parquet.write_table(pa.table(columns), file := pa.BufferOutputStream())
+    source = source_of(tmp_path, file.getvalue().to_pybytes(), "in.parquet")
+    assert outcomes(source, "prompt") == [
+        "Hi",
+        f"the row has binary data where text is needed; its binary columns: {column}",
+    ]
+
+
+@pytest.mark.parametrize("value", ["NaN", "Infinity"])
+def test_a_schema_files_number_that_json_lacks_does_not_become_null(tmp_path, value):
+    (schema := tmp_path / "schema.json").write_text(f'{{\n"const": {value}}}')
+    with pytest.raises(ShoalError, match=r"is not valid JSON: .* at line 2"):
+        source_of(tmp_path, "prompt\nHi", json_schema=str(schema))
