@@ -11,7 +11,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
-  set(instruction_sets avx2 avx512 avx512vnni)
+  set(instruction_sets avx2 avxvnni avx512 avx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   set(instruction_sets neon neondot)
 else()
@@ -19,7 +19,10 @@ else()
 endif()
 
 set(source shoal/kernels/cpu/csrc)
-nanobind_add_module(_native ${source}/module.cpp ${source}/thread_pool.cpp ${source}/channel.cpp NOMINSIZE)
+nanobind_add_module(
+  _native NOMINSIZE
+  ${source}/module.cpp ${source}/processor.cpp ${source}/thread_pool.cpp ${source}/channel.cpp
+)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 foreach(isa IN LISTS instruction_sets)

@@ -96,11 +96,19 @@ class EngineConfig(BaseModel):
     kernels: Literal["auto", "reference", "cpu", "triton"] = Field(
         "auto", description="The kernel set. Only 'auto' falls back to 'reference'."
     )
+    cpu_isa: str = Field(
+        "auto", description="The C++ kernels' instruction set, such as avx2. By default, the best."
+    )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto", description="How weights are held. 'auto' keeps the checkpoint's type."
     )
     quantization: Literal["int8", "int4", "fp8", "w8a8"] | None = Field(
         None, description="Round the weights at load: int8, int4, fp8 or w8a8."
+    )
+    int8_compute: bool | None = Field(
+        None,
+        description="On a CPU, let int4 and int8 weights take int8 activations, and round the LM "
+        "head to int8. By default, on for what Shoal itself quantises to int4 or int8.",
     )
     kv_cache: Literal["paged", "static"] = Field(
         "paged", description="The cache strategy: paged or static."

@@ -18,7 +18,10 @@ DIGEST_VERSION = 2
 ROPE_FACTORS = "rope_factors"  # a setting that follows from max_model_len
 
 _SHORT, _ROW = 6, 20  # hex digits
-_OF_THE_ENGINE = {"tp", "ep", "dtype", "quantization", "kv_cache_dtype", "exact", "load_format"}
+_OF_THE_ENGINE = {
+    *("tp", "ep", "dtype", "quantization", "int8_compute"),
+    *("kv_cache_dtype", "exact", "load_format"),
+}
 _OF_THE_CHAT = {"chat_template", "tool_call_parser", "reasoning_parser"}
 _OF_THE_ROWS = {"seed", "chat", "system", "prompt_column"}
 # Digests of every version list files in this order.

@@ -17,6 +17,7 @@ from shoal.errors import ShoalError
 from shoal.host import host_name
 from shoal.kernels import Kernels, choose_kernels
 from shoal.kernels.platforms import Platform, choose_platform
+from shoal.kernels.weights import INT8_COMPUTE_KINDS
 from shoal.kvstore.cache_spec import CacheSpec
 from shoal.models.architecture import Architecture
 from shoal.models.config import ModelConfig
@@ -71,6 +72,7 @@ class EngineSpec:
         weights = Checkpoint(folder) if config.has_weights else RandomWeights(folder)
         _check_digest(config, weights)
         source = _source(config, architecture, weights)
+        source = replace(source, int8_compute=_has_int8_compute(config, platform, source))
         if architecture.config.tie_word_embeddings and isinstance(weights, Checkpoint):
             is_tied = (
                 not weights.has_a_head_of_its_own(source.spell) if is_tied is None else is_tied
@@ -111,6 +113,14 @@ class EngineSpec:
         """Choosing them may open the device."""
         return choose_kernels(self.config, self.platform, self.source.dtype)
 
+    @property
+    def arithmetic(self) -> str:
+        """Workers for which this is the same give the same bits."""
+        if not self.source.int8_compute:
+            return self.kernels.arithmetic
+        weights = " and ".join(self.kernels.byte_kinds)
+        return f"{self.kernels.arithmetic} with int8 activations for {weights}"
+
     @cached_property
     def footprint(self) -> Footprint:
         return self.layout.footprint(self.parallel, self.kernels.resident_bits(self.source.dtype))
@@ -150,7 +160,7 @@ class EngineSpec:
             (self.folder / "config.json").read_bytes(),
             self.weights.digest if isinstance(self.weights, Checkpoint) else None,
             self.source.scheme,  # which a quantiser's own file may hold
-            (self.source.dtype, self.source.packing, self.kernels.arithmetic),
+            (self.source.dtype, self.source.packing, self.arithmetic),
             (config.tp, config.ep, config.page_size),
             (config.kv_cache_dtype, bool(self.architecture.mtp)),
             model.rope.frequencies(model.rotary_dim, max_model_len).tolist(),  # longrope has two
@@ -173,6 +183,16 @@ def _check_digest(config: EngineConfig, weights: Checkpoint | RandomWeights) -> 
                 f"the weights in {config.model} on {host_name()} have changed: "
                 f"they are {found}, not {config.revision}"
             )
+
+
+def _has_int8_compute(config: EngineConfig, platform: Platform, source: Source) -> bool:
+    if platform.is_accelerator or config.kernels == "triton":
+        return False
+    if config.int8_compute is not None:
+        return config.int8_compute
+    return (
+        source.scheme.int8_compute if source.scheme else config.quantization in INT8_COMPUTE_KINDS
+    )
 
 
 def _source(

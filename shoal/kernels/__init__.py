@@ -59,11 +59,11 @@ def _first_that_starts(config: EngineConfig, platform: Platform, dtype: torch.dt
     name = platform.kernel_sets[0] if config.kernels == "auto" else config.kernels
     try:
         if name == "cpu":
-            return _cpu_kernels(config.threads or usable_cores(), platform)
+            return _cpu_kernels(config.cpu_isa, config.threads or usable_cores(), platform)
         if name == "triton":
             return _triton_kernels(config, platform, dtype)
     except ShoalError as error:
-        if config.kernels != "auto" or config.exact:
+        if config.kernels != "auto" or config.cpu_isa != "auto" or config.exact:
             raise
         logger.warning("Using the reference kernels, which are slow and not exact: %s", error)
     if config.exact:
@@ -71,7 +71,7 @@ def _first_that_starts(config: EngineConfig, platform: Platform, dtype: torch.dt
     return ReferenceKernels(platform, dtype if platform.is_accelerator else torch.float32)
 
 
-def _cpu_kernels(threads: int, platform: Platform) -> Kernels:
+def _cpu_kernels(isa: str, threads: int, platform: Platform) -> Kernels:
     try:
         from shoal.kernels.cpu.kernels import CpuKernels, instruction_sets
     except ImportError as error:
@@ -80,7 +80,12 @@ def _cpu_kernels(threads: int, platform: Platform) -> Kernels:
         ) from None
     if not instruction_sets():
         raise ShoalError("the C++ kernels need AVX2 or NEON, which this processor lacks")
-    return CpuKernels(instruction_sets()[0], threads, platform)
+    if isa not in ("auto", *instruction_sets()):
+        raise ShoalError(
+            f"option cpu_isa: {isa!r} is not auto or one that this processor has: "
+            + ", ".join(instruction_sets())
+        )
+    return CpuKernels(instruction_sets()[0] if isa == "auto" else isa, threads, platform)
 
 
 def _triton_kernels(config: EngineConfig, platform: Platform, dtype: torch.dtype) -> Kernels:

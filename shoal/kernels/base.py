@@ -38,6 +38,7 @@ class Kernels(ABC):
     name: str
     is_exact = False  # if so, a row's result has the same bits in any batch
     captures_graphs = False  # if so, recordings are dear, and `record` also runs the step
+    byte_kinds: tuple[str, ...] = ()  # the packings whose `takes_bytes` it follows
     kv_dtype = KV_DTYPE  # of the pages that it makes
     records_any_step = False  # if so, a recording fits however its tokens fall among its sequences
 
@@ -115,7 +116,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1, first: int = 0) -> Tensor:
-        """weight[token_ids - first] * scale in fp32, or zeros for other ids. It isn't quantised."""
+        """weight[token_ids - first] * scale in fp32, or zeros for other ids."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:

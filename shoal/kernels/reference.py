@@ -24,7 +24,7 @@ from shoal.kernels.arguments import (
 from shoal.kernels.base import Kernels
 from shoal.kernels.pages import KVPages, StatePages, saturate
 from shoal.kernels.platforms import CPU, Platform
-from shoal.kernels.weights import Quantised, Weight, split_nibbles
+from shoal.kernels.weights import BYTE_BLOCK, INT8_COMPUTE_KINDS, Quantised, Weight, split_nibbles
 
 # Attention takes its queries in slabs, and the grouped matmul its matrices, to bound memory.
 _MOST_SCORES, _MOST_WEIGHTS = 1 << 26, 1 << 22
@@ -43,13 +43,17 @@ class ReferenceKernels(Kernels):
     """The kernels in plain PyTorch, which run on any device."""
 
     name = "reference"
+    byte_kinds = INT8_COMPUTE_KINDS
 
     def __init__(self, platform: Platform = CPU, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(platform, dtype)
 
     def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1, first: int = 0) -> Tensor:
         rows = (token_ids - first).clamp(0, weight.outputs - 1)
-        values = F.embedding(rows, weight.data).float() * scale
+        values = F.embedding(rows, weight.data)
+        if weight.packing and weight.scales is not None:  # an int8 head that is tied
+            values = Quantised.from_words(weight.packing, values, weight.scales.T[rows]).values()
+        values = values.float() * scale
         return values.where((rows == token_ids - first)[:, None], 0)
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
@@ -347,7 +351,16 @@ def _multiply(x: Tensor, weight: Weight, matrices: Tensor | slice) -> Tensor:
     if packing.kind == "w8a8":
         step = x.abs().amax(dim=2, keepdim=True).clamp(min=1e-30) / 127
         x = (x / step).round() * step
-    return torch.bmm(x, values.mT)
+    return torch.bmm(_in_byte_blocks(x) if packing.takes_bytes else x, values.mT)
+
+
+def _in_byte_blocks(x: Tensor) -> Tensor:
+    """Rounded to int8, where a block's step is a whole multiple of its row's least."""
+    blocks, most = x.unflatten(-1, (-1, BYTE_BLOCK)), x.new_tensor(32767)
+    sizes = blocks.abs().amax(dim=-1, keepdim=True)
+    to_multiplier = most / sizes.amax(dim=-2, keepdim=True).clamp(min=1e-30)
+    factors = to_multiplier / (sizes * to_multiplier).ceil().clamp(min=1).minimum(most) * 127
+    return torch.round(blocks * factors).div(factors).flatten(-2)
 
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:

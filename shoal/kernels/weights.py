@@ -1,7 +1,7 @@
 """Weights, as floats or as quantised codes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import torch
@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 GROUP_MULTIPLE = 16  # a group is a multiple of this, or else the whole row
+BYTE_BLOCK = 32
+INT8_COMPUTE_KINDS = ("int4", "int8")
 _ZERO_POINT_MASK = 31
 _E2M1_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
@@ -36,6 +38,7 @@ class Packing:
     kind: Literal["int4", "int8", "w8a8", "fp8", "mxfp4", "nvfp4"]
     group: int | None = None  # None for the whole row
     is_reordered: bool = False  # whether the inputs have been sorted into their groups
+    takes_bytes: bool = False  # whether activations are rounded to int8, in blocks of BYTE_BLOCK
 
     @property
     def bits(self) -> int:
@@ -55,6 +58,11 @@ class Packing:
 
     def groups(self, inputs: int) -> int:
         return math.ceil(inputs / self.group_size(inputs))
+
+    def with_bytes(self, inputs: int) -> Self:
+        """The same, but taking bytes if it can: it must be int4 or int8, in whole blocks."""
+        fits = not (inputs % BYTE_BLOCK or self.group_size(inputs) % BYTE_BLOCK)
+        return replace(self, takes_bytes=fits and self.kind in INT8_COMPUTE_KINDS)
 
     def row_bytes(self, inputs: int) -> int:
         scales = self.scale_dtype.itemsize * self.groups(inputs) + 4 * (self.kind == "nvfp4")

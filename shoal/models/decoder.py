@@ -114,9 +114,12 @@ class Decoder(Model):
         has_own = (
             build.has("model.embed_tokens.weight", usually=True) or not config.tie_word_embeddings
         )
-        self.embedding = build.matrices.embedding(
-            "model.embed_tokens" if has_own else "lm_head", vocabulary, hidden
-        )
+        has_head = not config.tie_word_embeddings
+        if config.trusts_tensors and has_own:
+            has_head = build.has("lm_head.weight", usually=has_head)
+        table = ("model.embed_tokens" if has_own else "lm_head", vocabulary, hidden)
+        rounded = None if has_head else build.matrices.head(*table)
+        self.embedding = rounded or build.matrices.embedding(*table)
         self.after_embedding = build.hooks.point("model.embed_tokens")
         form = architecture.layers[0].form
         self.entry = form.entry(config, build)
@@ -125,10 +128,7 @@ class Decoder(Model):
         self.mtp = architecture.mtp and MtpLayer(architecture.mtp, config, build)
         for block in [*self.blocks, *([self.mtp.block] if self.mtp else [])]:
             self.mixers |= block.cached_layers()
-        has_head = not config.tie_word_embeddings
-        if config.trusts_tensors and has_own:
-            has_head = build.has("lm_head.weight", usually=has_head)
-        self.head = build.matrix("lm_head", vocabulary, hidden) if has_head else self.embedding
+        self.head = build.head("lm_head", vocabulary, hidden) if has_head else self.embedding
         self.after_head = build.hooks.point("lm_head")
 
     def __call__(self, context: ForwardContext) -> Tensor:

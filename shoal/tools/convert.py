@@ -19,12 +19,14 @@ from shoal.config import EngineConfig
 from shoal.engine.engine_spec import EngineSpec
 from shoal.errors import ShoalError
 from shoal.kernels import Packing
+from shoal.kernels.weights import INT8_COMPUTE_KINDS
 from shoal.models.config import Experts
 from shoal.models.files import TEMPLATES_FOLDER, read_json
 from shoal.models.hub import pin_revisions
 from shoal.models.loading.checkpoint import Checkpoint
 from shoal.models.quantization.layouts import Scaled
 from shoal.models.quantization.quantise import quantise
+from shoal.models.quantization.schemes import INT8_COMPUTE_KEY
 from shoal.models.weight_slots import FLOATS
 from shoal.terminal import progress_bar
 from shoal.tools.int4_calibration import Rescaling, calibrate
@@ -186,6 +188,8 @@ def _config(spec: EngineSpec, rounded: set[str]) -> dict[str, Any]:
         "config_groups": {"group_0": group},
         "ignore": sorted({spec.source.spell("lm_head"), *plain}),
     }
+    if spec.config.int8_compute is not False and packing.kind in INT8_COMPUTE_KINDS:
+        config["quantization_config"][INT8_COMPUTE_KEY] = True
     return config
 
 

@@ -130,7 +130,7 @@ def _observe(
         first = min(stride, len(x)) - 1  # not a window's first token, which is an outlier
         seen[name].append(x[first::stride].cpu().clone())
 
-    options = spec.config.model_dump(exclude={"model", "revision", "quantization"})
+    options = spec.config.model_dump(exclude={"model", "revision", "quantization", "int8_compute"})
     with LLM(spec.folder, **options) as llm, progress_bar("Calibrating") as progress:
         for group in groups:
             llm.hooks.register(group.point, keep)

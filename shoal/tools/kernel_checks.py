@@ -81,6 +81,10 @@ def check_kernels(
         "sample": (KernelCases.sample, 0),
     }
 
+    for kind in kernels.byte_kinds:  # with W8A8's tolerance, and for its reason
+        in_bytes = PACKINGS[kind].with_bytes(sizes.hidden)
+        checks[f"{kind}, int8_compute"] = partial(KernelCases.linear, packing=in_bytes), 2e-3
+
     def compare(run: Callable[[HybridCases], Tensor], tolerance: float) -> tuple[Verdict, str]:
         ours, theirs = (run(cases(each)).cpu().double() for each in (kernels, ReferenceKernels()))
         error = float(((ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-9)).max())

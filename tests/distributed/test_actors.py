@@ -168,8 +168,15 @@ def test_every_weight_format(spread, tmp_path, form, sizes):
 @pytest.mark.parametrize("kind", ["int8", "int4", "fp8", "w8a8"])
 def test_quantising_at_load_gives_a_single_ranks_weights(spread, tmp_path, kind):
     folder = save("granitemoe", build("granitemoe", **SIXTEENS), tmp_path)
-    single = LLM(folder, quantization=kind)
-    assert max(errors(spread(folder, tp=2, quantization=kind), single)) < 0.005
+    options = {"quantization": kind, "int8_compute": False}  # which rounds by a rank's own inputs
+    assert max(errors(spread(folder, tp=2, **options), LLM(folder, **options))) < 0.005
+
+
+def test_int8_compute_on_two_ranks_is_as_accurate_as_on_one(spread, tmp_path):
+    folder = save("mistral", build("mistral", hidden_size=128, intermediate_size=256), tmp_path)
+    precise = LLM(folder, quantization="int4", int8_compute=False)
+    alone = max(errors(LLM(folder, quantization="int4"), precise))
+    assert 0.005 < max(errors(spread(folder, tp=2, quantization="int4"), precise)) < 1.5 * alone
 
 
 @pytest.mark.parametrize("shape", [{"tp": 2}, {"ep": 1}])

@@ -11,7 +11,7 @@ from tests.kernels import emulator
 
 SETS = [*instruction_sets(), "emulated-neondot", "emulated-wide", "triton"]
 if os.environ.get("EXHAUSTIVE"):
-    SETS.append("emulated-neon")  # it differs only in W8A8, which is then as on AVX2
+    SETS.append("emulated-neon")  # it differs only in products of bytes
 
 
 def interpreted(dtype=torch.float32, exact=True):

@@ -313,8 +313,9 @@ def test_quantising_at_load(tmp_path, kind, most):
     logits = LLM(folder, quantization=kind).logits(prompt)
     assert most / 20 < logit_error(logits, reference_logits(model, prompt)) < most
     if kind != "w8a8":
-        plain = LLM(folder, quantization=kind, kernels="reference").logits(prompt)
-        assert logit_error(logits, plain) < 0.005
+        options = {"quantization": kind, "int8_compute": False}
+        plain = LLM(folder, **options, kernels="reference").logits(prompt)
+        assert logit_error(LLM(folder, **options).logits(prompt), plain) < 0.005
 
 
 def test_a_quantised_checkpoint_is_not_quantised_again(tmp_path):

@@ -56,7 +56,8 @@ def test_quantised_layouts_are_the_standard_ones(tmp_path, kind):
     logits = LLM(result).logits(PROMPT)
     assert torch.equal(logits, LLM(source, quantization=kind).logits(PROMPT))
     # Their reader rounds W8A8's activations in steps of its own, so compare the weights there.
-    weights_only = LLM(source, quantization="int8").logits(PROMPT) if kind == "w8a8" else logits
+    same = {"model": source, "quantization": "int8"} if kind == "w8a8" else {"model": result}
+    weights_only = LLM(**same, int8_compute=False).logits(PROMPT)
     theirs = load_reference(result)
     theirs(torch.tensor([PROMPT]))  # unpacks
     for module in theirs.modules():
@@ -89,7 +90,8 @@ def test_matrices_without_whole_groups_stay_as_they_are(tmp_path):
     )
     ignored = json.loads((result / "config.json").read_text())["quantization_config"]["ignore"]
     assert ignored == ["lm_head", *(f"model.layers.{index}.mlp.down_proj" for index in (0, 1))]
-    assert logit_error(LLM(result).logits(PROMPT), reference_logits(result, PROMPT)) < 0.005
+    logits = LLM(result, int8_compute=False).logits(PROMPT)
+    assert logit_error(logits, reference_logits(result, PROMPT)) < 0.005
 
 
 @pytest.mark.parametrize("name", ["qwen2, window off", "granitemoe", "mixtral", "deepseek_v3"])

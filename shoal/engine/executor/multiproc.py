@@ -82,7 +82,7 @@ class MultiProcExecutor(UniProcExecutor):
 
     def init_workers(self, spec: EngineSpec) -> Worker:
         self._send(Call(WorkerProc.prepare, (self._config, spec.model.tie_word_embeddings), True))
-        kinds = {spec.kernels.arithmetic, *self._collect()}
+        kinds = {spec.arithmetic, *self._collect()}
         if len(kinds) > 1:  # each rank routes for itself, and all must agree to the bit
             named = " and ".join(sorted(kinds))
             raise ShoalError(f"a model's workers need the same kernels, not {named}")

@@ -85,7 +85,7 @@ class WorkerProc:
 
     def prepare(self, config: EngineConfig, is_tied: bool) -> str:
         self.spec = self.resolve(config, is_tied)
-        return self.spec.kernels.arithmetic
+        return self.spec.arithmetic
 
     def join(self, rendezvous: RendezvousInfo) -> None:
         spec, model = self.spec, self.spec.model

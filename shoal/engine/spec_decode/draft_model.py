@@ -36,7 +36,8 @@ def draft_spec(spec: EngineSpec) -> EngineSpec:
         "kv_cache_tokens": tokens,
         "enable_prefix_caching": False,
     }  # drafts are rewritten
-    usual = {"speculate": None, "quantization": None, "max_model_len": None, "kv_cache": "paged"}
+    unset = dict.fromkeys(("speculate", "quantization", "int8_compute", "max_model_len"))
+    usual = unset | {"kv_cache": "paged"}
     # A step's token is needed at once, so nothing would be gained by running one ahead.
     alone = {"tp": 1, "ep": 0, "redundant_experts": 0, "enforce_eager": True}
     try:

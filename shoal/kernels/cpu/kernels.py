@@ -27,14 +27,19 @@ from shoal.kernels.cpu._native import Machine, Program, instruction_sets
 from shoal.kernels.cpu.memory import Arena, Workspace, alias
 from shoal.kernels.pages import KVPages, StatePages
 from shoal.kernels.platforms import CPU, Platform
-from shoal.kernels.weights import Format, Packing, Quantised, Weight
+from shoal.kernels.weights import BYTE_BLOCK, INT8_COMPUTE_KINDS, Format, Packing, Quantised, Weight
 
 __all__ = ["CpuKernels", "instruction_sets"]
 
 _STEP_INPUTS, _BLOCK_INPUTS = 4, 128  # as in csrc/rounding.h
 # How weights that aren't quantised are held, by their array's type: fp32, fp16 and bf16 ones.
 _FLOAT_KINDS = {torch.float32: "float32", torch.int16: "int16", torch.uint8: "float12"}
+# Instructions for dot products and matrices change no bit of an integer sum.
+_SAME_BITS_AS = {"avxvnni": "avx2", "avx512vnni": "avx512", "amx": "avx512"}
+_SAME_BITS_AS |= {"neondot": "neon", "neoni8mm": "neon"}
 _CACHE_KINDS = {torch.float16: "fp16", torch.uint8: "fp8", torch.int8: "int8"}
+# For fewer rows, a matrix unit wouldn't repay the splitting of the weights (csrc/planes.h).
+_LEAST_MATRIX_ROWS, _MATRIX_INPUTS = 16, 64
 _WIDENED_ROWS = 256  # at a time, so that loading needs no fp32 copy of a matrix
 
 
@@ -51,6 +56,9 @@ class CpuKernels(Kernels):
         self.name = f"cpu ({isa}, {threads} thread{'s' * (threads > 1)})"
         self._isa, self._machine = isa, Machine(isa, threads)
         self._column_multiple = self._machine.column_multiple
+        # Without an instruction for them, int8 weights would gain no speed from bytes.
+        self.byte_kinds = INT8_COMPUTE_KINDS if self._machine.has_byte_products else ("int4",)
+        self.has_matrix_unit = self._machine.has_matrix_unit
         self._arena = Arena()
         self._workspace = Workspace()
         # A recording is programs of native calls, with any host calls between them.
@@ -59,8 +67,7 @@ class CpuKernels(Kernels):
 
     @property
     def arithmetic(self) -> str:
-        """Instructions for dot products change no bit of an integer sum."""
-        return f"cpu ({self._isa.removesuffix('vnni').removesuffix('dot')})"
+        return f"cpu ({_SAME_BITS_AS.get(self._isa, self._isa)})"
 
     def resident_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
@@ -70,6 +77,8 @@ class CpuKernels(Kernels):
 
     def new_weight(self, outputs: int, inputs: int, form: Format, count: int = 1) -> Weight:
         rows, packing = count * self._padded(outputs), form if isinstance(form, Packing) else None
+        if packing and packing.kind not in self.byte_kinds:
+            packing = replace(packing, takes_bytes=False)
         if form == torch.float32:
             return Weight(self._new(torch.float32, rows * inputs), outputs, inputs, count)
         step = 2 if packing and packing.kind == "fp8" else _STEP_INPUTS
@@ -110,7 +119,7 @@ class CpuKernels(Kernels):
     def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1, first: int = 0) -> Tensor:
         out = self._empty(token_ids.shape[0], weight.inputs)
         sizes = (*out.shape, first, weight.outputs)
-        self.call(f"embed_{_kind(weight)}", *_arrays(weight), token_ids, out, *sizes, float(scale))
+        self.call(f"embed_{_kind(weight)}", *_grouped(weight), token_ids, out, *sizes, float(scale))
         return out
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
@@ -131,16 +140,21 @@ class CpuKernels(Kernels):
         if weight.order is not None:
             plain, x = x, self._empty(*x.shape)
             self.call("reorder", plain, weight.order, starts, x, *x.shape, weight.count)
-        if in_integers := kind not in ("float32", "fp8"):
+        held = _grouped(weight)
+        if weight.packing and weight.packing.takes_bytes:
+            plain, x = x, self._empty(rows, inputs // BYTE_BLOCK * (BYTE_BLOCK // 4 + 2) + 1)
+            self.call("round_to_byte_blocks", plain, x, *plain.shape, inputs)
+        elif kind not in ("float32", "fp8"):
             integers = math.ceil(inputs / _STEP_INPUTS) * _STEP_INPUTS // 2
             plain, x = x, self._empty(rows, integers + math.ceil(inputs / _BLOCK_INPUTS) + 1)
             rounding = "round_to_int8" if kind == "w8a8" else "round_to_int16"
             self.call(rounding, plain, x, *plain.shape, inputs)
+            is_large = rows >= _LEAST_MATRIX_ROWS * weight.count and not inputs % _MATRIX_INPUTS
+            if self.has_matrix_unit and is_large and not weight.packing:
+                kind += "_planes"
+            else:
+                held.append(weight.row_scales)
         out = self._empty(rows, weight.outputs)
-        group = weight.packing.group_size(inputs) if weight.packing else _BLOCK_INPUTS
-        held: list[Argument] = [weight.data]
-        held += [] if weight.scales is None else [weight.scales, group]
-        held += [weight.row_scales] if in_integers else []
         sizes = (*x.shape, inputs, weight.outputs, weight.count)
         self.call(f"linear_{kind}", *held, x, bias, starts, out, *sizes)
         return out
@@ -379,11 +393,19 @@ class CpuKernels(Kernels):
 
 
 def _kind(weight: Weight) -> str:
-    return weight.packing.kind if weight.packing else _FLOAT_KINDS[weight.data.dtype]
+    if packing := weight.packing:
+        return packing.kind + "_bytes" * packing.takes_bytes
+    return _FLOAT_KINDS[weight.data.dtype]
 
 
 def _arrays(weight: Weight) -> list[Tensor]:
     return [weight.data] if weight.scales is None else [weight.data, weight.scales]
+
+
+def _grouped(weight: Weight) -> list[Argument]:
+    """Its arrays, and if it has scales, how many inputs share one."""
+    group = weight.packing.group_size(weight.inputs) if weight.packing else _BLOCK_INPUTS
+    return [weight.data] if weight.scales is None else [weight.data, weight.scales, group]
 
 
 def _for(kernel: str, pages: KVPages) -> str:

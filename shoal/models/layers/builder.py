@@ -105,6 +105,12 @@ class LayerBuilder:
             self.matrices.allow_zero_bias(name, outputs.whole)
         return self.matrices.stack(Shard.of(inputs), [{name: outputs}], range(1), 1, precise=True)
 
+    def head(self, name: str, tokens: Shard, width: int) -> Weight:
+        """An LM head that isn't tied to the embedding."""
+        if rounded := self.matrices.head(name, tokens, width):
+            self.matrices.allow_zero_bias(name, tokens.whole)
+        return rounded or self.matrix(name, tokens, width)
+
     def activation(self, kind: Nonlinearity) -> Callable[[Tensor], Tensor]:
         """What an MLP does between its two matmuls."""
         if isinstance(kind, Clamp):

@@ -14,7 +14,7 @@ from shoal.kernels import Format, Kernels, Packing, Quantised, Weight
 from shoal.kernels.weights import GROUP_MULTIPLE, MXFP4, split_nibbles
 from shoal.models.loading.spelling import Spelling
 from shoal.models.quantization.layouts import Layout
-from shoal.models.quantization.quantise import quantise
+from shoal.models.quantization.quantise import HEAD_PACKING, quantise
 from shoal.models.quantization.schemes import Scheme
 from shoal.models.sharding import Shard
 from shoal.models.weight_slots import Slot, Spec
@@ -33,6 +33,7 @@ class Source:
     scheme: Scheme | None = None
     packing: Packing | None = None  # to round to at load
     spell: Spelling = field(default_factory=Spelling)
+    int8_compute: bool = False
 
     def stored(self, fused: Fused) -> list[tuple[str, Shard]]:
         """Each run of rows, by its module's name in the checkpoint, which modules may share."""
@@ -58,7 +59,7 @@ def can_cut(packing: Packing | None, inputs: Shard) -> bool:
 
 
 class Matrices:
-    """Makes weights and their slots. A `precise` one, a head or router, isn't rounded at load."""
+    """Makes weights and their slots. A `precise` one, like a router, isn't rounded at load."""
 
     def __init__(self, kernels: Kernels, source: Source) -> None:
         self.slots: list[Slot] = []
@@ -111,6 +112,20 @@ class Matrices:
                 module = self._source.spell(f"{name}.shard_{number}" if pieces else name)
                 place = partial(self._place, weight, 0, start + rows.start - own.start)
                 self._add_matrix(module, Shard(size, (rows,)), Shard.of(width), None, None, place)
+        return weight
+
+    def head(self, name: str, tokens: Shard, width: int) -> Weight | None:
+        """An LM head, tied or not, that is rounded at load. None if it is to stay as stored."""
+        module = self._source.spell(name)
+        if not self._source.int8_compute or self._layout(module, precise=True):
+            return None
+        weight = self._new(tokens.size, width, HEAD_PACKING)
+
+        def place(first: int, rows: Tensor | Quantised) -> None:
+            assert isinstance(rows, Tensor)
+            self._place(weight, 0, 0, first, quantise(rows.to(self._source.dtype), HEAD_PACKING))
+
+        self._add_matrix(module, tokens, Shard.of(width), None, None, place)
         return weight
 
     def stored_stack(
@@ -213,6 +228,8 @@ class Matrices:
         return layout.packing if layout else None
 
     def _new(self, outputs: int, inputs: int, form: Format, count: int = 1) -> Weight:
+        if isinstance(form, Packing) and self._source.int8_compute:
+            form = form.with_bytes(inputs)
         self.weights.append(weight := self._kernels.new_weight(outputs, inputs, form, count))
         if weight.order is not None:
             weight.order.fill_(-1)

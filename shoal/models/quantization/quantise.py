@@ -12,6 +12,7 @@ PACKINGS = {
     "fp8": Packing("fp8"),
     "w8a8": Packing("w8a8"),
 }
+HEAD_PACKING = Packing("int8", group=128)  # under int8_compute
 _LEAST_SCALE = 1e-7  # fp16 still holds it
 
 

@@ -32,6 +32,7 @@ UNUSED_TENSORS = (
 
 # Beside config.json: ModelOpt's, and those of AutoGPTQ's and AutoAWQ's early versions.
 QUANTISERS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+INT8_COMPUTE_KEY = "shoal_int8_compute"  # `shoal convert` writes it, as that option's default
 # NVFP4 first, since its modules have FP8's tensors too.
 _MODELOPT_LAYOUTS = {
     **dict.fromkeys(("NVFP4", "W4A16_NVFP4"), Fp4(NVFP4, "weight", "weight_scale_2")),
@@ -52,6 +53,7 @@ class Scheme:
     variants: tuple[Layout, ...] = ()  # for modules that have their tensors, and not the general's
     has_mxfp4_stacks: bool = False  # of experts, as gpt-oss has
     skipped: tuple[str, ...] = ()  # the modules that the config says are not quantised
+    int8_compute: bool = False
 
     @property
     def is_fp4(self) -> bool:
@@ -179,7 +181,8 @@ def _compressed_tensors(keys: Keys) -> Scheme:
     general = layouts.pop("Linear", None)
     # As the library ranks them: exact names, then patterns in alphabetical order, then the class.
     targets = sorted(layouts, key=lambda target: (target.startswith("re:"), target))
-    return Scheme(general, tuple((_pattern(groups, each), layouts[each]) for each in targets))
+    special = tuple((_pattern(groups, each), layouts[each]) for each in targets)
+    return Scheme(general, special, int8_compute=keys.read(INT8_COMPUTE_KEY, bool, False))
 
 
 def _pattern(groups: Keys, target: str) -> str:

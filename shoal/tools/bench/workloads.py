@@ -52,6 +52,7 @@ class Workload:
 
 WORKLOADS = {
     "single": Workload(requests=1, concurrency=1, prompt_tokens=128, new_tokens=128),
+    "few": Workload(requests=8, concurrency=8, prompt_tokens=64, new_tokens=32),
     "crowd": Workload(requests=32, concurrency=16, prompt_tokens=128, new_tokens=64),
     "prefix": Workload(16, concurrency=16, prompt_tokens=32, new_tokens=32, shared_tokens=1024),
     "long": Workload(requests=1, concurrency=1, prompt_tokens=2048, new_tokens=1),

@@ -45,7 +45,9 @@ class EmulatedKernels(CpuKernels):
     def __init__(self, driver):
         super().__init__(instruction_sets()[0], threads=1)
         self._driver = driver
-        (self._column_multiple,) = struct.unpack("<q", driver.stdout.read(8))
+        self._column_multiple, has_bytes = struct.unpack("<q?", driver.stdout.read(9))
+        self.byte_kinds = ("int4", "int8") if has_bytes else ("int4",)
+        self.has_matrix_unit = has_bytes  # in each emulated processor
 
     def record(self, step):
         return step

@@ -40,6 +40,7 @@ int main() {
   const shoal::OpTable& table = shoal::SHOAL_ISA::table;
   shoal::Pool pool(3);
   fwrite(&table.column_multiple, 8, 1, stdout);
+  fwrite(&table.has_byte_products, 1, 1, stdout);
   while (fflush(stdout) == 0) {
     const std::string name = read_text(), signature = read_text();
     std::vector<shoal::Argument> arguments;

@@ -172,14 +172,16 @@ void attend(const Context<Code>& context, const float* queries, const Row* rows,
 }
 
 inline std::vector<RowGroup> group_rows(const int32_t* query_starts, int32_t sequences,
-                                        const int32_t* kv_head_of, int32_t heads) {
+                                        const int32_t* kv_head_of, int32_t heads, int32_t threads) {
+  // A few rows are spread over the threads, though several then read the same keys.
+  const int32_t height = std::clamp(query_starts[sequences] * heads / threads, 1, kMaxTileRows);
   std::vector<RowGroup> groups;
   for (int32_t s = 0; s < sequences; ++s) {
     for (int32_t head = 0, size; head < heads; head += size) {
       for (size = 1; head + size < heads && kv_head_of[head + size] == kv_head_of[head];) ++size;
       const int32_t rows = (query_starts[s + 1] - query_starts[s]) * size;
-      for (int32_t row = 0; row < rows; row += kMaxTileRows) {
-        groups.push_back({s, head, size, row, std::min(rows - row, int32_t{kMaxTileRows})});
+      for (int32_t row = 0; row < rows; row += height) {
+        groups.push_back({s, head, size, row, std::min(rows - row, height)});
       }
     }
   }
@@ -194,7 +196,8 @@ void attention(Pool& pool, const float* queries, Pages<Code> pages, const int32_
                const int32_t* query_starts, const int32_t* page_table, float* out,
                int64_t sequences, int64_t table_stride, int64_t heads, int64_t window,
                int64_t blocks_stride, int64_t block, float scale, float cap) {
-  const std::vector<RowGroup> groups = group_rows(query_starts, sequences, kv_head_of, heads);
+  const std::vector<RowGroup> groups =
+      group_rows(query_starts, sequences, kv_head_of, heads, pool.threads());
   pool.run(groups.size(), [&](int64_t task) {
     const RowGroup& group = groups[task];
     Row rows[kMaxTileRows];

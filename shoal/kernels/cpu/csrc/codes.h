@@ -25,6 +25,7 @@ template <int CodeBits>
 struct Pairs {
   static constexpr int kFields = 16 / CodeBits, kTurns = 2;  // in a step
   static constexpr int64_t kStepBytes = kStepInputs * kPanelColumns * CodeBits / 8;
+  static constexpr int kOffset = 0;  // added to each code as it is stored
   static constexpr bool kIsW8A8 = false, kIsSlowToDecode = false;
   using Scale = uint32_t;
 
@@ -85,6 +86,9 @@ struct Float12 : Pairs<8> {
 };
 
 struct Int8 : Pairs<8> {
+  static int16_t read(const char* step, int64_t column, int64_t k) {
+    return static_cast<int8_t>(step[place(column, k) / 8]);
+  }
   SHOAL_INLINE Ints decode(const char* step, int operand) const {
     return (Ints)((Shorts)(word(step, operand) << (8 - operand % 2 * 8)) >> 8);
   }
@@ -129,7 +133,7 @@ struct Fp4 : Pairs<4> {
 #ifdef SHOAL_QUAD_OFFSET
 // A step is one operand of add_quads for each vector.
 struct W8A8 : Pairs<8> {
-  static constexpr int kTurns = 1;
+  static constexpr int kTurns = 1, kOffset = kQuadOffset;
   static constexpr bool kIsW8A8 = true;
 
   static int64_t place(int64_t column, int64_t k) { return (column * kStepInputs + k) * 8; }
@@ -163,7 +167,7 @@ void pack_codes(Pool& pool, const uint8_t* codes, const typename Format::Scale* 
       const int64_t bit = Format::place(column, start);
       char* to = own + bit / 8;
       for (int64_t k = start; k < inputs; k += kStepInputs, to += Format::kStepBytes) {
-        *to |= (codes[row * inputs + k] + Format::kIsW8A8 * kQuadOffset) << bit % 8;
+        *to |= (codes[row * inputs + k] + Format::kOffset) << bit % 8;
       }
     }
     for (int64_t g = 0; g < groups; ++g) {
@@ -193,12 +197,12 @@ void round_and_pack(Pool& pool, const float* source, char* packed, float* scales
 }
 
 template <class Format>
-void embed_integers(Pool& pool, const char* packed, const float* scales, const int32_t* ids,
-                    float* out, int64_t tokens, int64_t width, int64_t first, int64_t rows,
-                    float scale) {
+void embed_integers(Pool& pool, const char* packed, const float* scales, int64_t group,
+                    const int32_t* ids, float* out, int64_t tokens, int64_t width, int64_t first,
+                    int64_t rows, float scale) {
   const auto read = [&](int64_t panel, int64_t column, int64_t k) {
     const int64_t step = panel * ceil_div(width, kStepInputs) + k / kStepInputs;
-    const int64_t block = panel * ceil_div(width, kBlockInputs) + k / kBlockInputs;
+    const int64_t block = panel * ceil_div(width, group) + k / group;
     const int16_t code = Format::read(packed + step * Format::kStepBytes, column, k % kStepInputs);
     return code * scales[block * kPanelColumns + column];
   };

@@ -109,7 +109,7 @@ inline void linear_fp8(Pool& pool, const uint32_t* packed, const float* scales, 
                        int64_t count) {
   const Matmul matmul{x, bias, starts, out, rows, x_width, inputs, outputs, count};
   // In one part, since each would decode the strip again.
-  each_strip(pool, matmul, 1, [&](const Strip& strip) {
+  each_strip(pool, matmul, false, [&](const Strip& strip) {
     Fp8Panels codes{{}, {}, inputs, group};
     for (int p = 0; p < 2; ++p) {
       codes.words[p] = packed + strip.panels[p] * fp8_panel_words(inputs);

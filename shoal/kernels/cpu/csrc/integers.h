@@ -12,9 +12,18 @@ template <class Format>
 struct CodePanels {
   const char* codes[2];
   const typename Format::Scale* scales[2];
-  const float* row_scales;  // of the whole weight, or null
   int64_t group;
-  char* unpacked[2];  // if not null, where the first tile leaves the codes as Int16 for the others
+  const float* row_scales = nullptr;  // of the whole weight
+  char* unpacked[2] = {};  // if not null, where the first tile leaves the codes as Int16 for the others
+
+  CodePanels(const Strip& strip, const char* packed, const typename Format::Scale* all_scales,
+             int64_t group)
+      : group(group) {
+    for (int p = 0; p < 2; ++p) {
+      codes[p] = packed + strip.panels[p] * panel_bytes<Format>(strip.inputs);
+      scales[p] = all_scales + strip.panels[p] * ceil_div(strip.inputs, group) * kPanelColumns;
+    }
+  }
 };
 
 SHOAL_INLINE inline Bits load_scales(const uint32_t* from) { return load<Bits>(from); }
@@ -99,13 +108,9 @@ void linear_integers(Pool& pool, const char* packed, const typename Format::Scal
                      const int32_t* starts, float* out, int64_t rows, int64_t x_width,
                      int64_t inputs, int64_t outputs, int64_t count) {
   const Matmul matmul{x, bias, starts, out, rows, x_width, inputs, outputs, count};
-  const int64_t panel_scales = ceil_div(inputs, group) * kPanelColumns;
-  each_strip(pool, matmul, kMostParts, [&](const Strip& strip) {
-    CodePanels<Format> panels{{}, {}, row_scales, group, {}};
-    for (int p = 0; p < 2; ++p) {
-      panels.codes[p] = packed + strip.panels[p] * panel_bytes<Format>(inputs);
-      panels.scales[p] = scales + strip.panels[p] * panel_scales;
-    }
+  each_strip(pool, matmul, true, [&](const Strip& strip) {
+    CodePanels<Format> panels(strip, packed, scales, group);
+    panels.row_scales = row_scales;
     if (Format::kIsSlowToDecode && strip.end_tile - strip.first_tile > 1) {
       const int64_t bytes = panel_bytes<Int16>(inputs);
       panels.unpacked[0] = reinterpret_cast<char*>(scratch(2 * bytes / sizeof(float)));

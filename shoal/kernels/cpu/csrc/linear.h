@@ -54,7 +54,7 @@ inline void linear_floats(Pool& pool, const float* packed, const float* x, const
                           const int32_t* starts, float* out, int64_t rows, int64_t x_width,
                           int64_t inputs, int64_t outputs, int64_t count) {
   const Matmul matmul{x, bias, starts, out, rows, x_width, inputs, outputs, count};
-  each_strip(pool, matmul, kMostParts, [&](const Strip& strip) {
+  each_strip(pool, matmul, true, [&](const Strip& strip) {
     const float* panels[2];
     for (int p = 0; p < 2; ++p) panels[p] = packed + strip.panels[p] * kPanelColumns * inputs;
     multiply_floats(strip, panels);

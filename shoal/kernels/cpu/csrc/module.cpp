@@ -6,51 +6,26 @@
 #include <algorithm>
 #include <cstring>
 
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
-
 #include "channel.h"
-#include "op.h"
+#include "processor.h"
 
 namespace nb = nanobind;
 
 namespace shoal {
 
-namespace avx512vnni { extern const OpTable table; }
-namespace avx512 { extern const OpTable table; }
-namespace avx2 { extern const OpTable table; }
-namespace neondot { extern const OpTable table; }
-namespace neon { extern const OpTable table; }
-
 namespace {
 
-// Best first.
-std::vector<const OpTable*> runnable_tables() {
-#if defined(__x86_64__)
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return {};
-  if (!__builtin_cpu_supports("avx512bw")) return {&avx2::table};
-  if (!__builtin_cpu_supports("avx512vnni")) return {&avx512::table, &avx2::table};
-  return {&avx512vnni::table, &avx512::table, &avx2::table};
-#elif defined(__linux__)
-  if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return {&neon::table};
-  return {&neondot::table, &neon::table};
-#else  // Apple's processors all have it
-  return {&neondot::table, &neon::table};
-#endif
-}
-
-const OpTable& table_named(const std::string& isa) {
-  for (const OpTable* table : runnable_tables()) {
-    if (isa == table->isa) return *table;
+InstructionSet named(const std::string& isa) {
+  for (const InstructionSet& set : instruction_sets()) {
+    if (isa == set.name) return set;
   }
   throw std::invalid_argument("this processor can't run the " + isa + " kernels");
 }
 
 struct Machine {
-  Machine(const std::string& isa, int threads) : table(table_named(isa)), pool(threads) {}
+  Machine(const std::string& isa, int threads) : set(named(isa)), pool(threads) {}
 
-  const OpTable& table;
+  const InstructionSet set;
   Pool pool;
   std::mutex busy;
 };
@@ -69,7 +44,7 @@ class Program {
       else arguments[i].integer = nb::cast<int64_t>(value);
       signature += is_real ? 'r' : 'i';
     }
-    calls_.emplace_back(&machine_.table.find(name, signature), std::move(arguments));
+    calls_.emplace_back(&machine_.set.table->find(name, signature), std::move(arguments));
   }
 
   void run() {
@@ -120,12 +95,14 @@ NB_MODULE(_native, module) {
 
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
-    for (const OpTable* table : runnable_tables()) names.push_back(table->isa);
+    for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
     return names;
   });
   nb::class_<Machine>(module, "Machine")
       .def(nb::init<const std::string&, int>())
-      .def_prop_ro("column_multiple", [](const Machine& m) { return m.table.column_multiple; });
+      .def_prop_ro("column_multiple", [](Machine& m) { return m.set.table->column_multiple; })
+      .def_prop_ro("has_byte_products", [](Machine& m) { return m.set.table->has_byte_products; })
+      .def_prop_ro("has_matrix_unit", [](Machine& m) { return m.set.has_matrix_unit; });
   nb::class_<Program>(module, "Program")
       .def(nb::init<Machine&>(), nb::keep_alive<1, 2>())
       .def("add", &Program::add)

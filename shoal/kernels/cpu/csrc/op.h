@@ -75,8 +75,8 @@ constexpr Op op(const char* name) {
 
 // The kernels as compiled for one instruction set.
 struct OpTable {
-  const char* isa;
   int64_t column_multiple;  // a packed weight's outputs are padded to a multiple of this
+  bool has_byte_products;   // whether an instruction sums products of whole bytes
   const Op* ops;
   size_t size;
 

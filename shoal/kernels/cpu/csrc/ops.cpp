@@ -27,6 +27,7 @@
 
 #include "activations.h"
 #include "attention.h"
+#include "bytes.h"
 #include "collectives.h"
 #include "experts.h"
 #include "fp8.h"
@@ -38,6 +39,9 @@
 #include "norm.h"
 #include "recurrent.h"
 #include "sample.h"
+#ifdef SHOAL_HAS_MATRIX_UNIT
+#include "planes.h"
+#endif
 
 namespace shoal::SHOAL_ISA {
 
@@ -58,6 +62,7 @@ constexpr Op kOps[] = {
     op<embed_floats>("embed_float32"),
     op<embed_integers<Int16>>("embed_int16"),
     op<embed_integers<Float12>>("embed_float12"),
+    op<embed_integers<Int8>>("embed_int8"),
     op<linear_floats>("linear_float32"),
     op<linear_fp8>("linear_fp8"),
     op<linear_integers<Int16>>("linear_int16"),
@@ -67,6 +72,18 @@ constexpr Op kOps[] = {
     op<linear_integers<W8A8>>("linear_w8a8"),
     op<linear_integers<Fp4<false>>>("linear_mxfp4"),
     op<linear_integers<Fp4<true>>>("linear_nvfp4"),
+    op<pack_codes<Int4Quads>>("pack_int4_bytes"),
+    op<linear_bytes<Int4Quads>>("linear_int4_bytes"),
+#ifdef SHOAL_QUAD_OFFSET
+    op<pack_codes<Int8Quads>>("pack_int8_bytes"),
+    op<embed_integers<Int8Quads>>("embed_int8_bytes"),
+    op<linear_bytes<Int8Quads>>("linear_int8_bytes"),
+#endif
+#ifdef SHOAL_HAS_MATRIX_UNIT
+    op<linear_planes<Int16>>("linear_int16_planes"),
+    op<linear_planes<Float12>>("linear_float12_planes"),
+#endif
+    op<round_to_byte_blocks>("round_to_byte_blocks"),
     op<round_to_int16>("round_to_int16"),
     op<round_to_int8>("round_to_int8"),
     op<reorder>("reorder"),
@@ -103,7 +120,7 @@ constexpr Op kOps[] = {
     op<receive_results>("receive_results"),
 };
 
-extern const OpTable table{SHOAL_STRING(SHOAL_ISA), kPairColumns, kOps, std::size(kOps)};
+extern const OpTable table{kPairColumns, sizeof(NarrowActivation) == 1, kOps, std::size(kOps)};
 
 }  // namespace shoal::SHOAL_ISA
 

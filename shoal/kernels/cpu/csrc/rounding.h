@@ -25,14 +25,18 @@ struct Fit {
   // The factor keeps only these bits, so that a value with few digits stays exact.
   uint32_t factor_bits;
 };
-constexpr Fit kWeightFit{32767, 65500, 0x7f800000}, kActivationFit{32767, 32760, 0x7ff00000};
+constexpr float kMostInt16 = 127 * 256 + 127;  // which two signed bytes can hold, for planes.h
+constexpr Fit kWeightFit{kMostInt16, 65500, 0x7f800000};
+constexpr Fit kActivationFit{kMostInt16, 32760, 0x7ff00000};
 
 // The `left` values that remain of a row, if that is less than a vector, and zeros to a whole step.
 template <class Integer>
 SHOAL_INLINE inline void write_rounded(Vec x, int64_t left, Integer* out) {
+  typedef int16_t Halved __attribute__((vector_size(kLanes * 2)));
   typedef Integer Integers __attribute__((vector_size(kLanes * sizeof(Integer))));
-  // Adding this rounds to an integer, and leaves it in the low bits.
-  const Integers rounded = __builtin_convertvector((Ints)(x + splat(0x1.8p23f)), Integers);
+  // Adding this rounds to an integer, and leaves it in the low bits. GCC narrows well only by half.
+  const Halved halved = __builtin_convertvector((Ints)(x + splat(0x1.8p23f)), Halved);
+  const Integers rounded = __builtin_convertvector(halved, Integers);
   if (left >= kLanes) std::memcpy(out, &rounded, sizeof rounded);
   else std::memcpy(out, &rounded, round_up(left, kStepInputs) * sizeof(Integer));
 }
@@ -92,6 +96,54 @@ inline void round_to_int8(Pool& pool, const float* x, float* out, int64_t rows, 
     for (int64_t i = 0; kQuadOffset && i < inputs; ++i) excess += kQuadOffset * integers[i];
     to[units_offset(inputs)] = unit;
     std::memcpy(to + units_offset(inputs) + 1, &excess, sizeof excess);
+  });
+}
+
+// Activations in int8, for int4 and int8 weights. A value is its integer, times its block's
+// multiplier, times its row's unit. A multiplier is a whole number, since without add_quads the
+// instruction that widens a sum then applies it for free.
+struct ByteBlock {
+  static constexpr int64_t kInputs = 32, kWords = kInputs / 4 + 2;
+
+  int8_t integers[kInputs];  // at most 127 in size
+  int32_t multiplier;        // from `pack_multiplier`
+  float minus_sum;           // of the integers times the multiplier, for the weights' zero point
+};
+
+#ifdef SHOAL_QUAD_OFFSET
+inline int32_t pack_multiplier(float whole) { return load<int32_t>(&whole); }
+inline Vec multiply_sums(Ints sums, int32_t packed) {
+  return to_floats(sums) * splat(load<float>(&packed));
+}
+#else
+inline int32_t pack_multiplier(float whole) { return static_cast<int32_t>(whole) * 0x10001; }
+inline Vec multiply_sums(Ints sums, int32_t packed) { return to_floats(join_halves(sums, packed)); }
+#endif
+
+// A row is its blocks, and then its unit, which is NaN if a value isn't finite.
+inline void round_to_byte_blocks(Pool& pool, const float* x, float* out, int64_t rows,
+                                 int64_t x_width, int64_t inputs) {
+  constexpr float kMostMultiplier = 32767;
+  const int64_t words = inputs / ByteBlock::kInputs * ByteBlock::kWords;
+  each_row(pool, rows, inputs, [&](int64_t row) {
+    const float* from = x + row * x_width;
+    const float largest = largest_size(from, inputs), to_multiplier = kMostMultiplier / largest;
+    auto* block = reinterpret_cast<ByteBlock*>(out + row * (words + 1));
+    for (int64_t k = 0; k < inputs; k += ByteBlock::kInputs, ++block) {
+      const float least = std::ceil(largest_size(from + k, ByteBlock::kInputs) * to_multiplier);
+      const float multiplier = least < kMostMultiplier ? std::max(least, 1.f) : kMostMultiplier;
+      const Vec factor = splat(to_multiplier / multiplier * 127);
+      Vec sum = splat(0);
+      SHOAL_UNROLL
+      for (int64_t i = 0; i < ByteBlock::kInputs; i += kLanes) {
+        const Vec levels = load(from + k + i) * factor;
+        write_rounded(levels, kLanes, block->integers + i);
+        sum += splat(0x1.8p23f) - (levels + splat(0x1.8p23f));
+      }
+      block->multiplier = pack_multiplier(multiplier);
+      block->minus_sum = sum_lanes(sum) * multiplier;
+    }
+    out[row * (words + 1) + words] = largest / (127 * kMostMultiplier);
   });
 }
 

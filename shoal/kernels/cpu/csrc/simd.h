@@ -8,6 +8,8 @@
 //   in x. A lane's two are neighbours, or with SHOAL_PAIRS_APART half a vector apart.
 // - add_quads is the same for four int8. Only a header that defines SHOAL_QUAD_OFFSET has it, and
 //   the weights are stored with that offset added.
+// - The other headers have half_quads and add_half_quads, for weights under 16. They sum each half
+//   of a lane's four in int16, and join_halves adds the two, times a factor that is packed twice.
 #pragma once
 
 namespace shoal::SHOAL_ISA {
@@ -145,11 +147,16 @@ void each_row(Pool& pool, int64_t rows, int64_t width, const Task& task) {
   });
 }
 
-// The calling thread's working memory, on a cache line. Valid until its next call.
-inline float* scratch(int64_t floats) {
-  static thread_local std::vector<float> memory;
+// Room for so many floats within `memory`, on a cache line.
+inline float* aligned(std::vector<float>& memory, int64_t floats) {
   if (static_cast<int64_t>(memory.size()) < floats + 16) memory.resize(2 * floats + 16);
   return reinterpret_cast<float*>(round_up(reinterpret_cast<int64_t>(memory.data()), 64));
+}
+
+// The calling thread's working memory. Valid until its next call.
+inline float* scratch(int64_t floats) {
+  static thread_local std::vector<float> memory;
+  return aligned(memory, floats);
 }
 
 }  // namespace shoal::SHOAL_ISA

@@ -12,7 +12,7 @@ namespace shoal::SHOAL_ISA {
 // height, since each band reads the weights anew.
 constexpr int64_t kBandBytes = 256 << 10, kMinBandRows = 48;
 
-constexpr int64_t kTasksForAThread = 8, kMostParts = 3;
+constexpr int64_t kTasksForAThread = 8, kUsualParts = 3;
 constexpr int64_t kPrefetchLeadBytes = 1024;
 
 // As a tile reads each piece of a panel, it prefetches at `offset` bytes into that panel, which
@@ -44,6 +44,7 @@ struct Matmul {
   const int32_t* starts;  // [count + 1], or null
   float* out;             // [rows, outputs]
   int64_t rows, x_width, inputs, outputs, count;
+  int64_t least_band_rows = kMinBandRows;
 };
 
 // One task: some rows, times two panels.
@@ -76,8 +77,9 @@ struct Strip {
   }
 };
 
+// Unless it `is_divisible`, a strip is one task, as suits those that prepare its weights first.
 template <class Task>
-void each_strip(Pool& pool, const Matmul& m, int64_t most_parts, const Task& task) {
+void each_strip(Pool& pool, const Matmul& m, bool is_divisible, const Task& task) {
   struct Band {
     int64_t matrix, first_row, rows;
   };
@@ -86,7 +88,7 @@ void each_strip(Pool& pool, const Matmul& m, int64_t most_parts, const Task& tas
   for (int64_t matrix = 0; matrix < m.count; ++matrix) {
     const int64_t first = m.starts ? m.starts[matrix] : matrix;
     const int64_t rows = m.starts ? m.starts[matrix + 1] - first : m.rows / m.count;
-    const int64_t count = ceil_div(rows, std::max(kBandBytes / (4 * m.x_width), kMinBandRows));
+    const int64_t count = ceil_div(rows, std::max(kBandBytes / (4 * m.x_width), m.least_band_rows));
     for (int64_t band = 0; band < count; ++band) {
       const int64_t begin = rows * band / count, end = rows * (band + 1) / count;
       bands.push_back({matrix, first + begin * step, end - begin});
@@ -96,7 +98,9 @@ void each_strip(Pool& pool, const Matmul& m, int64_t most_parts, const Task& tas
   // With several parts to a strip, a narrow weight divides more evenly among the threads.
   const int64_t strips = bands.size() * pairs, tiles = ceil_div(m.rows / m.count, kMaxTileRows);
   const int64_t wanted = ceil_div(kTasksForAThread * pool.threads(), strips + 1);
-  const int64_t parts = std::clamp<int64_t>(std::min(wanted, tiles), 1, most_parts);
+  const int64_t needed = ceil_div(2 * pool.threads(), strips + 1);  // to leave no thread idle
+  const int64_t parts =
+      is_divisible ? std::clamp<int64_t>(std::min(wanted, tiles), 1, std::max(kUsualParts, needed)) : 1;
   pool.run(strips * parts, [&](int64_t index) {
     const Band& band = bands[index / parts / pairs];
     const int64_t pair = index / parts % pairs, part = index % parts;

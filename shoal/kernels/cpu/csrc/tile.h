@@ -45,6 +45,22 @@ struct Tile {
   }
 };
 
+// A pointer into each of a tile's rows. They are hidden from the compiler, which would otherwise
+// keep an offset for every row of every unrolled step, and spill them.
+template <int Rows>
+struct RowPointers {
+  const float* at[Rows];
+
+  SHOAL_INLINE RowPointers(const float* first, int64_t stride) {
+    SHOAL_UNROLL
+    for (int r = 0; r < Rows; ++r) at[r] = first + r * stride;
+  }
+  SHOAL_INLINE void advance(int64_t words) {
+    SHOAL_UNROLL
+    for (int r = 0; r < Rows; ++r) asm("" : "=r"(at[r]) : "0"(at[r] + words));
+  }
+};
+
 // Turns a row count of 1 to kMaxTileRows into a constant: calls use(integral_constant<int, rows>).
 template <int Rows = kMaxTileRows, class Use>
 inline void with_constant_rows(int64_t rows, Use use) {

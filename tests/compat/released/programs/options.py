@@ -2,11 +2,14 @@
 
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
 
 from shoal import LLM, SamplingParams
+from shoal.config import EngineConfig
+from shoal.tools.convert import convert
 
 folder = Path(sys.argv[1], "plain")
 params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
@@ -66,5 +69,7 @@ for options in (
         assert llm.generate(prompt, params)[0].token_ids == expected, options
 
 for kind in ("int8", "int4", "fp8", "w8a8"):
-    with LLM(folder, quantization=kind) as llm, LLM(folder.with_name(kind)) as converted:
-        assert torch.equal(llm.logits(prompt), converted.logits(prompt)), kind
+    with tempfile.TemporaryDirectory() as scratch:
+        convert(EngineConfig(model=str(folder), quantization=kind), Path(scratch))
+        with LLM(folder, quantization=kind) as llm, LLM(scratch) as converted:
+            assert torch.equal(llm.logits(prompt), converted.logits(prompt)), kind

@@ -1,5 +1,7 @@
-// AVX-512's sixteen lanes and tile shapes, made of AVX2 halves, for hosts without the real thing.
+// AVX-512 with VNNI and AMX, made of AVX2 halves and plain loops, for hosts without the real thing.
 #pragma once
+
+#define SHOAL_QUAD_OFFSET 128
 
 #include <immintrin.h>
 
@@ -59,4 +61,65 @@ inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
   return sums + (Ints)y.whole;
 }
 
+inline Ints add_quads(Ints sums, int32_t x, Ints weights) {
+  for (int i = 0; i < 4; ++i) sums += (weights >> 8 * i & 255) * static_cast<int8_t>(x >> 8 * i);
+  return sums;
+}
+
+// As the hardware does, these fault on a tile that isn't configured, and follow its shape.
+struct TileShapes {
+  uint8_t palette, start_row, reserved[14];
+  uint16_t row_bytes[16];
+  uint8_t rows[16];
+};
+inline thread_local TileShapes shapes;
+inline thread_local int8_t tiles[8][16][64];
+
+inline void configure_tiles(const void* from) { std::memcpy(&shapes, from, sizeof shapes); }
+inline void release_tiles() { shapes = {}; }
+
+template <int Tile>
+int rows_of() {
+  if (shapes.palette != 1 || shapes.start_row || !shapes.rows[Tile]) std::abort();
+  return shapes.rows[Tile];
+}
+
+template <int Tile>
+void zero_tile() {
+  std::memset(tiles[Tile], 0, rows_of<Tile>() * 64);
+}
+
+template <int Tile>
+void load_tile(const void* from, int64_t stride) {
+  for (int r = 0; r < rows_of<Tile>(); ++r) {
+    std::memcpy(tiles[Tile][r], (const char*)from + r * stride, shapes.row_bytes[Tile]);
+  }
+}
+
+template <int Tile>
+void store_tile(void* to) {
+  for (int r = 0; r < rows_of<Tile>(); ++r) {
+    std::memcpy((char*)to + r * 64, tiles[Tile][r], shapes.row_bytes[Tile]);
+  }
+}
+
+template <int Sums, int Rows, int Columns>
+void multiply_tiles() {
+  if (rows_of<Sums>() != rows_of<Rows>() || shapes.row_bytes[Rows] != 4 * rows_of<Columns>()) {
+    std::abort();
+  }
+  for (int r = 0; r < rows_of<Sums>(); ++r) {
+    for (int n = 0; n < shapes.row_bytes[Sums]; n += 4) {
+      int32_t sum;
+      std::memcpy(&sum, &tiles[Sums][r][n], 4);
+      for (int k = 0; k < shapes.row_bytes[Rows]; ++k) {
+        sum += tiles[Rows][r][k] * tiles[Columns][k / 4][n + k % 4];
+      }
+      std::memcpy(&tiles[Sums][r][n], &sum, 4);
+    }
+  }
+}
+
 }  // namespace shoal::SHOAL_ISA
+
+#include "isa/amx.h"

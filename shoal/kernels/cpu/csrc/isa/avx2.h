@@ -34,6 +34,7 @@ inline Ints multiply_bytes(Ints a, Ints b, int which) {
   return (Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b & _mm256_set1_epi16(255 << 8 * which));
 }
 
+#ifndef SHOAL_QUAD_OFFSET
 // In assembly, since GCC would put off the additions, and run out of registers.
 inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
   Ints products;
@@ -42,5 +43,22 @@ inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
       : "x"(weights), "x"(_mm256_set1_epi32(x)));
   return sums;
 }
+
+inline Ints half_quads(int32_t x, Ints weights) {
+  return (Ints)_mm256_maddubs_epi16((__m256i)weights, _mm256_set1_epi32(x));
+}
+
+inline Ints add_half_quads(Ints sums, int32_t x, Ints weights) {
+  Ints products;
+  asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+      : "+x"(sums), "=&x"(products)
+      : "x"(weights), "x"(_mm256_set1_epi32(x)));
+  return sums;
+}
+
+inline Ints join_halves(Ints sums, int32_t factors) {
+  return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi32(factors));
+}
+#endif
 
 }  // namespace shoal::SHOAL_ISA

@@ -48,6 +48,22 @@ inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
       : "v"(weights), "v"(_mm512_set1_epi32(x)));
   return sums;
 }
+
+inline Ints half_quads(int32_t x, Ints weights) {
+  return (Ints)_mm512_maddubs_epi16((__m512i)weights, _mm512_set1_epi32(x));
+}
+
+inline Ints add_half_quads(Ints sums, int32_t x, Ints weights) {
+  Ints products;
+  asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+      : "+v"(sums), "=&v"(products)
+      : "v"(weights), "v"(_mm512_set1_epi32(x)));
+  return sums;
+}
+
+inline Ints join_halves(Ints sums, int32_t factors) {
+  return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi32(factors));
+}
 #endif
 
 }  // namespace shoal::SHOAL_ISA

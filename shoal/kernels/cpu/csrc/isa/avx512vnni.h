@@ -17,4 +17,33 @@ inline Ints add_quads(Ints sums, int32_t x, Ints weights) {
   return sums;
 }
 
+// AMX, in assembly too: GCC's intrinsics don't tell it which memory they use.
+inline void configure_tiles(const void* shapes) {
+  asm volatile("ldtilecfg (%0)" ::"r"(shapes) : "memory");
+}
+
+inline void release_tiles() { asm volatile("tilerelease"); }
+
+template <int Tile>
+inline void zero_tile() {
+  asm volatile("tilezero %%tmm%c0" ::"i"(Tile));
+}
+
+template <int Tile>
+inline void load_tile(const void* from, int64_t stride) {
+  asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(Tile) : "memory");
+}
+
+template <int Tile>
+inline void store_tile(void* to) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(int64_t{64}), "i"(Tile) : "memory");
+}
+
+template <int Sums, int Rows, int Columns>
+inline void multiply_tiles() {
+  asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Rows), "i"(Columns));
+}
+
 }  // namespace shoal::SHOAL_ISA
+
+#include "amx.h"

@@ -21,3 +21,5 @@ inline Ints add_quads(Ints sums, int32_t x, Ints weights) {
 }
 
 }  // namespace shoal::SHOAL_ISA
+
+#include "i8mm.h"

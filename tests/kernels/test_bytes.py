@@ -1,0 +1,110 @@
+"""The C++ matmuls on bytes: int8 activations, and 16-bit weights on a matrix unit."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from shoal.kernels import Packing, Quantised
+from shoal.kernels.cpu.kernels import CpuKernels
+from shoal.models.quantization.quantise import HEAD_PACKING, quantise
+from tests.kernels.test_quantised import load
+
+FORMS = [
+    Packing("int4", 32, takes_bytes=True),
+    Packing("int4", 64, is_reordered=True, takes_bytes=True),
+    Packing("int4", takes_bytes=True),
+    Packing("int8", takes_bytes=True),
+    Packing("int8", 128, takes_bytes=True),
+]
+WIDTH = 160
+
+
+@pytest.fixture
+def cpu(kernels):
+    if not isinstance(kernels, CpuKernels):
+        pytest.skip("only the C++ kernels take bytes")
+    return kernels
+
+
+@pytest.fixture(params=FORMS, ids=str)
+def form(request, cpu):
+    if request.param.kind not in cpu.byte_kinds:
+        pytest.skip("int8 weights keep 16-bit activations here")
+    return request.param
+
+
+def test_linear_in_any_batch(cpu, reference, form):
+    x, matrix, bias = torch.randn(19, WIDTH), torch.randn(1, 37, WIDTH) / 13, torch.randn(37)
+    weight = load(cpu, form, matrix)
+    together = cpu.linear(x, weight, bias)
+    assert_close(together, reference.linear(x, load(reference, form, matrix), bias))
+    for size in (1, 2, 3, 4, 5, 6, 7):
+        assert torch.equal(cpu.linear(x[-size:], weight, bias), together[-size:])
+
+
+def test_grouped_linear(cpu, reference, form):
+    starts = torch.tensor([0, 0, 70, 71, 71, 80, 80], dtype=torch.int32)
+    x, matrices = torch.randn(80, 64), torch.randn(6, 35, 64) / 7
+    expected = reference.grouped_linear(x, load(reference, form, matrices), starts)
+    assert_close(cpu.grouped_linear(x, load(cpu, form, matrices), starts), expected)
+
+
+def test_the_largest_products_do_not_overflow(cpu, form):
+    is_int4, groups = form.kind == "int4", form.groups(WIDTH)
+    codes = torch.tensor([[15], [0]] if is_int4 else [[127], [128]], dtype=torch.uint8)
+    zeros = torch.tensor([[0], [16]]).expand(2, groups) if is_int4 else None
+    rows = Quantised(form, codes.expand(2, WIDTH), torch.ones(2, groups), zeros)
+    weight = cpu.new_weight(2, WIDTH, Packing(form.kind, form.group, takes_bytes=True))
+    cpu.write_weight(weight, 0, rows)
+    x = torch.tensor([[1.0], [-1.0]]).expand(2, WIDTH).contiguous()
+    assert_close(cpu.linear(x, weight), x @ rows.values().T)
+
+
+def test_an_outlier_costs_only_its_own_block_its_precision(cpu):
+    x, form = torch.randn(8, WIDTH), FORMS[0]
+    x[:, 0] = 1e4
+    matrix = torch.randn(1, 64, WIDTH)
+    matrix[..., :32] = 0
+    exact = x @ quantise(matrix[0], form).values().T
+    assert (cpu.linear(x, load(cpu, form, matrix)) - exact).norm() < 0.01 * exact.norm()
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_spoils_only_its_own_row(cpu, form, bad):
+    x = torch.zeros(2, WIDTH)
+    x[1, 100] = bad
+    out = cpu.linear(x, load(cpu, form, torch.randn(1, 5, WIDTH)))
+    assert (out[0] == 0).all()
+    assert out[1].isnan().all()
+
+
+@pytest.mark.parametrize("width", [WIDTH, 50])
+def test_a_rounded_head_is_an_embedding_too(cpu, reference, width):
+    table, form = torch.randn(1, 70, width), HEAD_PACKING.with_bytes(width)
+    ids = torch.tensor([10, 79, 9, 80, 43], dtype=torch.int32)
+    rows = quantise(table[0], form).values()
+    expected = torch.stack([rows[0], rows[69], rows[0] * 0, rows[0] * 0, rows[33]]) * 2
+    for each in (cpu, reference):
+        assert torch.equal(each.embed(ids, load(each, form, table), 2, first=10), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_matrix_unit_changes_no_bit(cpu, monkeypatch, dtype):
+    if not cpu.has_matrix_unit:
+        pytest.skip("this processor has no matrix unit")
+    x, matrices, bias = torch.randn(66, 192), torch.randn(2, 70, 192), torch.randn(2, 70)
+    x[:3], matrices[:, :3] = 0, 0
+    x[0, 0], x[1, 0], matrices[:, 0, 0], matrices[:, 1, 0] = 1.999, -1.999, 1.999, -1.999
+    one, two = load(cpu, dtype, matrices[:1]), load(cpu, dtype, matrices)
+    starts, called, call = torch.tensor([0, 3, 66], dtype=torch.int32), [], cpu.call
+    monkeypatch.setattr(cpu, "call", lambda name, *rest: (called.append(name), call(name, *rest)))
+
+    def products():
+        by_head = cpu.linear_by_head(x.view(33, 2, 192), two).flatten(0, 1)
+        grouped = cpu.grouped_linear(x, two, starts, bias)
+        return torch.stack([cpu.linear(x, one, bias[0]), grouped, by_head])
+
+    on_the_unit = products()
+    monkeypatch.setattr(cpu, "has_matrix_unit", False)
+    assert torch.equal(on_the_unit, products())
+    assert sum(name.endswith("_planes") for name in called) == 3
