@@ -11,9 +11,9 @@ from shoal.actors.ray_workers import Environment, start_executor
 from shoal.actors.startup import StartupStatus
 from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
-from shoal.engine.messages import Limits, Request, Update
+from shoal.engine.messages import Limits, Request, Update, WorkerInfo
 from shoal.engine.tcp_connections import Address
-from shoal.engine.worker.worker import Worker, WorkerInfo
+from shoal.engine.worker.worker import Worker
 from shoal.frontend.grammar.compiler import GrammarCompiler
 
 T = TypeVar("T")

@@ -12,8 +12,7 @@ from typing import TypeVar
 
 import msgspec
 
-from shoal.engine.messages import ExpertLoad, Limits, Request, Stats, Update
-from shoal.engine.worker.worker import WorkerInfo
+from shoal.engine.messages import ExpertLoad, Limits, Request, Stats, Update, WorkerInfo
 
 HEARTBEAT_SECONDS = 0.5  # a replica reports at least this often
 

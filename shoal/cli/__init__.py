@@ -1,5 +1,6 @@
 """The `shoal` command. Each subcommand imports its heavy parts only when it runs."""
 
+import gc
 import logging
 import sys
 from typing import Annotated
@@ -47,6 +48,7 @@ def _before_any_command(
 
 
 def main() -> None:
+    gc.set_threshold(10_000)  # at Python's own, collections take a tenth of the imports' time
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("warning: %(message)s"))
     logging.getLogger("shoal").addHandler(handler)

@@ -134,3 +134,18 @@ class ExpertLoad:
 
     layers: list[LayerLoad]
     moves: int  # of one expert of one layer, since the start
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """What `/status` and `LLM.members` say of a worker."""
+
+    name: str
+    pid: int
+    node: str  # Ray's id for it
+    device: str  # with its number on the host, where that is known
+    kernels: str
+    collectives: str
+    weight_bytes: int
+    kv_pool_bytes: int
+    log: str | None  # the file that its errors go to

@@ -81,21 +81,16 @@ class Tokenizer:
             raise ShoalError(
                 f"the tokenizer in {folder} is code: read it, then pass --trust-remote-code"
             )
-        # Takes seconds, which token-id users are spared.
-        from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
-
+        file = folder / "tokenizer.json"
         try:
-            try:
-                config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            except ValueError:  # a family that transformers lacks. Its model code is never run
-                config = PreTrainedConfig()
-            inner: Any = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=has_code
-            )
+            names_its_tokens = settings.get("eos_token") and "bos_token" in settings
+            if file.exists() and names_its_tokens and not has_code:
+                inner = _load_from_files(folder)
+            else:
+                inner = _load_by_class(folder, has_code)
             # Since version 5, transformers drops this flag, which is all that gives DeepSeek a BOS.
             if settings.get("add_bos_token") and "Llama" in str(settings.get("tokenizer_class")):
                 inner.add_bos_token = True
-            file = folder / "tokenizer.json"
             return cls(inner, file if file.exists() else None)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ShoalError(f"can't load the tokenizer in {folder}: {first_line(error)}") from None
@@ -157,6 +152,23 @@ class Tokenizer:
         # Decoders strip the space from a text's first token, so decode this one as the second.
         decoder = self._backend.decoder
         return (decoder.decode(["a", piece])[1:] if decoder else f" {piece}").encode()
+
+
+def _load_from_files(folder: Path) -> Any:
+    """For files that leave nothing to a class's defaults. Finding the class would import torch."""
+    from transformers import PreTrainedTokenizerFast  # slow, which token-id users are spared
+
+    return PreTrainedTokenizerFast.from_pretrained(folder)
+
+
+def _load_by_class(folder: Path, has_code: bool) -> Any:
+    from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except ValueError:  # a family that transformers lacks. Its model code is never run
+        config = PreTrainedConfig()
+    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=has_code)
 
 
 def _read_file(file: Path, inner: Any) -> Any:

@@ -13,7 +13,6 @@ from huggingface_hub import errors
 from shoal.config import EngineConfig
 from shoal.errors import ShoalError, first_line
 from shoal.host import host_name
-from shoal.models.architecture import Architecture
 from shoal.models.files import TEMPLATES_FOLDER, WEIGHT_NAMES, weight_files
 from shoal.models.loading.digests import hub_digest
 
@@ -85,6 +84,8 @@ def find_model(
         folder = _snapshot(model, revision, cache)
         _fetch_small_files(model, folder, cache)
         if weights and not has_weights(folder):
+            from shoal.models.architecture import Architecture  # it brings torch
+
             Architecture.read(folder)  # refuse an unsupported model before fetching gigabytes
             _fetch_weights(model, folder, cache)
         return folder

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Self
 
 from shoal.actors.registry import Registry
+from shoal.engine.messages import Limits
 from shoal.frontend.chat.chat import Chat
 from shoal.frontend.input_processor import InputProcessor
 from shoal.frontend.tokenizer import Tokenizer
@@ -34,10 +35,12 @@ class ServedModel:
         replicas = ReplicaSet(config.routing, Registry(application, config.pool))
         folder = await asyncio.to_thread(model_folder, engine, weights=False)
         tokenizer = await asyncio.to_thread(Tokenizer.load, folder, engine.trust_remote_code)
-        await replicas.start()
-        frontend = InputProcessor(folder, tokenizer, replicas.limits, engine.seed)
+        # All this is done while the replicas load. `chat` fills in their limits.
+        frontend = InputProcessor(folder, tokenizer, Limits(0, 0), engine.seed)
         await asyncio.to_thread(frontend.prepare_grammars)
-        return cls(config.name, config.routing, Chat(frontend, engine), replicas)
+        chat = Chat(frontend, engine)
+        await replicas.start()
+        return cls(config.name, config.routing, chat, replicas)
 
     @property
     def chat(self) -> Chat:

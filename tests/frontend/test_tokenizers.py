@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 import shoal
 from shoal.frontend.tokenizer import Tokenizer
@@ -49,6 +50,28 @@ def assert_same(pair, text):
         ids = theirs.encode(text, add_special_tokens=adds).ids
         assert ours.encode(text, add_special_tokens=adds) == ids
     assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=False)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_files_say_all_that_the_tokenizers_class_would(name):
+    folder = Path(huggingface_hub.hf_hub_download(name, "tokenizer.json")).parent
+    for file in ("config.json", "tokenizer_config.json"):
+        huggingface_hub.hf_hub_download(name, file)
+    ours = Tokenizer.load(folder)
+    theirs = Tokenizer(AutoTokenizer.from_pretrained(folder), folder / "tokenizer.json")
+    for fact in ("size", "eos_id", "special_ids", "named_tokens", "tags"):
+        assert getattr(ours, fact) == getattr(theirs, fact)
+    assert (ours.encode("Hi"), ours.chat_template()) == (
+        theirs.encode("Hi"),
+        theirs.chat_template(),
+    )
+
+
+def test_the_class_names_the_tokens_that_the_files_leave_out(smollm_folder, tmp_path):
+    copy_tokenizer(smollm_folder, tmp_path)
+    (tmp_path / "special_tokens_map.json").unlink(missing_ok=True)
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    assert Tokenizer.load(tmp_path).named_tokens["eos_token"] == "<|endoftext|>"
 
 
 def test_code(pair):

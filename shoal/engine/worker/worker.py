@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Concatenate, ParamSpec, TypeVar
 
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch import Tensor
 from shoal.distributed import Collectives
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.kv_cache_size import MemoryBudget, MemoryProfiler, PoolSize
+from shoal.engine.messages import WorkerInfo
 from shoal.engine.step_plan import StepPlan
 from shoal.engine.tcp_connections import Address
 from shoal.engine.worker.hook_relay import HookRelay
@@ -22,21 +22,6 @@ from shoal.models.loading.checkpoint import Progress
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class WorkerInfo:
-    """What `/status` and `LLM.members` say of a worker."""
-
-    name: str
-    pid: int
-    node: str  # Ray's id for it
-    device: str  # with its number on the host, where that is known
-    kernels: str
-    collectives: str
-    weight_bytes: int
-    kv_pool_bytes: int
-    log: str | None  # the file that its errors go to
 
 
 class Worker:

@@ -10,15 +10,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
-from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.messages import Grammar, Request
 from shoal.errors import RequestError
 from shoal.frontend.grammar.json_schema import prepared
 from shoal.frontend.sampling_params import SamplingParams
 from shoal.frontend.tokenizer import Tokenizer
 
-if TYPE_CHECKING:  # imported on first use, so that an engine starts without it
+if TYPE_CHECKING:  # an engine starts without llguidance, and a gateway without torch
     from llguidance import LLMatcher, LLTokenizer
+
+    from shoal.engine.engine_spec import EngineSpec
 
 MAX_SCHEMA_BYTES = 256 << 10
 MAX_GRAMMAR_BYTES = 1 << 20
@@ -71,7 +72,7 @@ class GrammarCompiler:
         self.compile = lru_cache(_KEPT_GRAMMARS)(self._compile)
 
     @classmethod
-    def of(cls, spec: EngineSpec) -> Self:
+    def of(cls, spec: "EngineSpec") -> Self:
         return cls(spec.folder, partial(Tokenizer.load, spec.folder, spec.config.trust_remote_code))
 
     def matcher_for(self, request: Request) -> "LLMatcher | None":

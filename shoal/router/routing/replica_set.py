@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_EAGER_SECONDS = 0.1  # between two looks for replicas, while there is none
 _STRAGGLER_SECONDS = 30
 _REGISTRY_SECONDS = 5
 _DEPARTED_SECONDS = 300  # for several scrapes to see a replica's last counts
@@ -75,7 +76,7 @@ class ReplicaSet:
                     continue
                 self._connecting.add(info.id)
                 self.spawn(self._connect(info))
-            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS if self.ready else _EAGER_SECONDS)
 
     async def _check_heartbeats(self) -> None:
         while True:
