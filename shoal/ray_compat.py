@@ -6,17 +6,20 @@ autoscaler are slow to import, so only the functions that need them do it.
 
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from ray import get
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
-from ray._private import ray_constants, worker
+from ray._private import node, ray_constants
 from ray._private.state import state
 from ray.experimental import internal_kv
 
 HEAD_NODE_RESOURCE = HEAD_NODE_RESOURCE_NAME
 SERVE_NAMESPACE = "serve"  # of the actors that Serve starts
+_RAYLET_SECONDS = 5
 
 _ByNode = Callable[[], Mapping[str, Mapping[str, float]]]
 total_resources_per_node: _ByNode = state.total_resources_per_node
@@ -48,9 +51,55 @@ def use_loopback() -> None:
     ray_constants.ENABLE_RAY_CLUSTER = False
 
 
-def kill_log_monitor() -> None:
-    node: Any = worker._global_node
-    node.kill_log_monitor(check_alive=False)
+@contextmanager
+def lean_head(meanwhile: Callable[[], object]) -> Iterator[None]:
+    """Around a `ray.init` that starts a cluster, which has no options for any of this.
+
+    It leaves out the autoscaler's monitor, the forwarding of logs, and the dashboard, which starts
+    even when it is off, for usage statistics. `meanwhile` is called as the raylet starts.
+    """
+    full = node.Node
+
+    class LeanNode(node.Node):
+        """Starts only the GCS and the raylet."""
+
+        def start_monitor(self) -> None:
+            pass
+
+        def start_log_monitor(self) -> None:
+            pass
+
+        def start_api_server(self, **_: object) -> None:
+            # Without an address, the raylet's agent logs an error every second. None has port 0.
+            key, namespace = ray_constants.DASHBOARD_ADDRESS, ray_constants.KV_NAMESPACE_DASHBOARD
+            internal_kv._internal_kv_put(key, "127.0.0.1:0", namespace=namespace)
+
+        def start_ray_processes(self) -> None:
+            super().start_ray_processes()  # type: ignore[no-untyped-call]
+            meanwhile()
+            due = time.monotonic() + _RAYLET_SECONDS  # Ray's own wait looks only once a second
+            gcs = internal_kv.internal_kv_get_gcs_client()
+            while not gcs.get_all_node_info() and time.monotonic() < due:
+                time.sleep(0.02)
+
+    vars(node)["Node"] = LeanNode
+    try:
+        yield
+    finally:
+        vars(node)["Node"] = full
+
+
+def set_control_loop_interval(seconds: float) -> None:
+    """Of Serve's controller, which reads it from the environment only as it starts."""
+    from ray.serve.context import _get_global_client
+
+    def set_interval(_: object) -> None:
+        from ray.serve._private import controller
+
+        vars(controller)["CONTROL_LOOP_INTERVAL_S"] = seconds
+
+    client: Any = _get_global_client()
+    get(client._controller.__ray_call__.remote(set_interval))
 
 
 def is_autoscaler_v2() -> bool:

@@ -23,7 +23,7 @@ CALLS = {
     f"{KV}:internal_kv_get_gcs_client": (0,),
     "ray._private.state:state.total_resources_per_node": (0,),
     "ray._private.state:state.available_resources_per_node": (0,),
-    "ray._private.node:Node.kill_log_monitor": (1, "check_alive"),
+    "ray._private.node:Node.start_ray_processes": (1,),
     "ray.autoscaler.v2.utils:is_autoscaler_v2": (0, "fetch_from_server"),
     "ray.serve.context:_get_global_client": (0, "raise_if_no_controller_running"),
     "ray.serve._private.client:ServeControllerClient.get_serve_details": (1,),
@@ -31,11 +31,15 @@ CALLS = {
 }
 # Where no signature shows it: Ray's own code must still use the name.
 USES = {
-    "ray._private.worker": "global _global_node",
+    "ray._private.worker": "_global_node = ray._private.node.Node(",
     "ray._private.services": "ray_constants.ENABLE_RAY_CLUSTER",
+    "ray._private.utils": ".get_all_node_info(",
     "ray.autoscaler._private.monitor": '"autoscaler_report"',
     "ray.autoscaler.v2.sdk": "get_cluster_status(timeout_s=",
     "ray.serve._private.client": "def http_config(",
+    "ray.serve._private.client:ServeControllerClient": "self._controller.get_",
+    "ray.serve._private.controller": "await asyncio.sleep(CONTROL_LOOP_INTERVAL_S)",
+    "ray.dashboard.modules.event.event_agent": "ray_constants.DASHBOARD_ADDRESS",
     "ray.serve._private.replica": "__serve_build_asgi_app__",
 }
 STATUS_FIELDS = [
@@ -64,6 +68,21 @@ def test_the_autoscalers_status_has_a_field(path):
     message = resolve_name("ray.core.generated.autoscaler_pb2:GetClusterStatusReply").DESCRIPTOR
     for name in path.split("."):
         message = message.fields_by_name[name].message_type
+
+
+def test_a_lean_head_starts_only_the_gcs_and_the_raylet():
+    full = resolve_name("ray._private.node:Node")
+    with ray_compat.lean_head(lambda: None):
+        lean = resolve_name("ray._private.node:Node")
+    assert resolve_name("ray._private.node:Node") is full
+    source = "".join(map(inspect.getsource, (full.start_head_processes, full.start_ray_processes)))
+    started = set(re.findall(r"self\.start_(\w+)\(", source))
+    assert {name for name in started if f"start_{name}" not in vars(lean)} == {
+        "gcs_server",
+        "raylet",
+        "ray_client_server",  # only if it is given a port
+    }
+    assert started >= {"monitor", "log_monitor", "api_server"}
 
 
 def test_the_first_autoscaler_reports_node_types():

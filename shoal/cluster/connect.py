@@ -45,7 +45,7 @@ def connect_and_place(
         bundles = [{"CPU": bundle["CPU"]} for bundle in bundles]
     if is_elastic and not is_own_machine and not placement.accelerator_resource(config):
         config, bundles = placement.share_cores(config, bundles, replicas)
-    placement.check_cluster([config], bundles)
+    placement.check_cluster([config], bundles, is_own_machine=is_own_machine)
     if replicas > 1:
         placement.warn_of_shortage([config], bundles * replicas)
     return Placement(config, bundles, environments)

@@ -154,7 +154,9 @@ def accelerator_resource(config: EngineConfig) -> str | None:
     return next(iter(present or autoscaler.offered(resources)), None)  # its nodes may not be up
 
 
-def check_cluster(configs: Sequence[EngineConfig], wanted: list[Bundle]) -> None:
+def check_cluster(
+    configs: Sequence[EngineConfig], wanted: list[Bundle], *, is_own_machine: bool = False
+) -> None:
     """Ray waits in silence for what a cluster lacks. That is right only if it can grow."""
     from shoal.cluster import autoscaler
     from shoal.ray_compat import available_resources_per_node, total_resources_per_node
@@ -162,7 +164,7 @@ def check_cluster(configs: Sequence[EngineConfig], wanted: list[Bundle]) -> None
     if not shortage(configs, wanted, total_resources_per_node()):
         _await_release(lambda: not shortage(configs, wanted, available_resources_per_node()))
     if lack := shortage(configs, wanted, available_resources_per_node()):
-        if not autoscaler.can_supply(wanted):
+        if is_own_machine or not autoscaler.can_supply(wanted):
             raise ShoalError(f"{lack} free")
         logger.warning("Waiting for the cluster to grow: %s free", lack)
 

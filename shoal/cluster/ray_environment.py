@@ -5,6 +5,8 @@ import secrets
 import site
 from pathlib import Path
 
+CONTROL_LOOP_INTERVAL = "RAY_SERVE_CONTROL_LOOP_INTERVAL_S"
+
 _PRIVATE = {
     # Despite its name, this makes Ray choose loopback over the routable address on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -15,13 +17,15 @@ _PRIVATE = {
 }
 # An idle cluster's polling takes CPU from the kernels. A user's own values win.
 _QUIET = {
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    CONTROL_LOOP_INTERVAL: "0.5",
     "RAY_SERVE_LOG_TO_STDERR": "0",
-    "AUTOSCALER_UPDATE_INTERVAL_S": "60",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "REPORTER_UPDATE_INTERVAL_MS": "60000",
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_worker_prestart": "0",
+    "RAY_event_stats": "0",
     "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
     "RAY_local_fs_monitor_interval_ms": "2000",
     "RAY_memory_monitor_refresh_ms": "1000",
     "RAY_prestart_worker_first_driver": "0",

@@ -12,7 +12,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,13 +21,14 @@ from urllib.parse import urlsplit
 import psutil
 
 from shoal.cluster.orphan_killer import start_orphan_killer
-from shoal.cluster.ray_environment import local_cluster_environment
+from shoal.cluster.ray_environment import CONTROL_LOOP_INTERVAL, local_cluster_environment
 from shoal.config import ServeConfig
 from shoal.errors import ShoalError, first_line
 from shoal.host import listen_on
 
 APP_NAME = "shoal"
 _CONNECT_SECONDS = 10
+_STARTING_LOOP_SECONDS = "0.05"
 _OBJECT_STORE_BYTES = 256 << 20  # beside the cold tier; tokens don't pass through it
 
 _private_nodes: set[str] = set()
@@ -34,18 +36,28 @@ _orphan_killers: list[subprocess.Popen[bytes]] = []  # one that is dropped warns
 
 
 @contextlib.contextmanager
-def embedded_cluster(accelerators: Mapping[str, float], cold_bytes: int) -> Iterator[None]:
-    """A private cluster without Serve's proxy. Afterwards none of its processes is left."""
+def embedded_cluster(
+    accelerators: Mapping[str, float], cold_bytes: int
+) -> Iterator[Callable[[], None]]:
+    """A private cluster without Serve's proxy. Afterwards none of its processes is left.
+
+    Serve's control loop runs fast, as each stage of an actor's start waits for a round of it. Call
+    what this yields once all have started, to slow it down.
+    """
     assert "ray" not in sys.modules, "Ray reads its environment as it is imported"
     with tempfile.TemporaryDirectory(prefix="shoal-", ignore_cleanup_errors=True) as home:
-        os.environ.update(_private_environment(home))
+        environment = _private_environment(home)
+        os.environ.update(environment | {CONTROL_LOOP_INTERVAL: _STARTING_LOOP_SECONDS})
         import ray
-        from ray import serve
+
+        from shoal.ray_compat import set_control_loop_interval
 
         try:
-            _init_private(accelerators, cold_bytes)
+            _init_private(accelerators, cold_bytes, meanwhile=_import_serve)
+            from ray import serve
+
             serve.start(proxy_location="Disabled")
-            yield
+            yield lambda: set_control_loop_interval(float(environment[CONTROL_LOOP_INTERVAL]))
         finally:
             # Listed first: Ray's shutdown doesn't wait for workers, and leaves them as orphans.
             descendants = psutil.Process().children(recursive=True)
@@ -116,13 +128,22 @@ def _private_environment(home: str) -> dict[str, str]:
     return local_cluster_environment(Path(home)) | mark
 
 
-def _init_private(accelerators: Mapping[str, float], cold_bytes: int = 0) -> None:
+def _init_private(
+    accelerators: Mapping[str, float],
+    cold_bytes: int = 0,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> None:
     from shoal.actors.ray_workers import actor_options
-    from shoal.ray_compat import kill_log_monitor
+    from shoal.ray_compat import lean_head
 
     store = {"object_store_memory": _OBJECT_STORE_BYTES + cold_bytes}
-    _init(address="local", include_dashboard=False, **store, **actor_options(accelerators))
-    kill_log_monitor()  # it polls every log ten times a second, though we haven't asked for them
+    with lean_head(meanwhile):
+        _init(address="local", include_dashboard=False, **store, **actor_options(accelerators))
+
+
+def _import_serve() -> None:
+    import_module("ray.serve")
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)  # the import has reset it
 
 
 def _check_reachable(address: str) -> None:

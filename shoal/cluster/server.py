@@ -19,7 +19,7 @@ from shoal.terminal import pipe_to_standard_output, progress_bar
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.1
 _CLOSING_SECONDS = 5
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -40,15 +40,14 @@ def run_server(configs: list[ServeConfig], on_ready: Callable[[], None]) -> None
         if endpoint.address:
             placement.refuse_devices(endpoint)
             stack.enter_context(joined_cluster(endpoint))
+            _deploy(configs)
         else:
-            configs = _start_own_cluster(configs, stack)
-        _deploy(configs)
+            _deploy_on_own_cluster(configs, stack)
         on_ready()
         _serve_until_stopped(endpoint)
 
 
-def _start_own_cluster(configs: list[ServeConfig], stack: ExitStack) -> list[ServeConfig]:
-    """Returns the models' settings on it."""
+def _deploy_on_own_cluster(configs: list[ServeConfig], stack: ExitStack) -> None:
     endpoint = configs[0]
     listen_on(endpoint.host, endpoint.port).close()
     shares = placement.share_among_models(configs)
@@ -58,8 +57,9 @@ def _start_own_cluster(configs: list[ServeConfig], stack: ExitStack) -> list[Ser
     log = endpoint.request_log or stack.enter_context(pipe_to_standard_output())
     log = str(Path(log).expanduser().absolute())
     cold_bytes = sum(config.kv_store_memory for config in configs)
-    stack.enter_context(embedded_cluster(accelerators, cold_bytes))
-    return [config.model_copy(update={"devices": None, "request_log": log}) for config, _ in shares]
+    slow_down = stack.enter_context(embedded_cluster(accelerators, cold_bytes))
+    _deploy([each.model_copy(update={"devices": None, "request_log": log}) for each, _ in shares])
+    slow_down()
 
 
 class _Terminated(KeyboardInterrupt):
@@ -113,7 +113,9 @@ def _deploy(configs: list[ServeConfig]) -> None:
 
     is_own = not configs[0].address
     bundles = [placement.replica_bundles(config, is_own_machine=is_own) for config in configs]
-    placement.check_cluster(configs, placement.least_wanted(configs, bundles))
+    placement.check_cluster(
+        configs, placement.least_wanted(configs, bundles), is_own_machine=is_own
+    )
     startup = StartupStatus(APP_NAME)
     startup.clear()
     application = assemble(configs, bundles, listen=is_own)

@@ -30,6 +30,24 @@ def test_nothing_leaves_the_machine_and_the_api_is_on_loopback(server, http, out
     assert len([each for each in listeners if "127.0.0.1" not in each.ip]) <= 2
 
 
+def test_only_the_replica_and_the_command_load_torch(server, http):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    json_only = {"response_format": {"type": "json_object"}}
+    http.post("/v1/chat/completions", json=chat | json_only).raise_for_status()
+    with_torch = {
+        process.pid
+        for process in family(server.process.pid)
+        if any("libtorch" in mapped.path for mapped in process.memory_maps())
+    }
+    assert with_torch == {server.process.pid, replicas(server.url)[0]["ranks"][0]["pid"]}
+
+
+def test_ray_runs_no_dashboard_and_no_monitors(server):
+    commands = [" ".join(process.cmdline()) for process in family(server.process.pid)]
+    assert any("gcs_server" in command for command in commands)
+    assert not [each for each in commands if re.search(r"(dashboard|monitor)\.py", each)]
+
+
 def test_a_port_in_use(http, tiny_folder):
     port = http.base_url.port
     assert f"port {port}: Address already in use" in error_line(
