@@ -147,7 +147,7 @@ class EngineConfig(BaseModel):
         False, description="Run the tokenizer code that the model brings."
     )
     threads: Annotated[int, Field(ge=1, le=1024)] | None = Field(
-        None, description="Threads for the C++ kernels. By default, an even share of the cores."
+        None, description="Threads for the C++ kernels. By default, a share of the physical cores."
     )
     chat_template: str | None = Field(
         None, repr=False, description="A Jinja chat template, or its file, in place of the model's."

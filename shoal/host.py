@@ -10,10 +10,12 @@ from pathlib import Path
 
 from shoal.errors import ShoalError
 
+Core = frozenset[int]  # a physical core, as those of its hyperthreads that this process may use
+
 
 def usable_cores(root: Path = Path("/")) -> int:
-    affinity = getattr(os, "sched_getaffinity", None)  # absent on macOS
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    """Physical ones: a core's hyperthreads share its vector units and its caches."""
+    cores = len(_physical_cores(root))
     for group in _cgroups("cpu", root):
         match _words(group / "cpu.max") or _words(
             group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"
@@ -22,6 +24,16 @@ def usable_cores(root: Path = Path("/")) -> int:
                 # Rounded down: a thread beyond the quota gets all of them throttled.
                 cores = min(cores, max(1, math.floor(int(quota) / int(period))))
     return cores
+
+
+def numa_nodes(root: Path = Path("/")) -> list[list[Core]]:
+    """The cores that affinity allows, by node. Where nodes are unknown, they all form one."""
+    cores = _physical_cores(root)
+    lists = (root / "sys/devices/system/node").glob("node*/cpulist")
+    nodes = [[core for core in cores if core <= cpus] for cpus in map(_cpu_list, lists)]
+    if sum(map(len, nodes)) != len(cores):
+        return [cores]
+    return sorted(filter(None, nodes), key=lambda node: min(node[0]))
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:
@@ -74,6 +86,20 @@ def _available_on_the_host() -> int:
     import psutil
 
     return psutil.virtual_memory().available
+
+
+def _physical_cores(root: Path) -> list[Core]:
+    affinity = getattr(os, "sched_getaffinity", None)  # absent on macOS
+    allowed = frozenset(affinity(0) if affinity else range(os.cpu_count() or 1))
+    folder = root / "sys/devices/system/cpu"
+    siblings = (_cpu_list(folder / f"cpu{n}/topology/thread_siblings_list") | {n} for n in allowed)
+    return sorted({allowed & each for each in siblings}, key=min)
+
+
+def _cpu_list(file: Path) -> set[int]:
+    """From the kernel's form, such as 0-3,8."""
+    spans = (span.split("-") for word in _words(file) for span in word.split(","))
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

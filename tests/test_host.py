@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from shoal.host import available_memory_bytes, usable_cores
+from shoal.host import available_memory_bytes, numa_nodes, usable_cores
+from tests.topology import write_topology
 
 
 def machine(root, cgroup, files):
@@ -28,6 +29,41 @@ def machine(root, cgroup, files):
 def test_cores_obey_affinity_and_quota(tmp_path, monkeypatch, cgroup, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     assert usable_cores(machine(tmp_path, cgroup, files)) == cores
+
+
+@pytest.mark.parametrize(
+    ("allowed", "quota", "cores"),
+    [
+        (range(16), "max", 8),
+        (range(8), "max", 8),
+        ([0, 1, 8, 9], "max", 2),
+        ([0, 9, 10], "max", 3),
+        (range(16), "600000", 6),
+        (range(16), "1200000", 8),
+    ],
+)
+def test_hyperthreads_count_once(tmp_path, monkeypatch, allowed, quota, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    machine(write_topology(tmp_path, 2, 4), "0::/", {"cpu.max": f"{quota} 100000"})
+    assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(
+    ("allowed", "nodes"),
+    [
+        (range(8), [[{0, 4}, {1, 5}], [{2, 6}, {3, 7}]]),
+        ([1, 2, 6], [[{1}], [{2, 6}]]),
+        ([2, 3], [[{2}, {3}]]),
+    ],
+)
+def test_nodes_hold_the_cores_that_are_allowed(tmp_path, monkeypatch, allowed, nodes):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    assert numa_nodes(write_topology(tmp_path, 2, 2)) == nodes
+
+
+def test_without_sysfs_there_is_one_node(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    assert numa_nodes(tmp_path) == [[{0}, {1}]]
 
 
 @pytest.mark.parametrize(

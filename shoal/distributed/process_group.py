@@ -55,8 +55,9 @@ def connect(
     host: str,
     most_values: int,
     timeout_seconds: float,
+    cores: int | None = None,
 ) -> Collectives:
-    """All workers call it together. `host` is this one's address."""
+    """All workers call it together. `host` is this one's address, and `cores` is `Segment`'s."""
     _use_interface_of(host)
     timeout = timedelta(seconds=timeout_seconds)
     store = rendezvous.open_store(timeout)
@@ -73,7 +74,7 @@ def connect(
         from shoal.kernels.cpu.kernels import CpuKernels
 
         assert isinstance(kernels, CpuKernels)
-        segment = Segment(parallel.index, parallel.world_size, rendezvous.segment_path)
+        segment = Segment(parallel.index, parallel.world_size, rendezvous.segment_path, cores)
         return SharedMemoryCollectives(parallel, kernels, segment, most_values, timeout_seconds)
     return DistributedCollectives(parallel, kernels, timeout)
 

@@ -31,13 +31,19 @@ def can_share_memory() -> bool:
 class Segment:
     """Shared memory that must outlive its channels. All workers open those in the same order."""
 
-    def __init__(self, index: int, workers: int, path: str | None = None) -> None:
-        """Without a `path`, a new one, which the others can open at its `path`."""
+    def __init__(
+        self, index: int, workers: int, path: str | None = None, cores: int | None = None
+    ) -> None:
+        """Without a `path`, a new one, which the others can open at its `path`.
+
+        The workers have `cores` among them: by default, those that this one may use.
+        """
         number = os.open(path, os.O_RDWR) if path else os.memfd_create("shoal")
         self._file = os.fdopen(number, "r+b")
         self.path = f"/proc/{os.getpid()}/fd/{number}"
         self._index = index
-        self._spin_seconds = _SPIN_SECONDS if workers <= usable_cores() else _CROWDED_SPIN_SECONDS
+        is_crowded = workers > (cores or usable_cores())
+        self._spin_seconds = _CROWDED_SPIN_SECONDS if is_crowded else _SPIN_SECONDS
         self._maps: list[mmap.mmap] = []
 
     def open(

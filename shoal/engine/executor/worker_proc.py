@@ -19,12 +19,14 @@ from shoal.config import EngineConfig
 from shoal.distributed.process_group import RendezvousInfo, connect, disconnect
 from shoal.distributed.shm_segment import Segment
 from shoal.engine.engine_spec import EngineSpec
+from shoal.engine.executor.affinity import CorePinning
 from shoal.engine.kv_cache_size import out_of_memory
 from shoal.engine.step_plan import StepPlan
 from shoal.engine.tcp_connections import Address
 from shoal.engine.worker.worker import Worker
 from shoal.errors import first_line
 from shoal.host import usable_cores
+from shoal.kernels.platforms import choose_platform
 from shoal.models.hub import model_folder
 
 if TYPE_CHECKING:
@@ -71,6 +73,7 @@ class WorkerProc:
     def __init__(self, index: int, host: str, nodes: Sequence[str]) -> None:
         self.index, self.host, self._nodes = index, host, nodes
         self.worker: Worker | None = None
+        self._cores, self._pinning = usable_cores(), CorePinning()  # counted before it is pinned
 
     def download(self, config: EngineConfig) -> None:
         model_folder(config)
@@ -78,7 +81,14 @@ class WorkerProc:
     def resolve(self, config: EngineConfig, is_tied: bool | None) -> EngineSpec:
         # Ranks and expert actors take turns, so each kind shares all of the host's cores.
         kind = self._nodes[: config.tp] if self.index < config.tp else self._nodes[config.tp :]
-        threads = config.threads or max(1, usable_cores() // kind.count(self._nodes[self.index]))
+        node = self._nodes[self.index]
+        is_on_cpu = not choose_platform(config.device, config.kernels).is_accelerator
+        if is_on_cpu and self.index < config.tp:  # before the kernels' threads and the weights
+            threads = self._pinning.pin(
+                kind[: self.index].count(node), kind.count(node), config.threads
+            )
+        else:
+            threads = config.threads or max(1, self._cores // kind.count(node))
         return EngineSpec.resolve(
             config.model_copy(update={"threads": threads}), self.index, is_tied
         )
@@ -100,7 +110,13 @@ class WorkerProc:
         if spec.platform.is_accelerator:  # its steps have their own deadline
             timeout_seconds = max(timeout_seconds, START_SECONDS)
         collectives = connect(
-            rendezvous, spec.parallel, spec.kernels, self.host, most_values, timeout_seconds
+            rendezvous,
+            spec.parallel,
+            spec.kernels,
+            self.host,
+            most_values,
+            timeout_seconds,
+            self._cores,
         )
         self.worker = Worker(spec, collectives, self._nodes[self.index])
 
@@ -108,6 +124,7 @@ class WorkerProc:
         """Give up the last model, if there was one, and its connections."""
         self.worker = None
         disconnect()
+        self._pinning.release()
 
     def execute(self, plan: StepPlan) -> None:
         assert self.worker
