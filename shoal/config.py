@@ -113,8 +113,8 @@ class EngineConfig(BaseModel):
     kv_cache: Literal["paged", "static"] = Field(
         "paged", description="The cache strategy: paged or static."
     )
-    kv_cache_dtype: Literal["auto", "fp8", "int8"] = Field(
-        "auto", description="How keys and values are held: auto (fp16), fp8 or int8."
+    kv_cache_dtype: Literal["auto", "float16", "fp8", "int8"] = Field(
+        "auto", description="How keys and values are held: auto (16 bits), float16, fp8 or int8."
     )
     enable_prefix_caching: bool = Field(
         True, description="Reuse the KV pages of a prefix that has been seen. On by default."
@@ -220,7 +220,7 @@ class EngineConfig(BaseModel):
     @field_validator("kv_cache_dtype", mode="before")
     @classmethod
     def _accept_vllms_names(cls, dtype: object) -> object:
-        return {"float16": "auto", "fp8_e4m3": "fp8"}.get(str(dtype), dtype)
+        return "fp8" if dtype == "fp8_e4m3" else dtype
 
     @field_validator("max_model_len", "max_num_batched_tokens", "kv_cache_tokens", mode="before")
     @classmethod

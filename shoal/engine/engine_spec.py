@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from platform import machine
 from typing import Self
 
 import torch
@@ -84,7 +85,8 @@ class EngineSpec:
         sequences, tokens = _ACCELERATOR_STEP if platform.is_accelerator else _CPU_STEP
         tokens = config.max_num_batched_tokens or tokens
         sequences = min(config.max_num_seqs or sequences, tokens)  # each has a token in each step
-        layout = ParallelPlan(config, architecture, source)
+        is_cpp = platform.kernel_sets[0] == "cpu" and config.kernels in ("auto", "cpu")
+        layout = ParallelPlan(config, architecture, source, is_cpp and machine() == "x86_64")
         spec = cls(config, platform, folder, layout, parallel, weights, sequences, tokens)
         if isinstance(weights, Checkpoint):
             unused = architecture.unused_prefixes(source.spell)
@@ -111,7 +113,9 @@ class EngineSpec:
     @cached_property
     def kernels(self) -> Kernels:
         """Choosing them may open the device."""
-        return choose_kernels(self.config, self.platform, self.source.dtype)
+        kernels = choose_kernels(self.config, self.platform, self.source.dtype)
+        kernels.kv_dtype = self.layout.kv_dtype
+        return kernels
 
     @property
     def arithmetic(self) -> str:
@@ -162,7 +166,7 @@ class EngineSpec:
             self.source.scheme,  # which a quantiser's own file may hold
             (self.source.dtype, self.source.packing, self.arithmetic),
             (config.tp, config.ep, config.page_size),
-            (config.kv_cache_dtype, bool(self.architecture.mtp)),
+            (self.layout.kv_dtype, bool(self.architecture.mtp)),
             model.rope.frequencies(model.rotary_dim, max_model_len).tolist(),  # longrope has two
         )
         return hashlib.sha256(repr(parts).encode()).digest()

@@ -8,7 +8,7 @@ import torch
 from shoal.config import EngineConfig
 from shoal.distributed import ParallelRank
 from shoal.errors import ShoalError
-from shoal.kernels import KV_DTYPES
+from shoal.kernels.pages import INTEGER_KV_DTYPE, KV_DTYPE, KV_DTYPES
 from shoal.models.architecture import Architecture
 from shoal.models.hub import model_folder
 from shoal.models.layers.decoder_layer import is_built_in
@@ -35,6 +35,19 @@ class ParallelPlan:
     config: EngineConfig
     architecture: Architecture
     source: Source
+    has_fast_int16: bool = False  # as the C++ kernels have on x86. Arm's is no faster than its fp32
+
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        """`auto` is int16 wherever the matmuls are in integers, and attention can be too."""
+        if self.config.kv_cache_dtype != "auto":
+            return KV_DTYPES[self.config.kv_cache_dtype]
+        model = self.architecture.config
+        is_usual = not (model.latent or model.head_dim % 2 or self.architecture.has_own_layers)
+        in_integers = self.has_fast_int16 and self.source.dtype != torch.float32
+        # W8A8 magnifies any change of rounding, so its checkpoints would no longer answer alike.
+        is_w8a8 = "w8a8" in self.source.kinds
+        return INTEGER_KV_DTYPE if is_usual and in_integers and not is_w8a8 else KV_DTYPE
 
     @classmethod
     def from_config(cls, config: EngineConfig) -> Self:
@@ -48,7 +61,7 @@ class ParallelPlan:
     @staticmethod
     def architecture_for(config: EngineConfig) -> Architecture:
         architecture = Architecture.read(model_folder(config, weights=False))
-        if config.kv_cache_dtype != "auto" and architecture.family.attention:
+        if config.kv_cache_dtype not in ("auto", "float16") and architecture.family.attention:
             raise ShoalError(
                 "kv_cache_dtype can't be set for this family, whose attention is its own"
             )
@@ -90,11 +103,10 @@ class ParallelPlan:
         meta_model = MetaModel.of(
             self.architecture, self.source, parallel, self.config.redundant_experts
         )
-        cache, size = meta_model.cache, KV_DTYPES[self.config.kv_cache_dtype].itemsize
+        cache, size = meta_model.cache, self.kv_dtype.itemsize
         state_pages = cache.state_pages(self.config.page_size, size)
-        return Footprint(
-            parallel, meta_model.weight_bytes(bits), cache.token_bytes(size), state_pages
-        )
+        token_bytes = cache.token_bytes(size, is_scaled=self.kv_dtype != KV_DTYPE)
+        return Footprint(parallel, meta_model.weight_bytes(bits), token_bytes, state_pages)
 
     def footprints(self, bits: int | None = None) -> list[Footprint]:
         bits = bits or 8 * self.source.dtype.itemsize

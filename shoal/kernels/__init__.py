@@ -50,12 +50,6 @@ logger = logging.getLogger(__name__)
 
 def choose_kernels(config: EngineConfig, platform: Platform, dtype: torch.dtype) -> Kernels:
     """For weights of `dtype`. Only `kernels="auto"` falls back, and not if it must be exact."""
-    kernels = _first_that_starts(config, platform, dtype)
-    kernels.kv_dtype = KV_DTYPES[config.kv_cache_dtype]
-    return kernels
-
-
-def _first_that_starts(config: EngineConfig, platform: Platform, dtype: torch.dtype) -> Kernels:
     name = platform.kernel_sets[0] if config.kernels == "auto" else config.kernels
     try:
         if name == "cpu":

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 # By `kv_cache_dtype`. fp8 is e4m3, held as bytes since most GPUs can't convert it.
-KV_DTYPES = {"auto": torch.float16, "fp8": torch.uint8, "int8": torch.int8}
-KV_DTYPE = KV_DTYPES["auto"]
+KV_DTYPES = {"float16": torch.float16, "fp8": torch.uint8, "int8": torch.int8}
+KV_DTYPE = KV_DTYPES["float16"]
+# What `auto` gives the C++ kernels, which multiply it faster. They have their own order for its keys.
+INTEGER_KV_DTYPE = torch.int16
+_MOST_LEVELS = {torch.int16: 32767, torch.int8: 127, torch.uint8: 448}
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class KVPages:
 
     keys: Tensor
     values: Tensor
-    # For 8 bits, [pages, kv_heads, page_size] in fp32. A latent cache's two are one tensor.
+    # Unless they are fp16, [pages, kv_heads, page_size] in fp32. A latent cache's two are one tensor.
     key_scales: Tensor | None = None
     value_scales: Tensor | None = None
     memory: Tensor | None = None  # of keys and values, as [2, pages, the rest], or 1 if latent
@@ -60,8 +63,8 @@ class KVPages:
         cache, scales, where = self._locate(slots, values)
         if scales is None:
             return cache[where].float()
-        codes = (
-            cache[where] if cache.dtype == torch.int8 else cache[where].view(torch.float8_e4m3fn)
+        codes = cache[where].view(
+            torch.float8_e4m3fn if cache.dtype == torch.uint8 else cache.dtype
         )
         return codes.float() * scales[where][..., None]
 
@@ -70,10 +73,13 @@ class KVPages:
         if scales is None:
             cache[where] = saturate(heads)
             return
-        is_int8 = cache.dtype == torch.int8
-        units = heads.abs().amax(dim=2).clamp(min=1e-30) / (127 if is_int8 else 448)
+        units = heads.abs().amax(dim=2).clamp(min=1e-30) / _MOST_LEVELS[cache.dtype]
         levels, scales[where] = heads / units[..., None], units
-        codes = levels.round().char() if is_int8 else levels.to(torch.float8_e4m3fn)
+        codes = (
+            levels.to(torch.float8_e4m3fn)
+            if cache.dtype == torch.uint8
+            else levels.round().to(cache.dtype)
+        )
         cache[where] = codes.view(cache.dtype)
 
     def _locate(

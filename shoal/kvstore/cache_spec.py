@@ -106,10 +106,10 @@ class CacheLayout:
         """The keys and values that a token has room for, while every group holds it."""
         return len(self.groups) * sum(math.prod(buffer.shape) for buffer in self.buffers)
 
-    def token_bytes(self, value_bytes: int) -> int:
-        """With index keys, in fp16, and with an fp32 scale for each head if values are bytes."""
+    def token_bytes(self, value_bytes: int, is_scaled: bool) -> int:
+        """With index keys, in fp16, and with an fp32 scale for each head if it `is_scaled`."""
         heads = sum(math.prod(buffer.shape[:-1]) for buffer in self.buffers)
-        beside = 4 * heads * (value_bytes == 1) + 2 * sum(b.index_width for b in self.buffers)
+        beside = 4 * heads * is_scaled + 2 * sum(b.index_width for b in self.buffers)
         return self.token_values * value_bytes + len(self.groups) * beside
 
     def state_pages(self, page_size: int, value_bytes: int) -> int:

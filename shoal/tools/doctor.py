@@ -43,7 +43,7 @@ def run_checks(config: EngineConfig, has_model: bool) -> Iterator[Finding]:
     except ShoalError as error:
         yield Finding("Set-up", "FAILED", str(error))
         return
-    kernels.kv_dtype = KV_DTYPES["auto"]  # the checks try each type in turn
+    kernels.kv_dtype = KV_DTYPES["float16"]  # the checks try each type in turn
     threads = config.threads or usable_cores()
     torch.set_num_threads(threads)
     yield Finding("Kernels", "", kernels.name)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shoal.kernels import KV_DTYPES, Kernels
+from shoal.kernels.pages import INTEGER_KV_DTYPE
 from shoal.kernels.reference import ReferenceKernels
 from shoal.kernels.weights import MXFP4, NVFP4
 from shoal.models.quantization.quantise import PACKINGS
@@ -81,6 +82,9 @@ def check_kernels(
         "sample": (KernelCases.sample, 0),
     }
 
+    if kernels.has_integer_attention:
+        case = partial(HybridCases.in_cache_of, dtype=INTEGER_KV_DTYPE, case=KernelCases.attention)
+        checks["attention, int16 KV"] = case, through_cache
     for kind in kernels.byte_kinds:  # with W8A8's tolerance, and for its reason
         in_bytes = PACKINGS[kind].with_bytes(sizes.hidden)
         checks[f"{kind}, int8_compute"] = partial(KernelCases.linear, packing=in_bytes), 2e-3

@@ -67,7 +67,7 @@ def test_the_version():
         ("m --spec-method draft_model --spec-model d", {"speculate": "d"}),
         ("""m -sc '{"method": "qwen3_next_mtp"}'""", {"speculate": "mtp"}),
         ("m --kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8"}),
-        ("m --kv-cache-dtype float16", {}),
+        ("m --kv-cache-dtype float16", {"kv_cache_dtype": "float16"}),
         # These ran before vLLM's flags did.
         ("--served-model-name a m", {"served_model_name": "a"}),
         ("--api-key --model -- m", {"api_key": "--model"}),

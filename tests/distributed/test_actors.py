@@ -173,7 +173,7 @@ def test_quantising_at_load_gives_a_single_ranks_weights(spread, tmp_path, kind)
 
 
 def test_int8_compute_on_two_ranks_is_as_accurate_as_on_one(spread, tmp_path):
-    folder = save("mistral", build("mistral", hidden_size=128, intermediate_size=256), tmp_path)
+    folder = save("mistral", build("mistral", hidden_size=192, intermediate_size=256), tmp_path)
     precise = LLM(folder, quantization="int4", int8_compute=False)
     alone = max(errors(LLM(folder, quantization="int4"), precise))
     assert 0.005 < max(errors(spread(folder, tp=2, quantization="int4"), precise)) < 1.5 * alone

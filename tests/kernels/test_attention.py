@@ -30,8 +30,12 @@ class Scene:
         order = torch.randperm(count, generator=torch.Generator().manual_seed(1))
         self.table = order.view(len(self.qkv), -1).int()
         pages = self.empty_pages(kernels, count, page_size)
-        pages.keys.fill_(torch.nan)
-        pages.values.fill_(torch.nan)
+        if pages.key_scales is None:
+            pages.keys.fill_(torch.nan)
+            pages.values.fill_(torch.nan)
+        else:
+            for part, rubbish in zip(pages.parts, [32767, torch.nan] * 2, strict=True):
+                part.fill_(rubbish)
         return pages
 
     def store(self, kernels, pages, spans):

@@ -1,6 +1,7 @@
 """`int8_compute`: which models get it, and what it costs them."""
 
 import json
+import platform
 
 import pytest
 import torch
@@ -55,7 +56,7 @@ def test_a_converted_checkpoint_says_so(tmp_path):
 @pytest.mark.parametrize("is_tied", [False, True])
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
 def test_it_rounds_the_head_and_adds_little_to_int4s_error(tmp_path, is_tied, kernels):
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "tie_word_embeddings": is_tied}
+    sizes = {"hidden_size": 192, "intermediate_size": 256, "tie_word_embeddings": is_tied}
     folder, prompt = save("mistral", build("mistral", **sizes), tmp_path), random_tokens(30)
     on, off = (
         LLM(folder, quantization="int4", kernels=kernels, int8_compute=each)
@@ -77,3 +78,22 @@ def test_an_instruction_set_can_be_chosen(tiny_folder):
     )
     with pytest.raises(ShoalError, match=f"cpu_isa: 'sse2' is not auto or one .*{oldest}"):
         LLM(tiny_folder, cpu_isa="sse2")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere it is always fp16")
+@pytest.mark.parametrize(
+    ("name", "options", "dtype"),
+    [
+        ("plain", {"dtype": "bfloat16"}, torch.int16),
+        ("int4", {"dtype": "bfloat16"}, torch.int16),
+        ("w8a8", {"dtype": "bfloat16"}, torch.float16),
+        ("plain", {"dtype": "float32"}, torch.float16),
+        ("plain", {"dtype": "bfloat16", "kv_cache_dtype": "float16"}, torch.float16),
+        ("plain", {"dtype": "bfloat16", "kernels": "reference"}, torch.float16),
+    ],
+)
+def test_the_caches_type_and_the_memory_that_is_planned_for_it(name, options, dtype):
+    llm = LLM(CHECKPOINTS / name, kv_cache_tokens=64, **options)
+    cache, pool = llm._engine._worker.runner.cache, llm._engine.pool
+    assert cache[0].keys.dtype == dtype
+    assert pool.page_bytes == sum(part[0].nbytes for buffer in cache for part in buffer.parts)

@@ -37,7 +37,7 @@ _FLOAT_KINDS = {torch.float32: "float32", torch.int16: "int16", torch.uint8: "fl
 # Instructions for dot products and matrices change no bit of an integer sum.
 _SAME_BITS_AS = {"avxvnni": "avx2", "avx512vnni": "avx512", "amx": "avx512"}
 _SAME_BITS_AS |= {"neondot": "neon", "neoni8mm": "neon"}
-_CACHE_KINDS = {torch.float16: "fp16", torch.uint8: "fp8", torch.int8: "int8"}
+_CACHE_KINDS = {torch.float16: "fp16", torch.uint8: "fp8", torch.int8: "int8", torch.int16: "int16"}
 # For fewer rows, a matrix unit wouldn't repay the splitting of the weights (csrc/planes.h).
 _LEAST_MATRIX_ROWS, _MATRIX_INPUTS = 16, 64
 _WIDENED_ROWS = 256  # at a time, so that loading needs no fp32 copy of a matrix
@@ -49,7 +49,7 @@ Argument = Tensor | float | None
 class CpuKernels(Kernels):
     """The C++ kernels. A row's result has the same bits in any batch, on any number of threads."""
 
-    is_exact = records_any_step = True
+    is_exact = records_any_step = has_integer_attention = True
 
     def __init__(self, isa: str, threads: int, platform: Platform = CPU) -> None:
         super().__init__(platform, torch.float32)

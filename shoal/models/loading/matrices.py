@@ -35,6 +35,14 @@ class Source:
     spell: Spelling = field(default_factory=Spelling)
     int8_compute: bool = False
 
+    @property
+    def kinds(self) -> set[str]:
+        """Of quantisation, as stored or at load."""
+        scheme = self.scheme or Scheme(None)
+        layouts = (scheme.general, *scheme.variants, *(layout for _, layout in scheme.special))
+        packings = (self.packing, *(layout.packing for layout in layouts if layout))
+        return {packing.kind for packing in packings if packing}
+
     def stored(self, fused: Fused) -> list[tuple[str, Shard]]:
         """Each run of rows, by its module's name in the checkpoint, which modules may share."""
         placed, wholes = [], Counter[str]()

@@ -3,12 +3,17 @@
 
 #include "fp8.h"
 #include "norm.h"
+#include "rounding.h"
 
 namespace shoal::SHOAL_ISA {
 
-// A cache holds fp16 (uint16_t), e4m3 (uint8_t) or int8. Bytes have a scale for each token's head.
+// A cache holds fp16 (uint16_t), e4m3 (uint8_t), int8 or int16. All but fp16 have a scale for each
+// token's head.
 template <class Code>
-constexpr bool kIsScaled = sizeof(Code) == 1;
+constexpr bool kIsScaled = !std::is_same_v<Code, uint16_t>;
+
+// For int16. A query is fitted as a key is, which keeps their product within int32.
+constexpr Fit kKeyFit{32767, 46300, 0x7fffffff}, kValueFit{16383, kInfinity, 0x7fffffff};
 
 SHOAL_INLINE inline Vec widen(const uint16_t* from) { return load_half(from); }
 SHOAL_INLINE inline Vec widen(const int8_t* from) { return to_floats(load_bytes(from)); }
@@ -16,9 +21,9 @@ SHOAL_INLINE inline Vec widen(const uint8_t* from) {
   return decode_fp8((Bits)load_bytes(reinterpret_cast<const int8_t*>(from)), 0);
 }
 
-// Keys are transposed within a page, so that attention's vectors run across positions. Attention
-// reads whole vectors and drops the lanes it doesn't need: all arrays must be followed by
-// 128 readable bytes.
+// Keys are transposed within a page, so that attention's vectors run across positions. In int16,
+// each two of a key's values stay together. Attention reads whole vectors and drops the lanes it
+// doesn't need: all arrays must be followed by 128 readable bytes.
 template <class Code>
 struct Pages {
   Code* all_keys;                            // [pages, kv_heads, head_dim, page_size]
@@ -75,6 +80,25 @@ void encode(const float* from, int64_t size, Code* to, int64_t to_stride, float*
   }
 }
 
+// Stores one head of one token. `spare` is room for a head.
+template <class Code>
+void store_head(const Pages<Code>& pages, int64_t slot, int64_t head, const float* key,
+                const float* value, float* spare) {
+  const int64_t size = pages.head_dim, page_size = pages.page_size;
+  const int64_t page = slot / page_size, place = slot % page_size, row = pages.row(page, head) + place;
+  Code *keys = pages.keys(page, head), *values = pages.values(page, head) + place * size;
+  if constexpr (std::is_same_v<Code, int16_t>) {
+    int16_t* rounded = reinterpret_cast<int16_t*>(spare);
+    pages.all_key_scales[row] = round_block(key, size, kKeyFit, rounded);
+    for (int64_t d = 0; d < size; d += 2) std::memcpy(keys + d * page_size + 2 * place, rounded + d, 4);
+    pages.all_value_scales[row] = round_block(value, size, kValueFit, rounded);
+    std::memcpy(values, rounded, 2 * size);
+  } else {
+    encode(key, size, keys + place, page_size, pages.all_key_scales, row);
+    encode(value, size, values, 1, pages.all_value_scales, row);
+  }
+}
+
 // Rotated queries go to `out`, and rotated keys and plain values to each token's slot. Only a head's
 // first `rotary` dimensions turn. With norm_weights[2, head_dim], the queries' and the keys', each
 // head is normalised first. query_gains[positions] may be null too, and so may keys and values.
@@ -84,7 +108,6 @@ void rotate_and_store(Pool& pool, Strided queries, Strided keys, Strided values,
                       const int32_t* positions, const int32_t* slots, float* out, Pages<Code> pages,
                       int64_t tokens, int64_t heads, int64_t head_dim, int64_t rotary,
                       bool normalises_values, float epsilon) {
-  const int64_t page_size = pages.page_size;
   pool.run(tokens, [&](int64_t token) {
     const auto turn = [&](const float* head, bool is_key, float* to) {
       if (norm_weights) rms_norm(head, norm_weights + is_key * head_dim, head_dim, epsilon, to);
@@ -97,16 +120,12 @@ void rotate_and_store(Pool& pool, Strided queries, Strided keys, Strided values,
     for (int64_t i = 0; query_gains && i < heads * head_dim; ++i) {
       out[token * heads * head_dim + i] *= query_gains[positions[token]];
     }
-    const int64_t page = slots[token] / page_size, place = slots[token] % page_size;
-    float* head = scratch(head_dim);
+    float *key = scratch(3 * head_dim), *normed = key + head_dim;
     for (int64_t h = 0; keys.data && h < pages.kv_heads; ++h) {
-      const int64_t row = pages.row(page, h) + place;
-      turn(keys.at(token, h), true, head);
-      encode(head, head_dim, pages.keys(page, h) + place, page_size, pages.all_key_scales, row);
-      if (normalises_values) rms_norm(values.at(token, h), nullptr, head_dim, epsilon, head);
-      const float* value = normalises_values ? head : values.at(token, h);
-      encode(value, head_dim, pages.values(page, h) + place * head_dim, 1,
-             pages.all_value_scales, row);
+      turn(keys.at(token, h), true, key);
+      if (normalises_values) rms_norm(values.at(token, h), nullptr, head_dim, epsilon, normed);
+      const float* value = normalises_values ? normed : values.at(token, h);
+      store_head(pages, slots[token], h, key, value, normed + head_dim);
     }
   });
 }

@@ -32,6 +32,7 @@
 #include "experts.h"
 #include "fp8.h"
 #include "indexer.h"
+#include "integer_attention.h"
 #include "integers.h"
 #include "latent.h"
 #include "linear.h"
@@ -90,6 +91,8 @@ constexpr Op kOps[] = {
     op<add_rms_norm>("add_rms_norm"),
     SHOAL_FOR_EACH_CACHE(rotate_and_store),
     SHOAL_FOR_EACH_CACHE(attention),
+    op<rotate_and_store<int16_t>>("rotate_and_store_int16"),
+    op<attention<int16_t>>("attention_int16"),
     SHOAL_FOR_EACH_CACHE(store_latent),
     SHOAL_FOR_EACH_CACHE(latent_attention),
     op<store_index_keys>("store_index_keys"),

@@ -6,7 +6,8 @@
 //   b, and gives their products as int16.
 // - add_pairs adds to each lane the products of its two int16 weights with the two that are packed
 //   in x. A lane's two are neighbours, or with SHOAL_PAIRS_APART half a vector apart.
-// - add_quads is the same for four int8. Only a header that defines SHOAL_QUAD_OFFSET has it, and
+// - interleave makes two operands of add_pairs, each lane with a value from both of two rows.
+// - add_quads is as add_pairs, for four int8. Only a header that defines SHOAL_QUAD_OFFSET has it, and
 //   the weights are stored with that offset added.
 // - The other headers have half_quads and add_half_quads, for weights under 16. They sum each half
 //   of a lane's four in int16, and join_halves adds the two, times a factor that is packed twice.
@@ -35,6 +36,23 @@ inline V load(const void* from) {
 
 inline void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
 
+// An operand of add_pairs, from each lane's two in turn.
+inline Ints load_pairs(const int16_t* from) {
+#ifdef SHOAL_PAIRS_APART
+  const Shorts x = load<Shorts>(from);
+  return (Ints)Shorts{x[0], x[2], x[4], x[6], x[1], x[3], x[5], x[7]};
+#else
+  return load<Ints>(from);
+#endif
+}
+
+// Where `interleave` puts a row's value i, if its results are stored one after another. Of each
+// eight, the first four go to its first operand, and the others to its second.
+constexpr int64_t interleaved_place(int64_t i) {
+  const int64_t within = i % (2 * kLanes);
+  return i - within + within / 4 % 2 * kLanes + within / 8 * 4 + within % 4;
+}
+
 // The end of a row goes through the same vector arithmetic as the rest: these two move only the
 // `left` values that remain, if that is less than a vector.
 inline Vec load_some(const float* from, int64_t left, float padding = 0) {
@@ -53,15 +71,23 @@ inline void store_some(float* to, int64_t left, Vec x) {
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
+// Exchanges the lanes that are `Distance` apart, in one instruction.
+template <int Distance, size_t... Lane>
+SHOAL_INLINE inline Vec swap_lanes(Vec x, std::index_sequence<Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, x, (Lane ^ Distance)...);
+#else
+  return __builtin_shuffle(x, Bits{(Lane ^ Distance)...});
+#endif
+}
+
 // Combines the two halves of x, and so on down to one value.
 template <int Lanes = kLanes, class Combine>
 SHOAL_INLINE inline float fold(Vec x, Combine combine) {
   if constexpr (Lanes == 1) {
     return x[0];
   } else {
-    Vec upper = x;
-    SHOAL_UNROLL
-    for (int i = 0; i < Lanes / 2; ++i) upper[i] = x[i + Lanes / 2];
+    const Vec upper = swap_lanes<Lanes / 2>(x, std::make_index_sequence<kLanes>{});
     return fold<Lanes / 2>(combine(x, upper), combine);
   }
 }
@@ -72,11 +98,13 @@ inline Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
 
 // NaNs are passed over.
 inline float largest(const float* row, int64_t size) {
-  Vec best = splat(-kInfinity);
-  for (int64_t i = 0; i < size; i += kLanes) {
-    best = max(load_some(row + i, size - i, -kInfinity), best);
+  Vec best = splat(-kInfinity), other = best;
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= size; i += 2 * kLanes) {
+    best = max(load(row + i), best), other = max(load(row + i + kLanes), other);
   }
-  return fold(best, max);
+  for (; i < size; i += kLanes) best = max(load_some(row + i, size - i, -kInfinity), best);
+  return fold(max(best, other), max);
 }
 
 // The largest magnitude, but at least a tiny one. It is NaN if a value isn't finite.

@@ -55,6 +55,17 @@ inline Ints multiply_bytes(Ints a, Ints b, int which) {
   return (Ints)y.whole;
 }
 
+inline void interleave(const int16_t* first, const int16_t* second, Ints* out) {
+  Halves low, high;
+  for (int i : {0, 1}) {
+    const __m256i a = _mm256_loadu_si256((const __m256i*)first + i);
+    const __m256i b = _mm256_loadu_si256((const __m256i*)second + i);
+    low.half[i] = (__m256)_mm256_unpacklo_epi16(a, b);
+    high.half[i] = (__m256)_mm256_unpackhi_epi16(a, b);
+  }
+  out[0] = (Ints)low.whole, out[1] = (Ints)high.whole;
+}
+
 inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
   Halves y{(Vec)weights};
   for (__m256& half : y.half) half = (__m256)_mm256_madd_epi16(_mm256_set1_epi32(x), (__m256i)half);

@@ -34,6 +34,12 @@ inline Ints multiply_bytes(Ints a, Ints b, int which) {
   return (Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b & _mm256_set1_epi16(255 << 8 * which));
 }
 
+inline void interleave(const int16_t* first, const int16_t* second, Ints* out) {
+  const __m256i a = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(first));
+  const __m256i b = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(second));
+  out[0] = (Ints)_mm256_unpacklo_epi16(a, b), out[1] = (Ints)_mm256_unpackhi_epi16(a, b);
+}
+
 #ifndef SHOAL_QUAD_OFFSET
 // In assembly, since GCC would put off the additions, and run out of registers.
 inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {

@@ -39,6 +39,12 @@ inline Ints multiply_bytes(Ints a, Ints b, int which) {
   return (Ints)_mm512_maddubs_epi16((__m512i)a, (__m512i)b & _mm512_set1_epi16(255 << 8 * which));
 }
 
+inline void interleave(const int16_t* first, const int16_t* second, Ints* out) {
+  const __m512i a = _mm512_loadu_si512(reinterpret_cast<const __m512i*>(first));
+  const __m512i b = _mm512_loadu_si512(reinterpret_cast<const __m512i*>(second));
+  out[0] = (Ints)_mm512_unpacklo_epi16(a, b), out[1] = (Ints)_mm512_unpackhi_epi16(a, b);
+}
+
 #ifndef SHOAL_QUAD_OFFSET
 // In assembly, since GCC would put off the additions, and run out of registers.
 inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {

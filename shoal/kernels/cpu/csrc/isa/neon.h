@@ -32,6 +32,10 @@ inline Ints multiply_bytes(Ints a, Ints b, int which) {
   return (Ints)((int16x8_t)own * ((int16x8_t)((uint16x8_t)b << (8 - 8 * which)) >> 8));
 }
 
+inline void interleave(const int16_t* first, const int16_t* second, Ints* out) {
+  for (int i : {0, 1}) out[i] = (Ints)vcombine_s16(vld1_s16(first + 4 * i), vld1_s16(second + 4 * i));
+}
+
 inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
   const int16x4_t pair = vreinterpret_s16_s32(vdup_n_s32(x));
   sums = vmlal_lane_s16(sums, vget_low_s16((int16x8_t)weights), pair, 0);

@@ -1,0 +1,193 @@
+// Attention over an int16 cache, with both of its products in integers.
+//
+// A query is rounded as a key is. The softmax's weights are rounded in blocks at absolute positions,
+// and each block is summed exactly. So chunks and pages change no bit here either.
+#pragma once
+
+#include "attention.h"
+
+namespace shoal::SHOAL_ISA {
+
+constexpr int64_t kBlockPositions = 64;
+// Of a block's weights. Times the largest value, it is within int32, with a margin for the rounding.
+constexpr float kMostWeightSum = 131000;
+
+// scores[Rows, length] = queries[Rows, head_dim] @ keys, times each key's scale. Vectors overhang as
+// in Context::score.
+template <int Rows>
+void score_integers(const Context<int16_t>& context, const int16_t* queries, int64_t queries_stride,
+                    float* scores, int64_t scores_stride) {
+  constexpr int kVectors = Tile<Rows>::kVectors;
+  const Pages<int16_t>& pages = context.pages;
+  const int64_t page_size = pages.page_size, last_page = (context.length - 1) / page_size;
+  for (int64_t page = context.first_page, place = 0; page * page_size + place < context.length;) {
+    const int16_t *keys[kVectors], *ahead[kVectors];
+    const float* scales[kVectors];
+    int64_t starts[kVectors];
+    SHOAL_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int64_t id = context.page_ids[std::min(page, last_page)];
+      const int64_t later = context.page_ids[std::min(page + context.kPagesAhead, last_page)];
+      keys[v] = pages.keys(id, context.head) + 2 * place;
+      ahead[v] = pages.keys(later, context.head) + 2 * place;
+      scales[v] = pages.all_key_scales + pages.row(id, context.head) + place;
+      starts[v] = page * page_size + place;
+      if ((place += kLanes) >= page_size) place = 0, ++page;
+    }
+    Tile<Rows, Ints> tile;
+    tile.clear();
+    for (int64_t d = 0; d < pages.head_dim; d += 2) {
+      Ints pairs[kVectors];
+      SHOAL_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        if (v * kLanes % 16 == 0) __builtin_prefetch(ahead[v] + d * page_size);
+        pairs[v] = load_pairs(keys[v] + d * page_size);
+      }
+      tile.each([&](int r, int v, Ints& sum) SHOAL_INLINE {
+        sum = add_pairs(sum, load<int32_t>(queries + r * queries_stride + d), pairs[v]);
+      });
+    }
+    tile.each([&](int r, int v, Ints sum) SHOAL_INLINE {
+      store(scores + r * scores_stride + starts[v], to_floats(sum) * load(scales[v]));
+    });
+  }
+}
+
+// Multiplies a row's weights by the values' scales, and rounds them. units[block] is the worth of 1.
+inline void round_weights(float* weights, const float* value_scales, int64_t low, int64_t high,
+                          int16_t* out, float* units) {
+  for (int64_t first = low; first < high; first += kBlockPositions) {
+    Vec sum = splat(0), most = splat(0);
+    SHOAL_UNROLL
+    for (int64_t i = first; i < first + kBlockPositions; i += kLanes) {
+      // A position that the row doesn't see may have any scale, even NaN.
+      const Vec own = load(weights + i), scaled = own == 0 ? own : own * load(value_scales + i);
+      store(weights + i, scaled), sum += scaled, most = max(scaled, most);
+    }
+    const float least = std::max(fold(most, max) * (1.f / 32767), 1e-37f);
+    // In this order, std::max keeps a NaN.
+    units[first / kBlockPositions] = std::max(sum_lanes(sum) * (1 / kMostWeightSum), least);
+  }
+  // Apart, so that no block waits for its own unit.
+  for (int64_t first = low; first < high; first += kBlockPositions) {
+    const Vec factor = splat(1 / units[first / kBlockPositions]);
+    SHOAL_UNROLL
+    for (int64_t i = first; i < first + kBlockPositions; i += kLanes) {
+      write_rounded(load(weights + i) * factor, kLanes, out + i);
+    }
+  }
+}
+
+// The rounded weights of a tile's rows.
+struct RoundedWeights {
+  const int16_t* integers;  // [Rows, stride]
+  const float* units;       // [Rows, stride / kBlockPositions]
+  int64_t stride;
+};
+
+// mixed[Rows, head_dim] += weights @ values, over the positions from `first` up to `end`, which lie
+// in one block. Each two vectors of a row of `mixed` are in the order that `interleave` gives.
+template <int Rows>
+void mix_integers(const Context<int16_t>& context, RoundedWeights weights, int64_t first,
+                  int64_t end, float* mixed, int64_t mixed_stride) {
+  constexpr int kVectors = Tile<Rows>::kVectors;
+  const Pages<int16_t>& pages = context.pages;
+  const int64_t page_size = pages.page_size, head_dim = pages.head_dim;
+  struct Run {
+    const int16_t* values;
+    int64_t ahead, end;  // from there to what to prefetch; and the position after its last
+  } runs[kBlockPositions];
+  const int64_t last_page = (context.length - 1) / page_size;
+  Run* run = runs;
+  for (int64_t page = first / page_size, p = first; p < end; p = run++->end, ++page) {
+    const int64_t later = context.page_ids[std::min(page + context.kPagesAhead, last_page)];
+    const int16_t* own = pages.values(context.page_ids[page], context.head);
+    *run = {own + (p - page * page_size) * head_dim, pages.values(later, context.head) - own,
+            std::min(end, (page + 1) * page_size)};
+  }
+  for (int64_t d = 0; d < head_dim; d += kVectors * kLanes) {
+    Tile<Rows, Ints> tile;
+    tile.clear();
+    run = runs;
+    for (int64_t p = first; p < end; ++run) {
+      const int16_t* values = run->values + d;
+      const int64_t ahead = run->ahead, stop = run->end;
+      const auto add = [&](const int16_t* second, auto weights_at) SHOAL_INLINE {
+        Ints pairs[kVectors];
+        SHOAL_UNROLL
+        for (int v = 0; v < kVectors; v += 2) {
+          if (v * kLanes % 32 == 0) {
+            __builtin_prefetch(values + ahead + v * kLanes);
+            __builtin_prefetch(second + ahead + v * kLanes);
+          }
+          interleave(values + v * kLanes, second + v * kLanes, pairs + v);
+        }
+        tile.each([&](int r, int v, Ints& sum) SHOAL_INLINE {
+          sum = add_pairs(sum, weights_at(weights.integers + r * weights.stride + p), pairs[v]);
+        });
+      };
+      for (; p + 2 <= stop; p += 2, values += 2 * head_dim) {
+        add(values + head_dim, [](const int16_t* two) { return load<int32_t>(two); });
+      }
+      if (p < stop) add(values, [](const int16_t* one) { return int32_t{*one}; }), ++p;
+    }
+    tile.each([&](int r, int v, Ints sum) SHOAL_INLINE {
+      float* to = mixed + r * mixed_stride + d + v * kLanes;
+      const float unit = weights.units[(r * weights.stride + first) / kBlockPositions];
+      store(to, fma(to_floats(sum), splat(unit), load(to)));
+    });
+  }
+}
+
+// In place of attention.h's, for this cache.
+template <int Rows>
+void attend(const Context<int16_t>& context, const float* queries, const Row* rows, Scoring scoring,
+            float* out) {
+  const Pages<int16_t>& pages = context.pages;
+  const int64_t head_dim = pages.head_dim, width = round_up(head_dim, kOverhang);
+  const int64_t first = context.first_page * pages.page_size, length = context.length;
+  const int64_t low = first / kBlockPositions * kBlockPositions;
+  const int64_t high = round_up(length, kBlockPositions), stride = high + kBlockPositions;
+  float* mixed = scratch(Rows * (2 * width + 2 * stride) + stride);
+  float *scores = mixed + 2 * Rows * width, *value_scales = scores + Rows * stride;
+  float* units = value_scales + stride + Rows * stride / 2;
+  int16_t* rounded_queries = reinterpret_cast<int16_t*>(mixed + Rows * width);
+  int16_t* weights = reinterpret_cast<int16_t*>(value_scales + stride);
+
+  float query_units[Rows], totals[Rows];
+  for (int r = 0; r < Rows; ++r) {
+    query_units[r] =
+        round_block(queries + rows[r].offset, head_dim, kKeyFit, rounded_queries + r * width);
+  }
+  score_integers<Rows>(context, rounded_queries, width, scores, stride);
+
+  for (int64_t page = context.first_page; page * pages.page_size < length; ++page) {
+    const float* own = pages.all_value_scales + pages.row(context.page_ids[page], context.head);
+    for (int64_t i = 0; i < pages.page_size && page * pages.page_size + i < length; i += kLanes) {
+      store(value_scales + page * pages.page_size + i, load(own + i));
+    }
+  }
+  for (int r = 0; r < Rows; ++r) {
+    const Scoring own{scoring.scale * query_units[r], scoring.cap, scoring.block};
+    totals[r] = weigh(scores + r * stride, low, high, rows[r], own);
+    round_weights(scores + r * stride, value_scales, low, high, weights + r * stride,
+                  units + r * stride / kBlockPositions);
+  }
+
+  std::fill_n(mixed, Rows * width, 0.f);
+  for (int64_t start = low; start < length; start += kBlockPositions) {
+    mix_integers<Rows>(context, {weights, units, stride}, std::max(start, first),
+                       std::min(start + kBlockPositions, length), mixed, width);
+  }
+  for (int r = 0; r < Rows; ++r) {
+    float* in_order = mixed + Rows * width;  // the queries are done with
+    for (int64_t d = 0; d < head_dim; d += 4) {  // which `interleave` keeps together
+      std::copy_n(mixed + r * width + interleaved_place(d), 4, in_order + d);
+    }
+    for (int64_t d = 0; d < head_dim; d += kLanes) {
+      store_some(out + rows[r].offset + d, head_dim - d, load(in_order + d) / splat(totals[r]));
+    }
+  }
+}
+
+}  // namespace shoal::SHOAL_ISA
