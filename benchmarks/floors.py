@@ -7,13 +7,14 @@ import torch
 
 from shoal.config import EngineConfig
 from shoal.engine.engine_spec import EngineSpec
+from shoal.kernels import Weight
 from shoal.kernels.platforms import CPU
 from shoal.tools.bench import Workload
 from shoal.tools.ceilings import arithmetic_rate, memory_bandwidth
 
 
 class Floors:
-    """Attention counts at the fp32 rate, and matmuls at `int16_gain` times that."""
+    """Each product counts at the rate of its type, which a gain gives as a multiple of fp32's."""
 
     def __init__(
         self,
@@ -21,10 +22,13 @@ class Floors:
         gigabytes: float | None,
         gigaflops: float | None,
         int16_gain: float,
+        byte_gain: float = 4,
     ) -> None:
-        self._int16_gain = int16_gain
         spec = EngineSpec.resolve(EngineConfig.parse(options))
         self._model, self._weights = spec.model, spec.meta_model.weights
+        self._int16_gain, self._byte_gain = int16_gain, byte_gain
+        self._byte_kinds = spec.kernels.byte_kinds
+        self._attention_gain = int16_gain if spec.layout.kv_dtype == torch.int16 else 1
         self._token_bytes = spec.token_bytes
         self._state_bytes = 4 * sum(spec.meta_model.cache.state_values)
         self._bits = spec.kernels.resident_bits(spec.source.dtype)
@@ -49,12 +53,17 @@ class Floors:
         """Only the last of them goes through the head."""
         model, chosen = self._model, self._model.experts and self._model.experts.routing.chosen
         body = [each for each in self._weights if each.outputs != model.vocab_size]
-        per_token = sum(w.outputs * w.inputs * (chosen if w.count > 1 else 1) for w in body)
-        products = (
-            len(positions) * per_token + bool(positions) * model.vocab_size * model.hidden_size
-        )
+        head = next(each for each in reversed(self._weights) if each.outputs == model.vocab_size)
+        per_token = sum(self._products(w) * (chosen if w.count > 1 else 1) for w in body)
+        products = len(positions) * per_token + bool(positions) * self._products(head)
         width = model.num_hidden_layers * model.num_attention_heads * model.head_dim
-        return (2 * products / self._int16_gain + 4 * width * sum(positions)) / self._rate
+        return (2 * products + 4 * width * sum(positions) / self._attention_gain) / self._rate
+
+    def _products(self, weight: Weight) -> float:
+        """For one row and one matrix, as so many in fp32."""
+        packing = weight.packing
+        in_bytes = packing and packing.takes_bytes and packing.kind in self._byte_kinds
+        return weight.outputs * weight.inputs / (self._byte_gain if in_bytes else self._int16_gain)
 
     def _weight_bytes(self, tokens: int) -> float:
         """Of the experts, those that so many tokens choose, if they choose evenly."""

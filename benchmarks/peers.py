@@ -115,6 +115,7 @@ def main() -> None:
     parser.add_argument("--bandwidth", type=float, help="GB/s, for the floor; else torch's")
     parser.add_argument("--arithmetic", type=float, help="GFLOP/s in fp32, likewise")
     parser.add_argument("--int16-gain", type=float, default=2, help="int16's rate over fp32's")
+    parser.add_argument("--byte-gain", type=float, default=4, help="likewise, for bytes")
     parser.add_argument("--peer", action="append", type=parse_peer, required=True)
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="by default, all")
     parser.add_argument("--rounds", type=int, default=3)
@@ -125,7 +126,8 @@ def main() -> None:
     settings = {"model": options.model, "quantization": options.quantization}
     contenders = {"shoal": partial(shoal, settings, lifetimes), **dict(options.peer)}
     results = compare(contenders, options.workload or list(WORKLOADS), options.rounds)
-    floors = Floors(settings, options.bandwidth, options.arithmetic, options.int16_gain)
+    gains = (options.int16_gain, options.byte_gain)
+    floors = Floors(settings, options.bandwidth, options.arithmetic, *gains)
     for name, row in results.items():
         row["floor"] = floors.of(WORKLOADS[name])
     largest = {key: max(lifetime[key] for lifetime in lifetimes) for key in lifetimes[0]}

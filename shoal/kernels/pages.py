@@ -9,7 +9,7 @@ from torch import Tensor
 # By `kv_cache_dtype`. fp8 is e4m3, held as bytes since most GPUs can't convert it.
 KV_DTYPES = {"float16": torch.float16, "fp8": torch.uint8, "int8": torch.int8}
 KV_DTYPE = KV_DTYPES["float16"]
-# What `auto` gives the C++ kernels, which multiply it faster. They have their own order for its keys.
+# What `auto` may give the C++ kernels, which keep its keys in an order of their own.
 INTEGER_KV_DTYPE = torch.int16
 _MOST_LEVELS = {torch.int16: 32767, torch.int8: 127, torch.uint8: 448}
 
@@ -23,7 +23,7 @@ class KVPages:
 
     keys: Tensor
     values: Tensor
-    # Unless they are fp16, [pages, kv_heads, page_size] in fp32. A latent cache's two are one tensor.
+    # But for fp16, [pages, kv_heads, page_size] in fp32. A latent cache's two are one tensor.
     key_scales: Tensor | None = None
     value_scales: Tensor | None = None
     memory: Tensor | None = None  # of keys and values, as [2, pages, the rest], or 1 if latent

@@ -90,7 +90,7 @@ def test_a_sliding_group_fetches_only_its_last_window(tmp_path, family, pages):
 )
 def test_a_snapshot_travels_with_its_prefix(tmp_path, family, dtype):
     folder, storage = save(family, build(family), tmp_path), Storage()
-    options = {"kv_cache_tokens": None, "kv_cache_dtype": dtype}
+    options = {"kv_cache_tokens": None, "kv_cache_dtype": dtype, "dtype": "bfloat16"}
     (source, sending, hashes), (target, receiving, _) = (
         start(folder, storage, **options) for _ in "ab"
     )

@@ -34,6 +34,15 @@ def test_prefill_and_decode_match_transformers(tmp_path, caplog, name, kernels):
     assert "unknown keys" not in caplog.text
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_in_16_bits_too(tmp_path, name):
+    """There the matmuls are in integers, and on x86 so is attention."""
+    model = build(name)
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    assert max(errors(save(name, model, tmp_path), model, "cpu", dtype="bfloat16")) < 0.005
+
+
 @pytest.mark.parametrize("name", ["mixtral", "granitemoe", "qwen3_moe", "deepseek_v3"])
 def test_experts_under_the_names_that_transformers_uses_in_memory(tmp_path, name):
     model = build(name)
@@ -255,6 +264,10 @@ def test_a_latent_page_holds_only_the_latent_and_the_rotary_key(tmp_path):
         ("nemotron_h", {}),
         ("granitemoehybrid", {"kv_cache_dtype": "fp8"}),
         ("kimi_linear", {}),
+        # These have an int16 cache.
+        ("gemma4", {"dtype": "bfloat16"}),
+        ("gpt_oss", {"dtype": "bfloat16"}),
+        ("qwen4_moe", {"dtype": "bfloat16", "quantization": "int4"}),
     ],
 )
 def test_answers_are_exact(tmp_path, name, options):

@@ -164,10 +164,10 @@ def nearest_reference(reference, tokens, ours):
     return theirs
 
 
-def errors(folder, reference, kernels, prepare=lambda llm: None, extra=list):
+def errors(folder, reference, kernels, prepare=lambda llm: None, extra=list, **options):
     """The worst logit error in prefill, and in decode from the cache, then any `extra()` ones."""
     step_tokens = 9 if kernels == "triton" else 33
-    with LLM(folder, kernels=kernels, max_num_batched_tokens=step_tokens) as llm:
+    with LLM(folder, kernels=kernels, max_num_batched_tokens=step_tokens, **options) as llm:
         prepare(llm)
         length, tokens, ours = _run(llm)
     theirs, parts = nearest_reference(reference, tokens, ours), (slice(length), slice(length, None))

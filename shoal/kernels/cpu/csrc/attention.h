@@ -104,6 +104,8 @@ struct Row {
   int64_t start, end, offset;
   float sink = -kInfinity;
   const int32_t* blocks = nullptr;  // if so, it sees only these, as `select_blocks` lists them
+
+  float sink_weight(float peak) const { return sink == -kInfinity ? 0 : std::exp(sink - peak); }
 };
 
 // How products become scores. A `cap` of 0 is none, and `block` is for rows that have blocks.
@@ -112,8 +114,9 @@ struct Scoring {
   int64_t block = 0;
 };
 
-// Turns a row's products, from `low` up to `high`, into weights. Returns their sum, with the sink's.
-inline float weigh(float* scores, int64_t low, int64_t high, const Row& row, Scoring scoring) {
+// Caps a row's products, from `low` up to `high`, and strikes out those that it doesn't see. Returns
+// what they must then be multiplied by.
+inline float mask(float* scores, int64_t low, int64_t high, const Row& row, Scoring scoring) {
   for (int64_t i = low; scoring.cap && i < high; i += kLanes) {
     store(scores + i, tanh(load(scores + i) * splat(scoring.scale / scoring.cap)));
   }
@@ -123,10 +126,7 @@ inline float weigh(float* scores, int64_t low, int64_t high, const Row& row, Sco
     std::fill(scores + seen, scores + row.blocks[i] * scoring.block, -kInfinity);
     seen = (row.blocks[i] + 1) * scoring.block;
   }
-  const float scale = scoring.cap ? scoring.cap : scoring.scale;
-  const float peak = largest(scores + low, high - low);
-  const float total = exponentiate(scores + low, high - low, peak, scale, scores + low);
-  return row.sink == -kInfinity ? total : total + std::exp(row.sink - peak * scale);
+  return scoring.cap ? scoring.cap : scoring.scale;
 }
 
 // The first `width` dimensions of the values, weighted by the softmax of the scores. `mixed` is
@@ -141,7 +141,10 @@ void average(const Context<Code>& context, const Row* rows, float* scores, int64
   for (int r = 0; r < Rows; ++r) {
     float* own = scores + r * scores_stride;
     if (kIsScaled<Code>) context.rescale(context.pages.all_key_scales, own);
-    totals[r] = weigh(own, low, high, rows[r], scoring);
+    const float scale = mask(own, low, high, rows[r], scoring);
+    const float peak = largest(own + low, high - low);
+    const float total = exponentiate(own + low, high - low, peak, scale, own + low);
+    totals[r] = total + rows[r].sink_weight(peak * scale);
     if (kIsScaled<Code>) context.rescale(context.pages.all_value_scales, own);
   }
 

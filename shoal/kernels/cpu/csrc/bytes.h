@@ -46,7 +46,8 @@ constexpr int kBlockSteps = ByteBlock::kInputs / kStepInputs;
 
 // The sums of one block, where operand(step, vector) gives the weights.
 template <int Rows, class Operand>
-SHOAL_INLINE inline void sum_block(Tile<Rows, Ints>& tile, const RowPointers<Rows>& x, Operand operand) {
+SHOAL_INLINE inline void sum_block(Tile<Rows, Ints>& tile, const RowPointers<Rows>& x,
+                                   Operand operand) {
   SHOAL_UNROLL
   for (int step = 0; step < kBlockSteps; ++step) {
     Ints weights[Tile<Rows>::kVectors];

@@ -85,12 +85,15 @@ template <class Code>
 void store_head(const Pages<Code>& pages, int64_t slot, int64_t head, const float* key,
                 const float* value, float* spare) {
   const int64_t size = pages.head_dim, page_size = pages.page_size;
-  const int64_t page = slot / page_size, place = slot % page_size, row = pages.row(page, head) + place;
+  const int64_t page = slot / page_size, place = slot % page_size;
+  const int64_t row = pages.row(page, head) + place;
   Code *keys = pages.keys(page, head), *values = pages.values(page, head) + place * size;
   if constexpr (std::is_same_v<Code, int16_t>) {
     int16_t* rounded = reinterpret_cast<int16_t*>(spare);
     pages.all_key_scales[row] = round_block(key, size, kKeyFit, rounded);
-    for (int64_t d = 0; d < size; d += 2) std::memcpy(keys + d * page_size + 2 * place, rounded + d, 4);
+    for (int64_t d = 0; d < size; d += 2) {
+      std::memcpy(keys + d * page_size + 2 * place, rounded + d, 4);
+    }
     pages.all_value_scales[row] = round_block(value, size, kValueFit, rounded);
     std::memcpy(values, rounded, 2 * size);
   } else {

@@ -53,16 +53,34 @@ void score_integers(const Context<int16_t>& context, const int16_t* queries, int
   }
 }
 
-// Multiplies a row's weights by the values' scales, and rounds them. units[block] is the worth of 1.
-inline void round_weights(float* weights, const float* value_scales, int64_t low, int64_t high,
-                          int16_t* out, float* units) {
+// 2^x for x <= 0, to 3 parts in a million: enough for what is then rounded to 15 bits. Exactly 0
+// from -127 down.
+SHOAL_INLINE inline Vec rough_exp2(Vec x) {
+  const Vec shifter = splat(0x1.8p23f + 127);  // adding it leaves a float's exponent in the low bits
+  const Vec clamped = max(splat(-127), x), shifted = clamped + shifter;
+  const Vec fraction = clamped - (shifted - shifter);
+  Vec series = splat(0.00958284f);
+  SHOAL_UNROLL
+  for (float term : {0.05590646f, 0.24024099f, 0.69312419f, 1.f}) {
+    series = fma(series, fraction, splat(term));
+  }
+  return series * (Vec)((Bits)shifted << 23);
+}
+
+// Turns a row's scores into weights, and returns their sum. Each is multiplied by its value's scale
+// and rounded, where units[block] is the worth of 1.
+inline float round_weights(float* scores, float peak, float scale, const float* value_scales,
+                           int64_t low, int64_t high, int16_t* out, float* units) {
+  const Vec to_exponent = splat(scale * 1.44269504f);
+  Vec total = splat(0);
   for (int64_t first = low; first < high; first += kBlockPositions) {
     Vec sum = splat(0), most = splat(0);
     SHOAL_UNROLL
     for (int64_t i = first; i < first + kBlockPositions; i += kLanes) {
+      const Vec weight = rough_exp2((load(scores + i) - peak) * to_exponent);
       // A position that the row doesn't see may have any scale, even NaN.
-      const Vec own = load(weights + i), scaled = own == 0 ? own : own * load(value_scales + i);
-      store(weights + i, scaled), sum += scaled, most = max(scaled, most);
+      const Vec scaled = weight == 0 ? weight : weight * load(value_scales + i);
+      store(scores + i, scaled), total += weight, sum += scaled, most = max(scaled, most);
     }
     const float least = std::max(fold(most, max) * (1.f / 32767), 1e-37f);
     // In this order, std::max keeps a NaN.
@@ -73,9 +91,10 @@ inline void round_weights(float* weights, const float* value_scales, int64_t low
     const Vec factor = splat(1 / units[first / kBlockPositions]);
     SHOAL_UNROLL
     for (int64_t i = first; i < first + kBlockPositions; i += kLanes) {
-      write_rounded(load(weights + i) * factor, kLanes, out + i);
+      write_rounded(load(scores + i) * factor, kLanes, out + i);
     }
   }
+  return sum_lanes(total);
 }
 
 // The rounded weights of a tile's rows.
@@ -168,10 +187,13 @@ void attend(const Context<int16_t>& context, const float* queries, const Row* ro
     }
   }
   for (int r = 0; r < Rows; ++r) {
-    const Scoring own{scoring.scale * query_units[r], scoring.cap, scoring.block};
-    totals[r] = weigh(scores + r * stride, low, high, rows[r], own);
-    round_weights(scores + r * stride, value_scales, low, high, weights + r * stride,
-                  units + r * stride / kBlockPositions);
+    float* own = scores + r * stride;
+    const Scoring for_integers{scoring.scale * query_units[r], scoring.cap, scoring.block};
+    const float scale = mask(own, low, high, rows[r], for_integers);
+    const float peak = largest(own + low, high - low);
+    totals[r] = rows[r].sink_weight(peak * scale) +
+                round_weights(own, peak, scale, value_scales, low, high, weights + r * stride,
+                              units + r * stride / kBlockPositions);
   }
 
   std::fill_n(mixed, Rows * width, 0.f);

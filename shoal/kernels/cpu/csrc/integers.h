@@ -14,7 +14,8 @@ struct CodePanels {
   const typename Format::Scale* scales[2];
   int64_t group;
   const float* row_scales = nullptr;  // of the whole weight
-  char* unpacked[2] = {};  // if not null, where the first tile leaves the codes as Int16 for the others
+  // If not null, where the first tile leaves the codes as Int16 for the others.
+  char* unpacked[2] = {};
 
   CodePanels(const Strip& strip, const char* packed, const typename Format::Scale* all_scales,
              int64_t group)

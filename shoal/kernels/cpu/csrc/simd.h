@@ -7,8 +7,8 @@
 // - add_pairs adds to each lane the products of its two int16 weights with the two that are packed
 //   in x. A lane's two are neighbours, or with SHOAL_PAIRS_APART half a vector apart.
 // - interleave makes two operands of add_pairs, each lane with a value from both of two rows.
-// - add_quads is as add_pairs, for four int8. Only a header that defines SHOAL_QUAD_OFFSET has it, and
-//   the weights are stored with that offset added.
+// - add_quads is as add_pairs, for four int8. Only a header that defines SHOAL_QUAD_OFFSET has it,
+//   and the weights are stored with that offset added.
 // - The other headers have half_quads and add_half_quads, for weights under 16. They sum each half
 //   of a lane's four in int16, and join_halves adds the two, times a factor that is packed twice.
 #pragma once

@@ -10,7 +10,7 @@ namespace shoal::SHOAL_ISA {
 
 // A band of x's rows stays in the L2 cache while the weights stream past it. It has a least
 // height, since each band reads the weights anew.
-constexpr int64_t kBandBytes = 256 << 10, kMinBandRows = 48;
+constexpr int64_t kBandBytes = 256 << 10, kMinBandRows = 96;
 
 constexpr int64_t kTasksForAThread = 8, kUsualParts = 3;
 constexpr int64_t kPrefetchLeadBytes = 1024;
@@ -99,8 +99,8 @@ void each_strip(Pool& pool, const Matmul& m, bool is_divisible, const Task& task
   const int64_t strips = bands.size() * pairs, tiles = ceil_div(m.rows / m.count, kMaxTileRows);
   const int64_t wanted = ceil_div(kTasksForAThread * pool.threads(), strips + 1);
   const int64_t needed = ceil_div(2 * pool.threads(), strips + 1);  // to leave no thread idle
-  const int64_t parts =
-      is_divisible ? std::clamp<int64_t>(std::min(wanted, tiles), 1, std::max(kUsualParts, needed)) : 1;
+  const int64_t most_parts = is_divisible ? std::max(kUsualParts, needed) : 1;
+  const int64_t parts = std::clamp<int64_t>(std::min(wanted, tiles), 1, most_parts);
   pool.run(strips * parts, [&](int64_t index) {
     const Band& band = bands[index / parts / pairs];
     const int64_t pair = index / parts % pairs, part = index % parts;

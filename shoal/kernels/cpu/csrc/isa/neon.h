@@ -33,7 +33,7 @@ inline Ints multiply_bytes(Ints a, Ints b, int which) {
 }
 
 inline void interleave(const int16_t* first, const int16_t* second, Ints* out) {
-  for (int i : {0, 1}) out[i] = (Ints)vcombine_s16(vld1_s16(first + 4 * i), vld1_s16(second + 4 * i));
+  for (int i : {0, 4}) out[i / 4] = (Ints)vcombine_s16(vld1_s16(first + i), vld1_s16(second + i));
 }
 
 inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {

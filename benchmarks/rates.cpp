@@ -1,0 +1,88 @@
+// The rates for peers.py's floor, from bare loops on every core.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <cstdio>
+#include <cstring>
+#include <thread>
+#include <vector>
+
+#define SHOAL_BEGIN_TARGET(features)  // -march=native does it
+#define QUOTE(...) #__VA_ARGS__
+#define STRING(...) QUOTE(__VA_ARGS__)
+#include STRING(isa/SHOAL_ISA.h)
+
+using namespace shoal::SHOAL_ISA;
+
+const int kThreads = std::thread::hardware_concurrency();
+
+// In billions a second, at the best of several tries, where each thread does `count`.
+template <class Work>
+double rate(double count, Work work) {
+  double best = 0;
+  for (int attempt = 0; attempt < 9; ++attempt) {
+    const auto began = std::chrono::steady_clock::now();
+    std::vector<std::thread> threads;
+    for (int i = 0; i < kThreads; ++i) threads.emplace_back(work, i);
+    for (auto& thread : threads) thread.join();
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - began;
+    best = std::max(best, count * kThreads / taken.count() / 1e9);
+  }
+  return best;
+}
+
+thread_local Ints kept[12];  // results, which the compiler must therefore compute
+
+// Operations, where step(sums, x, weights) adds `products` to each lane.
+template <class Sum = Ints, class Step>
+double arithmetic(int products, Step step) {
+  constexpr int kSums = 12, kTurns = 10'000'000;
+  return rate(2.0 * products * kLanes * kSums * kTurns, [&](int seed) {
+    volatile int32_t unknown = seed + 1;  // so that the compiler can't merge two sums
+    const int32_t x = unknown;
+    const Sum weights = (Sum)splat(x);
+    Sum sums[kSums];
+#pragma GCC unroll 12
+    for (int i = 0; i < kSums; ++i) sums[i] = (Sum)splat(unknown);
+    for (int turn = 0; turn < kTurns; ++turn) {
+#pragma GCC unroll 12
+      for (int i = 0; i < kSums; ++i) sums[i] = step(sums[i], x, weights);
+    }
+#pragma GCC unroll 12
+    for (int i = 0; i < kSums; ++i) std::memcpy(kept + i, sums + i, sizeof(Ints));
+  });
+}
+
+double bandwidth() {
+  constexpr size_t kBytes = size_t{1} << 30, kStreams = 4;
+  char* memory = (char*)mmap(0, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+#ifdef MADV_HUGEPAGE
+  madvise(memory, kBytes, MADV_HUGEPAGE);
+#endif
+  std::memset(memory, 1, kBytes);
+  const size_t each = (kBytes / kThreads / kStreams - 4096) / 64 * 64;
+  return rate(each * kStreams, [&](int thread) {
+    for (size_t at = 0; at < each; at += 64) {
+      for (size_t stream = 0; stream < kStreams; ++stream) {
+        const char* line = memory + (thread * kStreams + stream) * each + at;
+        __builtin_prefetch(line + 1024, 0, 2);
+        (void)*(volatile const char*)line;
+      }
+    }
+  });
+}
+
+int main() {
+  const double floats = arithmetic<Vec>(1, [](Vec s, int32_t, Vec w) { return fma(w, w, s); });
+  const double shorts = arithmetic(2, [](Ints s, int32_t x, Ints w) { return add_pairs(s, x, w); });
+#ifdef SHOAL_QUAD_OFFSET
+  const double bytes = arithmetic(4, [](Ints s, int32_t x, Ints w) { return add_quads(s, x, w); });
+#else
+  const double bytes =
+      arithmetic(4, [](Ints s, int32_t x, Ints w) { return add_half_quads(s, x, w); });
+#endif
+  std::printf("--bandwidth %.1f --arithmetic %.0f --int16-gain %.2f --byte-gain %.2f\n", bandwidth(),
+              floats, shorts / floats, bytes / floats);
+}
