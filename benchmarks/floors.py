@@ -27,7 +27,7 @@ class Floors:
         spec = EngineSpec.resolve(EngineConfig.parse(options))
         self._model, self._weights = spec.model, spec.meta_model.weights
         self._int16_gain, self._byte_gain = int16_gain, byte_gain
-        self._byte_kinds = spec.kernels.byte_kinds
+        self._int8_activation_kinds = spec.kernels.int8_activation_kinds
         self._attention_gain = int16_gain if spec.layout.kv_dtype == torch.int16 else 1
         self._token_bytes = spec.token_bytes
         self._state_bytes = 4 * sum(spec.meta_model.cache.state_values)
@@ -62,7 +62,9 @@ class Floors:
     def _products(self, weight: Weight) -> float:
         """For one row and one matrix, as so many in fp32."""
         packing = weight.packing
-        in_bytes = packing and packing.takes_bytes and packing.kind in self._byte_kinds
+        in_bytes = (
+            packing and packing.int8_activations and packing.kind in self._int8_activation_kinds
+        )
         return weight.outputs * weight.inputs / (self._byte_gain if in_bytes else self._int16_gain)
 
     def _weight_bytes(self, tokens: int) -> float:

@@ -52,8 +52,11 @@ def main() -> None:
         sample.write_text(text[len(text) // 2 :], encoding="utf-8")
         convert(EngineConfig(model=options.model, quantization="int4"), calibrated, sample)
         rows = {str(kind): {"quantization": kind} for kind in (None, "int8", "w8a8", "fp8", "int4")}
+        rows["int4, no int8_compute"] = {"quantization": "int4", "int8_compute": False}
         rows["int4, calibrated"] = {"model": str(calibrated)}
-        rows |= {f"{kind} KV cache": {"kv_cache_dtype": kind} for kind in ("int8", "fp8")}
+        rows |= {
+            f"{kind} KV cache": {"kv_cache_dtype": kind} for kind in ("float16", "int8", "fp8")
+        }
         print(
             "| Quantisation | Perplexity | Weights | Memory taken on loading |\n|---|---|---|---|"
         )

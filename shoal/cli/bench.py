@@ -34,7 +34,7 @@ def bench(
     ] = None,
     url: Annotated[str | None, typer.Option(help="A running OpenAI-compatible server.")] = None,
     workload: Annotated[
-        Literal["single", "crowd", "prefix", "long"],
+        Literal["single", "few", "crowd", "prefix", "long"],
         typer.Option(help="A preset for the next five options."),
     ] = "crowd",
     requests: Annotated[int | None, typer.Option(min=1, help="Requests in a run.")] = None,

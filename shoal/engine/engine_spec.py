@@ -30,6 +30,7 @@ from shoal.models.loading.matrices import Source
 from shoal.models.loading.random_weights import RandomWeights
 from shoal.models.meta_model import MetaModel
 from shoal.models.quantization.quantise import PACKINGS
+from shoal.models.quantization.schemes import Scheme
 
 # (sequences, tokens) in a step. A CPU is busy at sizes that would leave an accelerator idle.
 _CPU_STEP, _ACCELERATOR_STEP = (64, 192), (256, 4096)
@@ -72,8 +73,8 @@ class EngineSpec:
         folder = model_folder(config)
         weights = Checkpoint(folder) if config.has_weights else RandomWeights(folder)
         _check_digest(config, weights)
-        source = _source(config, architecture, weights)
-        source = replace(source, int8_compute=_has_int8_compute(config, platform, source))
+        int8_compute = _has_int8_compute(config, platform, architecture.scheme)
+        source = replace(_source(config, architecture, weights), int8_compute=int8_compute)
         if architecture.config.tie_word_embeddings and isinstance(weights, Checkpoint):
             is_tied = (
                 not weights.has_a_head_of_its_own(source.spell) if is_tied is None else is_tied
@@ -122,7 +123,7 @@ class EngineSpec:
         """Workers for which this is the same give the same bits."""
         if not self.source.int8_compute:
             return self.kernels.arithmetic
-        weights = " and ".join(self.kernels.byte_kinds)
+        weights = " and ".join(self.kernels.int8_activation_kinds)
         return f"{self.kernels.arithmetic} with int8 activations for {weights}"
 
     @cached_property
@@ -189,14 +190,12 @@ def _check_digest(config: EngineConfig, weights: Checkpoint | RandomWeights) -> 
             )
 
 
-def _has_int8_compute(config: EngineConfig, platform: Platform, source: Source) -> bool:
+def _has_int8_compute(config: EngineConfig, platform: Platform, scheme: Scheme | None) -> bool:
     if platform.is_accelerator or config.kernels == "triton":
         return False
     if config.int8_compute is not None:
         return config.int8_compute
-    return (
-        source.scheme.int8_compute if source.scheme else config.quantization in INT8_COMPUTE_KINDS
-    )
+    return scheme.int8_compute if scheme else config.quantization in INT8_COMPUTE_KINDS
 
 
 def _source(

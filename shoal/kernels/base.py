@@ -39,7 +39,7 @@ class Kernels(ABC):
     is_exact = False  # if so, a row's result has the same bits in any batch
     captures_graphs = False  # if so, recordings are dear, and `record` also runs the step
     has_integer_attention = False  # if so, it multiplies in integers over a cache of int16
-    byte_kinds: tuple[str, ...] = ()  # the packings whose `takes_bytes` it follows
+    int8_activation_kinds: tuple[str, ...] = ()  # the packings whose `int8_activations` it follows
     kv_dtype = KV_DTYPE  # of the pages that it makes
     records_any_step = False  # if so, a recording fits however its tokens fall among its sequences
 

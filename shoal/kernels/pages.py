@@ -9,16 +9,17 @@ from torch import Tensor
 # By `kv_cache_dtype`. fp8 is e4m3, held as bytes since most GPUs can't convert it.
 KV_DTYPES = {"float16": torch.float16, "fp8": torch.uint8, "int8": torch.int8}
 KV_DTYPE = KV_DTYPES["float16"]
-# What `auto` may give the C++ kernels, which keep its keys in an order of their own.
-INTEGER_KV_DTYPE = torch.int16
-_MOST_LEVELS = {torch.int16: 32767, torch.int8: 127, torch.uint8: 448}
+INTEGER_KV_DTYPE = torch.int16  # what `auto` may give the C++ kernels
+# As in csrc/cache.h. They keep attention's sums within int32.
+_MOST_KEY, _MOST_KEY_NORM, _MOST_VALUE = 32767, 46300, 16383
 
 
 @dataclass(frozen=True)
 class KVPages:
     """One layer's cache. Both are [pages, kv_heads, page_size, head_dim], with any strides.
 
-    A latent cache has one head, whose value is a view of the first part of its key.
+    A latent cache has one head, whose value is a view of the first part of its key. Where
+    int16 keys are transposed, each two values stay together, which only `read` and `write` know.
     """
 
     keys: Tensor
@@ -61,32 +62,31 @@ class KVPages:
     def read(self, slots: Tensor, *, values: bool = False) -> Tensor:
         """The keys, or else the values, as [slots, kv_heads, width] in fp32."""
         cache, scales, where = self._locate(slots, values)
+        codes = cache[where].flatten(2)
         if scales is None:
-            return cache[where].float()
-        codes = cache[where].view(
-            torch.float8_e4m3fn if cache.dtype == torch.uint8 else cache.dtype
-        )
-        return codes.float() * scales[where][..., None]
+            return codes.float()
+        levels = codes.view(torch.float8_e4m3fn) if codes.dtype == torch.uint8 else codes
+        return levels.float() * scales[where][..., None]
 
     def write(self, slots: Tensor, heads: Tensor, *, values: bool = False) -> None:
         cache, scales, where = self._locate(slots, values)
         if scales is None:
             cache[where] = saturate(heads)
             return
-        units = heads.abs().amax(dim=2).clamp(min=1e-30) / _MOST_LEVELS[cache.dtype]
-        levels, scales[where] = heads / units[..., None], units
-        codes = (
-            levels.to(torch.float8_e4m3fn)
-            if cache.dtype == torch.uint8
-            else levels.round().to(cache.dtype)
-        )
+        units = scales[where] = _units(heads, cache.dtype, values)
+        levels = (heads / units[..., None]).unflatten(2, cache.shape[3:])
+        is_fp8 = cache.dtype == torch.uint8
+        codes = levels.to(torch.float8_e4m3fn) if is_fp8 else levels.round().to(cache.dtype)
         cache[where] = codes.view(cache.dtype)
 
     def _locate(
         self, slots: Tensor, values: bool
     ) -> tuple[Tensor, Tensor | None, tuple[Tensor, slice, Tensor]]:
         cache, scales = (self.values, self.value_scales) if values else (self.keys, self.key_scales)
-        return cache, scales, (slots // cache.shape[2], slice(None), slots % cache.shape[2])
+        pages, kv_heads, page_size, _ = cache.shape
+        if cache.dtype == INTEGER_KV_DTYPE and cache.stride(3) != 1:  # transposed two at a time
+            cache = cache.mT.view(pages, kv_heads, -1, page_size, 2).transpose(2, 3)
+        return cache, scales, (slots // page_size, slice(None), slots % page_size)
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,16 @@ class StatePages:
 
     def after(self, values: int) -> Self:
         return replace(self, offset=self.offset + values)
+
+
+def _units(heads: Tensor, dtype: torch.dtype, are_values: bool) -> Tensor:
+    """What a code of 1 is worth, for each head."""
+    sizes = heads.abs().amax(dim=2).clamp(min=1e-30)
+    if dtype != INTEGER_KV_DTYPE:
+        return sizes / (127 if dtype == torch.int8 else 448)
+    if are_values:
+        return sizes / _MOST_VALUE
+    return torch.maximum(sizes / _MOST_KEY, torch.linalg.vector_norm(heads, dim=2) / _MOST_KEY_NORM)
 
 
 def saturate(x: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ class ReferenceKernels(Kernels):
     """The kernels in plain PyTorch, which run on any device."""
 
     name = "reference"
-    byte_kinds = INT8_COMPUTE_KINDS
+    int8_activation_kinds = INT8_COMPUTE_KINDS
 
     def __init__(self, platform: Platform = CPU, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(platform, dtype)
@@ -351,7 +351,7 @@ def _multiply(x: Tensor, weight: Weight, matrices: Tensor | slice) -> Tensor:
     if packing.kind == "w8a8":
         step = x.abs().amax(dim=2, keepdim=True).clamp(min=1e-30) / 127
         x = (x / step).round() * step
-    return torch.bmm(_in_byte_blocks(x) if packing.takes_bytes else x, values.mT)
+    return torch.bmm(_in_byte_blocks(x) if packing.int8_activations else x, values.mT)
 
 
 def _in_byte_blocks(x: Tensor) -> Tensor:

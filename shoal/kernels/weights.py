@@ -38,7 +38,7 @@ class Packing:
     kind: Literal["int4", "int8", "w8a8", "fp8", "mxfp4", "nvfp4"]
     group: int | None = None  # None for the whole row
     is_reordered: bool = False  # whether the inputs have been sorted into their groups
-    takes_bytes: bool = False  # whether activations are rounded to int8, in blocks of BYTE_BLOCK
+    int8_activations: bool = False  # whether they are rounded to int8, in blocks of BYTE_BLOCK
 
     @property
     def bits(self) -> int:
@@ -59,10 +59,10 @@ class Packing:
     def groups(self, inputs: int) -> int:
         return math.ceil(inputs / self.group_size(inputs))
 
-    def with_bytes(self, inputs: int) -> Self:
-        """The same, but taking bytes if it can: it must be int4 or int8, in whole blocks."""
+    def with_int8_activations(self, inputs: int) -> Self:
+        """The same, with them if it can: it must be int4 or int8, in whole blocks."""
         fits = not (inputs % BYTE_BLOCK or self.group_size(inputs) % BYTE_BLOCK)
-        return replace(self, takes_bytes=fits and self.kind in INT8_COMPUTE_KINDS)
+        return replace(self, int8_activations=fits and self.kind in INT8_COMPUTE_KINDS)
 
     def row_bytes(self, inputs: int) -> int:
         scales = self.scale_dtype.itemsize * self.groups(inputs) + 4 * (self.kind == "nvfp4")

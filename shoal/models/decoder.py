@@ -118,7 +118,7 @@ class Decoder(Model):
         if config.trusts_tensors and has_own:
             has_head = build.has("lm_head.weight", usually=has_head)
         table = ("model.embed_tokens" if has_own else "lm_head", vocabulary, hidden)
-        rounded = None if has_head else build.matrices.head(*table)
+        rounded = None if has_head else build.matrices.rounded_head(*table)
         self.embedding = rounded or build.matrices.embedding(*table)
         self.after_embedding = build.hooks.point("model.embed_tokens")
         form = architecture.layers[0].form

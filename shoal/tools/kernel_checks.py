@@ -85,8 +85,8 @@ def check_kernels(
     if kernels.has_integer_attention:
         case = partial(HybridCases.in_cache_of, dtype=INTEGER_KV_DTYPE, case=KernelCases.attention)
         checks["attention, int16 KV"] = case, through_cache
-    for kind in kernels.byte_kinds:  # with W8A8's tolerance, and for its reason
-        in_bytes = PACKINGS[kind].with_bytes(sizes.hidden)
+    for kind in kernels.int8_activation_kinds:  # with W8A8's tolerance, and for its reason
+        in_bytes = PACKINGS[kind].with_int8_activations(sizes.hidden)
         checks[f"{kind}, int8_compute"] = partial(KernelCases.linear, packing=in_bytes), 2e-3
 
     def compare(run: Callable[[HybridCases], Tensor], tolerance: float) -> tuple[Verdict, str]:

@@ -7,7 +7,7 @@ from shoal import LLM, SamplingParams, ShoalError, log_statistics
 from shoal.kernels.cpu.kernels import CpuKernels
 from shoal.tools.compare import compare
 from tests.models.zoo import build, save
-from tests.tiny import load_reference, random_tokens
+from tests.tiny import load_reference, logit_error, random_tokens
 
 PROMPT = random_tokens(20)
 PARAMS = SamplingParams(max_tokens=3, seed=1, logprobs=2, ignore_eos=True)
@@ -55,6 +55,20 @@ def test_a_hook_may_change_its_tensor_and_the_cache_never_learns_of_it(tiny_fold
     with llm.hooks.register(point, lambda _, x: x.mul_(-2)):
         assert llm.generate(PROMPT, PARAMS)[0].logprobs != plain.logprobs
     assert llm.generate(PROMPT, PARAMS)[0].logprobs == plain.logprobs
+
+
+@pytest.mark.parametrize("page_size", [1, 5, 16])
+def test_a_hook_reads_and_changes_keys_alike_in_either_16_bit_cache(tiny_folder, page_size):
+    def run(cache):
+        llm = LLM(tiny_folder, dtype="bfloat16", kv_cache_dtype=cache, page_size=page_size)
+        seen = []
+        with llm.hooks.register(
+            "*.k_after_rope", lambda _, x: (seen.append(x.float().clone()), -x)[1]
+        ):
+            return llm.logits(list(range(10, 50))), torch.cat(seen).flatten(1)
+
+    for ours, in_fp16 in zip(run("auto"), run("float16"), strict=True):
+        assert logit_error(ours, in_fp16) < 0.005
 
 
 def test_a_hook_that_raises_leaves_the_model_usable(tiny):

@@ -10,11 +10,11 @@ from shoal.models.quantization.quantise import HEAD_PACKING, quantise
 from tests.kernels.test_quantised import load
 
 FORMS = [
-    Packing("int4", 32, takes_bytes=True),
-    Packing("int4", 64, is_reordered=True, takes_bytes=True),
-    Packing("int4", takes_bytes=True),
-    Packing("int8", takes_bytes=True),
-    Packing("int8", 128, takes_bytes=True),
+    Packing("int4", 32, int8_activations=True),
+    Packing("int4", 64, is_reordered=True, int8_activations=True),
+    Packing("int4", int8_activations=True),
+    Packing("int8", int8_activations=True),
+    Packing("int8", 128, int8_activations=True),
 ]
 WIDTH = 160
 
@@ -28,7 +28,7 @@ def cpu(kernels):
 
 @pytest.fixture(params=FORMS, ids=str)
 def form(request, cpu):
-    if request.param.kind not in cpu.byte_kinds:
+    if request.param.kind not in cpu.int8_activation_kinds:
         pytest.skip("int8 weights keep 16-bit activations here")
     return request.param
 
@@ -54,7 +54,7 @@ def test_the_largest_products_do_not_overflow(cpu, form):
     codes = torch.tensor([[15], [0]] if is_int4 else [[127], [128]], dtype=torch.uint8)
     zeros = torch.tensor([[0], [16]]).expand(2, groups) if is_int4 else None
     rows = Quantised(form, codes.expand(2, WIDTH), torch.ones(2, groups), zeros)
-    weight = cpu.new_weight(2, WIDTH, Packing(form.kind, form.group, takes_bytes=True))
+    weight = cpu.new_weight(2, WIDTH, Packing(form.kind, form.group, int8_activations=True))
     cpu.write_weight(weight, 0, rows)
     x = torch.tensor([[1.0], [-1.0]]).expand(2, WIDTH).contiguous()
     assert_close(cpu.linear(x, weight), x @ rows.values().T)
@@ -80,7 +80,7 @@ def test_a_value_that_is_not_finite_spoils_only_its_own_row(cpu, form, bad):
 
 @pytest.mark.parametrize("width", [WIDTH, 50])
 def test_a_rounded_head_is_an_embedding_too(cpu, reference, width):
-    table, form = torch.randn(1, 70, width), HEAD_PACKING.with_bytes(width)
+    table, form = torch.randn(1, 70, width), HEAD_PACKING.with_int8_activations(width)
     ids = torch.tensor([10, 79, 9, 80, 43], dtype=torch.int32)
     rows = quantise(table[0], form).values()
     expected = torch.stack([rows[0], rows[69], rows[0] * 0, rows[0] * 0, rows[33]]) * 2

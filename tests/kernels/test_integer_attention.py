@@ -69,6 +69,16 @@ def test_the_largest_sums_do_not_overflow(integers, sign):
     torch.testing.assert_close(scene.step(integers, pages, *steps), expected, atol=1e-3, rtol=0)
 
 
+def test_python_reads_and_writes_the_kernels_own_codes(integers):
+    scene, slots = Scene([0, 1], 64, [20]), torch.arange(20)
+    ours, rewritten = (scene.new_cache(integers, 5) for _ in "ab")
+    scene.store(integers, ours, {0: range(20)})
+    for are_values in (False, True):
+        rewritten.write(slots, ours.read(slots, values=are_values), values=are_values)
+    for own, other in ((ours.keys, rewritten.keys), (ours.values, rewritten.values)):
+        assert (own.int() - other).abs().max() <= 1
+
+
 @pytest.mark.parametrize("window", [None, 21, 70])
 @pytest.mark.parametrize(("chunk", "page_size"), [(1, 16), (7, 1), (20, 5), (9, 128)])
 def test_bits_depend_on_neither_chunks_nor_pages(integers, chunk, page_size, window):

@@ -51,6 +51,7 @@ def test_a_converted_checkpoint_says_so(tmp_path):
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert config["quantization_config"]["shoal_int8_compute"] is True
     assert not spec_of(tmp_path / "out", int8_compute=False).source.int8_compute
+    assert spec_of(tmp_path / "out", load_format="dummy").source.int8_compute
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
@@ -65,7 +66,7 @@ def test_it_rounds_the_head_and_adds_little_to_int4s_error(tmp_path, is_tied, ke
     model = on._engine._model
     assert model.head.packing.kind == "int8"
     assert (model.embedding is model.head) if is_tied else model.embedding.packing is None
-    assert model.blocks[0].channel_mixer.down.weight.packing.takes_bytes
+    assert model.blocks[0].channel_mixer.down.weight.packing.int8_activations
     assert on._engine.fingerprint != off._engine.fingerprint
     of_the_weights = logit_error(off.logits(prompt), LLM(folder).logits(prompt))
     assert 0 < logit_error(on.logits(prompt), off.logits(prompt)) < of_the_weights / 4

@@ -57,7 +57,9 @@ class CpuKernels(Kernels):
         self._isa, self._machine = isa, Machine(isa, threads)
         self._column_multiple = self._machine.column_multiple
         # Without an instruction for them, int8 weights would gain no speed from bytes.
-        self.byte_kinds = INT8_COMPUTE_KINDS if self._machine.has_byte_products else ("int4",)
+        self.int8_activation_kinds = (
+            INT8_COMPUTE_KINDS if self._machine.has_byte_products else ("int4",)
+        )
         self.has_matrix_unit = self._machine.has_matrix_unit
         self._arena = Arena()
         self._workspace = Workspace()
@@ -77,8 +79,8 @@ class CpuKernels(Kernels):
 
     def new_weight(self, outputs: int, inputs: int, form: Format, count: int = 1) -> Weight:
         rows, packing = count * self._padded(outputs), form if isinstance(form, Packing) else None
-        if packing and packing.kind not in self.byte_kinds:
-            packing = replace(packing, takes_bytes=False)
+        if packing and packing.kind not in self.int8_activation_kinds:
+            packing = replace(packing, int8_activations=False)
         if form == torch.float32:
             return Weight(self._new(torch.float32, rows * inputs), outputs, inputs, count)
         step = 2 if packing and packing.kind == "fp8" else _STEP_INPUTS
@@ -141,7 +143,7 @@ class CpuKernels(Kernels):
             plain, x = x, self._empty(*x.shape)
             self.call("reorder", plain, weight.order, starts, x, *x.shape, weight.count)
         held = _grouped(weight)
-        if weight.packing and weight.packing.takes_bytes:
+        if weight.packing and weight.packing.int8_activations:
             plain, x = x, self._empty(rows, inputs // BYTE_BLOCK * (BYTE_BLOCK // 4 + 2) + 1)
             self.call("round_to_byte_blocks", plain, x, *plain.shape, inputs)
         elif kind not in ("float32", "fp8"):
@@ -394,7 +396,7 @@ class CpuKernels(Kernels):
 
 def _kind(weight: Weight) -> str:
     if packing := weight.packing:
-        return packing.kind + "_bytes" * packing.takes_bytes
+        return packing.kind + "_bytes" * packing.int8_activations
     return _FLOAT_KINDS[weight.data.dtype]
 
 

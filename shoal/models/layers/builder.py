@@ -107,7 +107,7 @@ class LayerBuilder:
 
     def head(self, name: str, tokens: Shard, width: int) -> Weight:
         """An LM head that isn't tied to the embedding."""
-        if rounded := self.matrices.head(name, tokens, width):
+        if rounded := self.matrices.rounded_head(name, tokens, width):
             self.matrices.allow_zero_bias(name, tokens.whole)
         return rounded or self.matrix(name, tokens, width)
 

@@ -122,7 +122,7 @@ class Matrices:
                 self._add_matrix(module, Shard(size, (rows,)), Shard.of(width), None, None, place)
         return weight
 
-    def head(self, name: str, tokens: Shard, width: int) -> Weight | None:
+    def rounded_head(self, name: str, tokens: Shard, width: int) -> Weight | None:
         """An LM head, tied or not, that is rounded at load. None if it is to stay as stored."""
         module = self._source.spell(name)
         if not self._source.int8_compute or self._layout(module, precise=True):
@@ -237,7 +237,7 @@ class Matrices:
 
     def _new(self, outputs: int, inputs: int, form: Format, count: int = 1) -> Weight:
         if isinstance(form, Packing) and self._source.int8_compute:
-            form = form.with_bytes(inputs)
+            form = form.with_int8_activations(inputs)
         self.weights.append(weight := self._kernels.new_weight(outputs, inputs, form, count))
         if weight.order is not None:
             weight.order.fill_(-1)

@@ -46,7 +46,7 @@ class EmulatedKernels(CpuKernels):
         super().__init__(instruction_sets()[0], threads=1)
         self._driver = driver
         self._column_multiple, has_bytes = struct.unpack("<q?", driver.stdout.read(9))
-        self.byte_kinds = ("int4", "int8") if has_bytes else ("int4",)
+        self.int8_activation_kinds = ("int4", "int8") if has_bytes else ("int4",)
         self.has_matrix_unit = has_bytes  # in each emulated processor
 
     def record(self, step):
