@@ -55,8 +55,10 @@ double arithmetic(int products, Step step) {
   });
 }
 
+// Processors differ in how many streams they read fastest.
+template <size_t kStreams>
 double bandwidth() {
-  constexpr size_t kBytes = size_t{1} << 30, kStreams = 4;
+  constexpr size_t kBytes = size_t{1} << 30;
   char* memory = (char*)mmap(0, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
 #ifdef MADV_HUGEPAGE
   madvise(memory, kBytes, MADV_HUGEPAGE);
@@ -67,7 +69,7 @@ double bandwidth() {
     for (size_t at = 0; at < each; at += 64) {
       for (size_t stream = 0; stream < kStreams; ++stream) {
         const char* line = memory + (thread * kStreams + stream) * each + at;
-        __builtin_prefetch(line + 1024, 0, 2);
+        __builtin_prefetch(line + 2048, 0, 2);
         (void)*(volatile const char*)line;
       }
     }
@@ -76,13 +78,20 @@ double bandwidth() {
 
 int main() {
   const double floats = arithmetic<Vec>(1, [](Vec s, int32_t, Vec w) { return fma(w, w, s); });
-  const double shorts = arithmetic(2, [](Ints s, int32_t x, Ints w) { return add_pairs(s, x, w); });
+  double shorts = arithmetic(2, [](Ints s, int32_t x, Ints w) { return add_pairs(s, x, w); });
+#ifdef SHOAL_HAS_WINOGRAD
+  const auto mixed = [](Ints s, int32_t x, Ints w) {
+    return add_pairs(add_pairs_of_sums(s, s, w, s, w), x, w);
+  };
+  shorts = std::max(shorts, arithmetic(6, mixed));
+#endif
 #ifdef SHOAL_QUAD_OFFSET
   const double bytes = arithmetic(4, [](Ints s, int32_t x, Ints w) { return add_quads(s, x, w); });
 #else
   const double bytes =
       arithmetic(4, [](Ints s, int32_t x, Ints w) { return add_half_quads(s, x, w); });
 #endif
-  std::printf("--bandwidth %.1f --arithmetic %.0f --int16-gain %.2f --byte-gain %.2f\n", bandwidth(),
+  const double reading = std::max({bandwidth<1>(), bandwidth<2>(), bandwidth<4>()});
+  std::printf("--bandwidth %.1f --arithmetic %.0f --int16-gain %.2f --byte-gain %.2f\n", reading,
               floats, shorts / floats, bytes / floats);
 }

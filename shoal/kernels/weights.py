@@ -8,10 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shoal.errors import ShoalError
+
 GROUP_MULTIPLE = 16  # a group is a multiple of this, or else the whole row
 BYTE_BLOCK = 32
 INT8_COMPUTE_KINDS = ("int4", "int8")
 _ZERO_POINT_MASK = 31
+_LEAST_SHORT_EXPONENT = 127 - 24  # as in csrc/bytes.h. `quantise` gives no smaller scale
 _E2M1_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
@@ -39,6 +42,8 @@ class Packing:
     group: int | None = None  # None for the whole row
     is_reordered: bool = False  # whether the inputs have been sorted into their groups
     int8_activations: bool = False  # whether they are rounded to int8, in blocks of BYTE_BLOCK
+    # With those, for int4 whose scales are bf16: the C++ kernels hold `Quantised.short_words`.
+    has_short_scales: bool = False
 
     @property
     def bits(self) -> int:
@@ -65,7 +70,8 @@ class Packing:
         return replace(self, int8_activations=fits and self.kind in INT8_COMPUTE_KINDS)
 
     def row_bytes(self, inputs: int) -> int:
-        scales = self.scale_dtype.itemsize * self.groups(inputs) + 4 * (self.kind == "nvfp4")
+        word = 2 if self.has_short_scales else self.scale_dtype.itemsize
+        scales = word * self.groups(inputs) + 4 * (self.kind == "nvfp4")
         return math.ceil(inputs * self.bits / 8) + scales
 
 
@@ -111,6 +117,14 @@ class Quantised:
         """As integers, with any zero point in the last five bits. No 16-bit scale uses those."""
         words = self.scales.contiguous().view(self.packing.scale_dtype)
         return words if self.zeros is None else words & ~_ZERO_POINT_MASK | self.zeros.int()
+
+    def short_words(self) -> Tensor:
+        """The same in 16 bits: five of a bf16 scale's exponent, its fraction, and a zero point."""
+        assert self.zeros is not None
+        if not (self.scales < 2**8).all():
+            raise ShoalError("a weight is too large for int4 with int8_compute, or isn't finite")
+        scales = (self.scales.contiguous().view(torch.int32) >> 16) - (_LEAST_SHORT_EXPONENT << 7)
+        return (scales << 4 | self.zeros).to(torch.int16)
 
     def values(self) -> Tensor:
         """The matrix in fp32, with its inputs in their own order."""

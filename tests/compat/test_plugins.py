@@ -116,13 +116,11 @@ def test_a_family_refuses_a_key_in_its_own_words(families, tmp_path):
 @pytest.mark.parametrize("model_type", ["bream", "pike"])
 def test_a_familys_own_layers_get_quantisation(families, tmp_path, model_type):
     tokens = list(range(10, 30))
-    for name, options in {
-        "int4": {},
-        "plain": {"quantization": "int4", "int8_compute": False},
-    }.items():
+    at_load = {"quantization": "int4", "int8_compute": False}
+    for name, options in {"int4": {}, "plain": at_load}.items():
         folder = shutil.copytree(CHECKPOINTS / name, tmp_path / name)
         edit_json(folder / "config.json", model_type=model_type)
-        with LLM(folder, **options) as own, LLM(CHECKPOINTS / "int4") as built_in:
+        with LLM(folder, **options) as own, LLM(CHECKPOINTS / name, **options) as built_in:
             assert worst_error(own.logits(tokens), built_in.logits(tokens)) < TOLERANCE
 
 

@@ -1,9 +1,10 @@
-"""The C++ matmuls on bytes: int8 activations, and 16-bit weights on a matrix unit."""
+"""The C++ matmuls on int8 activations, and the other ways to multiply 16-bit weights."""
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from shoal.errors import ShoalError
 from shoal.kernels import Packing, Quantised
 from shoal.kernels.cpu.kernels import CpuKernels
 from shoal.models.quantization.quantise import HEAD_PACKING, quantise
@@ -16,6 +17,8 @@ FORMS = [
     Packing("int8", int8_activations=True),
     Packing("int8", 128, int8_activations=True),
 ]
+SHORT = Packing("int4", 32, int8_activations=True, has_short_scales=True)
+WAYS = {"has_matrix_unit": "planes", "has_spare_adders": "winograd"}
 WIDTH = 160
 
 
@@ -60,6 +63,20 @@ def test_the_largest_products_do_not_overflow(cpu, form):
     assert_close(cpu.linear(x, weight), x @ rows.values().T)
 
 
+def test_short_scales_change_no_bit_at_any_size(cpu):
+    sizes = torch.cat([torch.zeros(1), 2.0 ** torch.arange(-26, 10)])
+    matrix, x = (torch.randn(1, 37, WIDTH) * sizes[:, None]).bfloat16(), torch.randn(7, WIDTH)
+    usual, short = (load(cpu, form, matrix) for form in (FORMS[0], SHORT))
+    assert 2 * short.scales.nbytes == usual.scales.nbytes
+    assert torch.equal(cpu.linear(x, short), cpu.linear(x, usual))
+
+
+@pytest.mark.parametrize("bad", [4000, torch.nan])
+def test_a_scale_that_is_too_large_to_be_short_is_refused(cpu, bad):
+    with pytest.raises(ShoalError, match="too large for int4"):
+        load(cpu, SHORT, torch.full((1, 5, WIDTH), bad, dtype=torch.bfloat16))
+
+
 def test_an_outlier_costs_only_its_own_block_its_precision(cpu):
     x, form = torch.randn(8, WIDTH), FORMS[0]
     x[:, 0] = 1e4
@@ -89,9 +106,12 @@ def test_a_rounded_head_is_an_embedding_too(cpu, reference, width):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_matrix_unit_changes_no_bit(cpu, monkeypatch, dtype):
-    if not cpu.has_matrix_unit:
-        pytest.skip("this processor has no matrix unit")
+@pytest.mark.parametrize(("feature", "kernel"), WAYS.items())
+def test_another_way_to_multiply_changes_no_bit(cpu, monkeypatch, dtype, feature, kernel):
+    if not getattr(cpu, feature):
+        pytest.skip(f"this processor has no use for {kernel}")
+    for each in WAYS:
+        monkeypatch.setattr(cpu, each, each == feature)
     x, matrices, bias = torch.randn(66, 192), torch.randn(2, 70, 192), torch.randn(2, 70)
     x[:3], matrices[:, :3] = 0, 0
     x[0, 0], x[1, 0], matrices[:, 0, 0], matrices[:, 1, 0] = 1.999, -1.999, 1.999, -1.999
@@ -104,7 +124,7 @@ def test_a_matrix_unit_changes_no_bit(cpu, monkeypatch, dtype):
         grouped = cpu.grouped_linear(x, two, starts, bias)
         return torch.stack([cpu.linear(x, one, bias[0]), grouped, by_head])
 
-    on_the_unit = products()
-    monkeypatch.setattr(cpu, "has_matrix_unit", False)
-    assert torch.equal(on_the_unit, products())
-    assert sum(name.endswith("_planes") for name in called) == 3
+    other_way = products()
+    monkeypatch.setattr(cpu, feature, False)
+    assert torch.equal(other_way, products())
+    assert sum(name.endswith(kernel) for name in called) == 3

@@ -50,6 +50,16 @@ def test_the_largest_sums_fit_in_int32(kernels):
         assert_close(kernels.linear(rows, load(kernels, rows.bfloat16())), rows @ rows.T)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_activation_beside_the_largest_weight_does_not_overflow(kernels, dtype, sign):
+    """Winograd's inner product adds one input's activation to another input's weight."""
+    x = sign * torch.eye(4).repeat(3, 1) * torch.linspace(1.8, 2, 12)[:, None] + 1 / 64
+    weight = load(kernels, (sign * torch.eye(4) * 1.98 + 1 / 64).to(dtype))
+    alone = torch.cat([kernels.linear(row[None], weight) for row in x])
+    assert torch.equal(kernels.linear(x, weight), alone)
+
+
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_what_is_not_finite_spoils_only_its_own_results(kernels, poison):
     x, matrix = torch.randn(3, 150), torch.randn(4, 150).bfloat16()

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from shoal import LLM, ShoalError
 from shoal.config import EngineConfig
 from shoal.engine.engine_spec import EngineSpec
+from shoal.models.quantization.quantise import PACKINGS, quantise
 from shoal.tools import convert as converter
 from shoal.tools import int4_calibration as calibration
 from shoal.tools.int4_calibration import calibrate
@@ -81,7 +82,13 @@ def test_stacked_experts_become_modules_of_their_own(tmp_path, name, is_as_publi
         assert scales.shape == (width, 1)
     if width % 32:  # then only the down projections stay as they are
         result = convert(source, tmp_path / "mixed", quantization="int4")
-        assert logit_error(LLM(result).logits(PROMPT), reference_logits(model, PROMPT)) < 0.25
+        dtype = load_file(source / "model.safetensors")["model.embed_tokens.weight"].dtype
+        for key, weight in model.model.layers.state_dict().items():
+            if weight.ndim > 1 and weight.shape[-1] != width and "router" not in key:
+                rows = quantise(weight.flatten(0, -2).to(dtype), PACKINGS["int4"])
+                weight.copy_(rows.values().view_as(weight))
+        ours = LLM(result, int8_compute=False).logits(PROMPT)
+        assert logit_error(ours, reference_logits(model, PROMPT)) < 0.005
 
 
 def test_matrices_without_whole_groups_stay_as_they_are(tmp_path):

@@ -46,6 +46,16 @@ class InputBatch:
     def write(self, plan: StepPlan) -> None:
         for row, group, first, *pages in plan.new_pages:
             self._tables[group][row, first : first + len(pages)] = pages
+        if len(plan.token_ids) == 1:
+            self._write_one_token(plan.rows[0], plan.starts[0], plan.token_ids[0])
+        else:
+            self._write_tokens(plan)
+        if self._has_state:
+            states = self._states[plan.rows]
+            states[plan.tentative, 1] = -1
+            self._state_table.write(np.s_[: len(states)], states)
+
+    def _write_tokens(self, plan: StepPlan) -> None:
         rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
         tokens, ends, size = len(plan.token_ids), counts.cumsum(), self._page_size
         positions, token_rows = starts, rows
@@ -58,10 +68,15 @@ class InputBatch:
         self._per_token.write(np.s_[:, :tokens], np.vstack([plan.token_ids, positions, slots]))
         self._query_starts.write(np.s_[1 : len(rows) + 1], ends)
         self._page_tables.write(np.s_[:, : len(rows), :width], self._pages[:, rows, :width])
-        if self._has_state:
-            states = self._states[rows]
-            states[plan.tentative, 1] = -1
-            self._state_table.write(np.s_[: len(rows)], states)
+
+    def _write_one_token(self, row: int, position: int, token_id: int) -> None:
+        """The same without NumPy's arithmetic, whose code each step flushes out of the cache."""
+        index, place = divmod(position, self._page_size)
+        pages = self._pages[:, row : row + 1, : index + 1]
+        slots = [[page * self._page_size + place] for page in pages[:, 0, index].tolist()]
+        self._per_token.write(np.s_[:, :1], [[token_id], [position], *slots])
+        self._query_starts.write(np.s_[1:2], [1])
+        self._page_tables.write(np.s_[:, :1, : index + 1], pages)
 
     def token_ids(self, plan: StepPlan) -> Tensor:
         return self._per_token.tensor[0, : len(plan.token_ids)]

@@ -31,15 +31,16 @@ from shoal.kernels.weights import BYTE_BLOCK, INT8_COMPUTE_KINDS, Format, Packin
 
 __all__ = ["CpuKernels", "instruction_sets"]
 
-_STEP_INPUTS, _BLOCK_INPUTS = 4, 128  # as in csrc/rounding.h
+_STEP_INPUTS, _BLOCK_INPUTS, _BYTE_BLOCK_WORDS = 4, 128, 11  # as in csrc/rounding.h
 # How weights that aren't quantised are held, by their array's type: fp32, fp16 and bf16 ones.
 _FLOAT_KINDS = {torch.float32: "float32", torch.int16: "int16", torch.uint8: "float12"}
 # Instructions for dot products and matrices change no bit of an integer sum.
-_SAME_BITS_AS = {"avxvnni": "avx2", "avx512vnni": "avx512", "amx": "avx512"}
+_SAME_BITS_AS = {"avxvnni": "avx2", "avx512vnni": "avx512", "amx": "avx512", "zen4": "avx512"}
 _SAME_BITS_AS |= {"neondot": "neon", "neoni8mm": "neon"}
 _CACHE_KINDS = {torch.float16: "fp16", torch.uint8: "fp8", torch.int8: "int8", torch.int16: "int16"}
-# For fewer rows, a matrix unit wouldn't repay the splitting of the weights (csrc/planes.h).
-_LEAST_MATRIX_ROWS, _MATRIX_INPUTS = 16, 64
+# For fewer rows, csrc/planes.h and csrc/winograd.h wouldn't repay their preparing of the weights.
+_MATRIX_ROWS, _WINOGRAD_ROWS = 16, 7
+_MATRIX_INPUTS = 64
 _WIDENED_ROWS = 256  # at a time, so that loading needs no fp32 copy of a matrix
 
 
@@ -61,6 +62,7 @@ class CpuKernels(Kernels):
             INT8_COMPUTE_KINDS if self._machine.has_byte_products else ("int4",)
         )
         self.has_matrix_unit = self._machine.has_matrix_unit
+        self.has_spare_adders = self._machine.has_spare_adders
         self._arena = Arena()
         self._workspace = Workspace()
         # A recording is programs of native calls, with any host calls between them.
@@ -89,7 +91,8 @@ class CpuKernels(Kernels):
         groups = packing.groups(inputs) if packing else math.ceil(inputs / _BLOCK_INPUTS)
         word = torch.int16 if bits == 16 else torch.uint8
         codes = self._new(word, rows * row_bits // 8 // word.itemsize)
-        scales = self._new(packing.scale_dtype if packing else torch.int32, rows * groups)
+        scale = packing.scale_dtype if packing else torch.int32
+        scales = self._new(torch.int16 if _has_short_scales(packing) else scale, rows * groups)
         order = self._new(torch.int32, count, inputs) if packing and packing.is_reordered else None
         row_scales = self._new(torch.float32, rows) if packing and packing.kind == "nvfp4" else None
         return Weight(codes, outputs, inputs, count, packing, scales, order, row_scales)
@@ -99,7 +102,8 @@ class CpuKernels(Kernels):
     ) -> None:
         pack, first = f"pack_{_kind(weight)}", matrix * self._padded(weight.outputs) + first_row
         if isinstance(rows, Quantised):
-            codes, scales = rows.codes.contiguous(), rows.scale_words().contiguous()
+            words = rows.short_words() if _has_short_scales(weight.packing) else rows.scale_words()
+            codes, scales = rows.codes.contiguous(), words.contiguous()
             self.call(pack, codes, scales, *_arrays(weight), first, *codes.shape, scales.shape[1])
             if weight.row_scales is not None and rows.row_scales is not None:
                 weight.row_scales[first : first + len(codes)] = rows.row_scales
@@ -142,17 +146,20 @@ class CpuKernels(Kernels):
         if weight.order is not None:
             plain, x = x, self._empty(*x.shape)
             self.call("reorder", plain, weight.order, starts, x, *x.shape, weight.count)
-        held = _grouped(weight)
+        held, is_16_bits = _grouped(weight), kind in ("int16", "float12")
+        each = rows // weight.count if is_16_bits else 0
+        in_planes = self.has_matrix_unit and each >= _MATRIX_ROWS and not inputs % _MATRIX_INPUTS
         if weight.packing and weight.packing.int8_activations:
-            plain, x = x, self._empty(rows, inputs // BYTE_BLOCK * (BYTE_BLOCK // 4 + 2) + 1)
+            plain, x = x, self._empty(rows, inputs // BYTE_BLOCK * _BYTE_BLOCK_WORDS + 1)
             self.call("round_to_byte_blocks", plain, x, *plain.shape, inputs)
+        elif self.has_spare_adders and each >= _WINOGRAD_ROWS and not in_planes:
+            kind += "_winograd"
         elif kind not in ("float32", "fp8"):
             integers = math.ceil(inputs / _STEP_INPUTS) * _STEP_INPUTS // 2
             plain, x = x, self._empty(rows, integers + math.ceil(inputs / _BLOCK_INPUTS) + 1)
             rounding = "round_to_int8" if kind == "w8a8" else "round_to_int16"
             self.call(rounding, plain, x, *plain.shape, inputs)
-            is_large = rows >= _LEAST_MATRIX_ROWS * weight.count and not inputs % _MATRIX_INPUTS
-            if self.has_matrix_unit and is_large and not weight.packing:
+            if in_planes:
                 kind += "_planes"
             else:
                 held.append(weight.row_scales)
@@ -396,8 +403,14 @@ class CpuKernels(Kernels):
 
 def _kind(weight: Weight) -> str:
     if packing := weight.packing:
-        return packing.kind + "_bytes" * packing.int8_activations
+        return (
+            packing.kind + "_bytes" * packing.int8_activations + "_short" * packing.has_short_scales
+        )
     return _FLOAT_KINDS[weight.data.dtype]
+
+
+def _has_short_scales(packing: Packing | None) -> bool:
+    return bool(packing and packing.has_short_scales)
 
 
 def _arrays(weight: Weight) -> list[Tensor]:

@@ -237,7 +237,10 @@ class Matrices:
 
     def _new(self, outputs: int, inputs: int, form: Format, count: int = 1) -> Weight:
         if isinstance(form, Packing) and self._source.int8_compute:
-            form = form.with_int8_activations(inputs)
+            form, source = form.with_int8_activations(inputs), self._source
+            # Only of the scales that are made at load is it known that they fit.
+            if form.int8_activations and form.kind == "int4" and source.packing:
+                form = replace(form, has_short_scales=source.dtype == torch.bfloat16)
         self.weights.append(weight := self._kernels.new_weight(outputs, inputs, form, count))
         if weight.order is not None:
             weight.order.fill_(-1)

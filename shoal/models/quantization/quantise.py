@@ -21,14 +21,15 @@ def quantise(rows: Tensor, packing: Packing) -> Quantised:
     inputs, size = rows.shape[1], packing.group_size(rows.shape[1])
     groups = F.pad(rows.float(), (0, -inputs % size)).unflatten(1, (-1, size))
 
-    def scales_for(span: Tensor, steps: int) -> Tensor:
+    def scales_for(span: Tensor, steps: Tensor | int) -> Tensor:
         return (span / steps).clamp(min=_LEAST_SCALE).to(rows.dtype).float()
 
     zeros = None
     if packing.kind == "int4":
         low, high = groups.amin(dim=2).clamp(max=0), groups.amax(dim=2).clamp(min=0)
-        scales = scales_for(high - low, 15)
-        zeros = (-low / scales).round().clamp(0, 15).to(torch.uint8)
+        zeros = (15 * low / (low - high)).nan_to_num().round().to(torch.uint8)
+        # The largest weight matters most, so it falls on a code. The other end may be clipped.
+        scales = scales_for(torch.maximum(high, -low), torch.maximum(zeros, 15 - zeros))
         codes = (
             ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, 15).to(torch.uint8)
         )

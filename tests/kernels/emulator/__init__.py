@@ -48,6 +48,7 @@ class EmulatedKernels(CpuKernels):
         self._column_multiple, has_bytes = struct.unpack("<q?", driver.stdout.read(9))
         self.int8_activation_kinds = ("int4", "int8") if has_bytes else ("int4",)
         self.has_matrix_unit = has_bytes  # in each emulated processor
+        self.has_spare_adders = self._column_multiple == 64  # for the shapes that AMX leaves
 
     def record(self, step):
         return step

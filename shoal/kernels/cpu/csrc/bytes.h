@@ -10,10 +10,11 @@
 namespace shoal::SHOAL_ISA {
 
 // A byte's low half belongs to the panel's first vector, and its high half to the second.
+template <class ScaleWord>
 struct Int4Quads {
   static constexpr int64_t kStepBytes = sizeof(Vec);
   static constexpr int kOffset = 0;
-  using Scale = uint32_t;
+  using Scale = ScaleWord;
 
   static int64_t place(int64_t column, int64_t k) {
     return (column % kLanes * kStepInputs + k) * 8 + column / kLanes * 4;
@@ -24,6 +25,12 @@ struct Int4Quads {
   static SHOAL_INLINE Vec scale(Bits scales) { return Int4::scale(scales); }
   static SHOAL_INLINE Vec zero(Bits scales) { return to_floats((Ints)(scales & 31)); }
 };
+
+// The usual word, from one of 16 bits: 5 of exponent from 2^-24, 7 of fraction, and a zero point.
+SHOAL_INLINE inline Bits load_scales(const uint16_t* from) {
+  const Bits words = (Bits)load_shorts(from);
+  return ((words >> 4 << 16) + ((127 - 24) << 23)) | (words & 15);
+}
 
 // Only where there is add_quads: elsewhere products of whole bytes would overflow.
 struct Int8Quads {
@@ -39,13 +46,17 @@ struct Int8Quads {
     return load<Ints>(step + vector * sizeof(Vec));
   }
   static SHOAL_INLINE Vec scale(Bits scales) { return (Vec)scales; }
-  static SHOAL_INLINE Vec zero(Bits) { return splat(kOffset); }
 };
 
 constexpr int kBlockSteps = ByteBlock::kInputs / kStepInputs;
 
+template <int Rows>
+SHOAL_INLINE inline const ByteBlock& block_at(const RowPointers<Rows>& x, int row) {
+  return *reinterpret_cast<const ByteBlock*>(x.at[row]);
+}
+
 // The sums of one block, where operand(step, vector) gives the weights.
-template <int Rows, class Operand>
+template <class Format, int Rows, class Operand>
 SHOAL_INLINE inline void sum_block(Tile<Rows, Ints>& tile, const RowPointers<Rows>& x,
                                    Operand operand) {
   SHOAL_UNROLL
@@ -56,7 +67,8 @@ SHOAL_INLINE inline void sum_block(Tile<Rows, Ints>& tile, const RowPointers<Row
     tile.each([&](int r, int v, Ints& sum) SHOAL_INLINE {
       const int32_t quad = load<int32_t>(x.at[r] + step);
 #ifdef SHOAL_QUAD_OFFSET
-      sum = add_quads(step ? sum : Ints{}, quad, weights[v]);
+      if (step == 0) sum = Ints{} + (Format::kOffset ? block_at(x, r).minus_excess : 0);
+      sum = add_quads(sum, quad, weights[v]);
 #else
       sum = step ? add_half_quads(sum, quad, weights[v]) : half_quads(quad, weights[v]);
 #endif
@@ -64,7 +76,8 @@ SHOAL_INLINE inline void sum_block(Tile<Rows, Ints>& tile, const RowPointers<Row
   }
 }
 
-template <class Format, int Rows>
+// If the weights have one scale for a whole row and no zero point, it `ScalesOnce`, at the end.
+template <class Format, int Rows, bool ScalesOnce>
 __attribute__((noinline)) void byte_tile(const Strip& strip, const CodePanels<Format>& panels,
                                          int64_t row, int first_panel, int64_t number) {
   constexpr int kVectors = Tile<Rows>::kVectors;
@@ -73,7 +86,7 @@ __attribute__((noinline)) void byte_tile(const Strip& strip, const CodePanels<Fo
   const int64_t group_blocks = panels.group / ByteBlock::kInputs;
   RowPointers<Rows> x(strip.x + row * strip.x_stride, strip.x_stride);
   const char* const starts[] = {panels.codes[first_panel], panels.codes[1]};
-  const uint32_t* scales[] = {panels.scales[first_panel], panels.scales[1]};
+  const typename Format::Scale* scales[] = {panels.scales[first_panel], panels.scales[1]};
   Prefetch prefetch(kBlockBytes, blocks, number, strip.tiles());
 
   Tile<Rows> totals;
@@ -83,21 +96,26 @@ __attribute__((noinline)) void byte_tile(const Strip& strip, const CodePanels<Fo
     for (int p = 0; p < kVectors / 2; ++p) prefetch.from<kBlockBytes>(starts[p]);
     prefetch.offset += prefetch.step;
     Tile<Rows, Ints> tile;
-    sum_block(tile, x, [&](int step, int v) SHOAL_INLINE {
+    sum_block<Format>(tile, x, [&](int step, int v) SHOAL_INLINE {
       return Format::decode(starts[v / 2] + block * kBlockBytes + step * Format::kStepBytes, v % 2);
     });
     SHOAL_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Bits words = load<Bits>(scales[v / 2] + v % 2 * kLanes);
-      const Vec scale = Format::scale(words), zero = Format::zero(words) * scale;
+      const Bits words = load_scales(scales[v / 2] + v % 2 * kLanes);
       SHOAL_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const ByteBlock& own = *reinterpret_cast<const ByteBlock*>(x.at[r]);
-        const Vec total = fma(zero, splat(own.minus_sum), totals.sums[r][v]);
-        totals.sums[r][v] = fma(multiply_sums(tile.sums[r][v], own.multiplier), scale, total);
+        const ByteBlock& own = block_at(x, r);
+        const Vec scale = Format::scale(words);
+        Vec& total = totals.sums[r][v];
+        if constexpr (!Format::kOffset) {
+          total = fma(Format::zero(words) * scale, splat(own.minus_sum), total);
+        }
+        const Ints sum = tile.sums[r][v];
+        total = ScalesOnce ? fma(to_floats(sum), splat(load<float>(&own.multiplier)), total)
+                           : fma(multiply_sums(sum, own.multiplier), scale, total);
       }
     }
-    if (++block == group_end) {
+    if (++block == group_end && !ScalesOnce) {
       group_end += group_blocks;
       for (auto& each : scales) {
         for (int v = 0; v < 2; ++v, each += kLanes) __builtin_prefetch(each + 8 * kPanelColumns);
@@ -105,20 +123,24 @@ __attribute__((noinline)) void byte_tile(const Strip& strip, const CodePanels<Fo
     }
   }
   totals.each([&](int r, int v, Vec total) SHOAL_INLINE {
+    if (ScalesOnce) total *= (Vec)load_scales(scales[v / 2] + v % 2 * kLanes);
     strip.put(row + r, first_panel + v / 2, v % 2, total * splat(*x.at[r]));
   });
 }
 
 // `x` is from round_to_byte_blocks.
 template <class Format>
-void linear_bytes(Pool& pool, const char* packed, const uint32_t* scales, int64_t group,
-                  const float* x, const float* bias, const int32_t* starts, float* out,
-                  int64_t rows, int64_t x_width, int64_t inputs, int64_t outputs, int64_t count) {
+void linear_bytes(Pool& pool, const char* packed, const typename Format::Scale* scales,
+                  int64_t group, const float* x, const float* bias, const int32_t* starts,
+                  float* out, int64_t rows, int64_t x_width, int64_t inputs, int64_t outputs,
+                  int64_t count) {
   const Matmul matmul{x, bias, starts, out, rows, x_width, inputs, outputs, count};
   each_strip(pool, matmul, true, [&](const Strip& strip) {
     const CodePanels<Format> panels(strip, packed, scales, group);
     strip.each_tile([&](auto height, int64_t row, int panel, int64_t number) {
-      byte_tile<Format, height()>(strip, panels, row, panel, number);
+      constexpr auto by_group = byte_tile<Format, height(), false>;
+      constexpr auto by_row = byte_tile<Format, height(), Format::kOffset != 0>;
+      (group == inputs ? by_row : by_group)(strip, panels, row, panel, number);
     });
   });
 }

@@ -80,24 +80,35 @@ void encode(const float* from, int64_t size, Code* to, int64_t to_stride, float*
   }
 }
 
-// Stores one head of one token. `spare` is room for a head.
+// Each of these two stores one head of one token. `spare` is room for a head.
 template <class Code>
-void store_head(const Pages<Code>& pages, int64_t slot, int64_t head, const float* key,
-                const float* value, float* spare) {
+void store_key(const Pages<Code>& pages, int64_t slot, int64_t head, const float* key, float* spare) {
   const int64_t size = pages.head_dim, page_size = pages.page_size;
   const int64_t page = slot / page_size, place = slot % page_size;
   const int64_t row = pages.row(page, head) + place;
-  Code *keys = pages.keys(page, head), *values = pages.values(page, head) + place * size;
+  Code* keys = pages.keys(page, head);
   if constexpr (std::is_same_v<Code, int16_t>) {
     int16_t* rounded = reinterpret_cast<int16_t*>(spare);
     pages.all_key_scales[row] = round_block(key, size, kKeyFit, rounded);
     for (int64_t d = 0; d < size; d += 2) {
       std::memcpy(keys + d * page_size + 2 * place, rounded + d, 4);
     }
+  } else {
+    encode(key, size, keys + place, page_size, pages.all_key_scales, row);
+  }
+}
+
+template <class Code>
+void store_value(const Pages<Code>& pages, int64_t slot, int64_t head, const float* value,
+                 float* spare) {
+  const int64_t size = pages.head_dim, page = slot / pages.page_size, place = slot % pages.page_size;
+  const int64_t row = pages.row(page, head) + place;
+  Code* values = pages.values(page, head) + place * size;
+  if constexpr (std::is_same_v<Code, int16_t>) {
+    int16_t* rounded = reinterpret_cast<int16_t*>(spare);
     pages.all_value_scales[row] = round_block(value, size, kValueFit, rounded);
     std::memcpy(values, rounded, 2 * size);
   } else {
-    encode(key, size, keys + place, page_size, pages.all_key_scales, row);
     encode(value, size, values, 1, pages.all_value_scales, row);
   }
 }
@@ -111,7 +122,7 @@ void rotate_and_store(Pool& pool, Strided queries, Strided keys, Strided values,
                       const int32_t* positions, const int32_t* slots, float* out, Pages<Code> pages,
                       int64_t tokens, int64_t heads, int64_t head_dim, int64_t rotary,
                       bool normalises_values, float epsilon) {
-  pool.run(tokens, [&](int64_t token) {
+  const auto rotate_token = [&](int64_t token) {
     const auto turn = [&](const float* head, bool is_key, float* to) {
       if (norm_weights) rms_norm(head, norm_weights + is_key * head_dim, head_dim, epsilon, to);
       else std::copy(head + rotary, head + head_dim, to + rotary);
@@ -123,13 +134,23 @@ void rotate_and_store(Pool& pool, Strided queries, Strided keys, Strided values,
     for (int64_t i = 0; query_gains && i < heads * head_dim; ++i) {
       out[token * heads * head_dim + i] *= query_gains[positions[token]];
     }
-    float *key = scratch(3 * head_dim), *normed = key + head_dim;
+    float* key = scratch(2 * head_dim);
     for (int64_t h = 0; keys.data && h < pages.kv_heads; ++h) {
       turn(keys.at(token, h), true, key);
+      store_key(pages, slots[token], h, key, key + head_dim);
+    }
+  };
+  const auto store_values = [&](int64_t token) {
+    float* normed = scratch(2 * head_dim);
+    for (int64_t h = 0; h < pages.kv_heads; ++h) {
       if (normalises_values) rms_norm(values.at(token, h), nullptr, head_dim, epsilon, normed);
       const float* value = normalises_values ? normed : values.at(token, h);
-      store_head(pages, slots[token], h, key, value, normed + head_dim);
+      store_value(pages, slots[token], h, value, normed + head_dim);
     }
+  };
+  // Apart, so that threads don't all wait for the system to clear the same new page of memory.
+  pool.run(keys.data ? 2 * tokens : tokens, [&](int64_t task) {
+    task < tokens ? rotate_token(task) : store_values(task - tokens);
   });
 }
 

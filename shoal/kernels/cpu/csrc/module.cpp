@@ -102,7 +102,8 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("column_multiple", [](Machine& m) { return m.set.table->column_multiple; })
       .def_prop_ro("has_byte_products", [](Machine& m) { return m.set.table->has_byte_products; })
-      .def_prop_ro("has_matrix_unit", [](Machine& m) { return m.set.has_matrix_unit; });
+      .def_prop_ro("has_matrix_unit", [](Machine& m) { return m.set.has_matrix_unit; })
+      .def_prop_ro("has_spare_adders", [](Machine& m) { return m.set.has_spare_adders; });
   nb::class_<Program>(module, "Program")
       .def(nb::init<Machine&>(), nb::keep_alive<1, 2>())
       .def("add", &Program::add)

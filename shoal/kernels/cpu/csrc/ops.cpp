@@ -43,6 +43,9 @@
 #ifdef SHOAL_HAS_MATRIX_UNIT
 #include "planes.h"
 #endif
+#ifdef SHOAL_HAS_WINOGRAD
+#include "winograd.h"
+#endif
 
 namespace shoal::SHOAL_ISA {
 
@@ -73,8 +76,10 @@ constexpr Op kOps[] = {
     op<linear_integers<W8A8>>("linear_w8a8"),
     op<linear_integers<Fp4<false>>>("linear_mxfp4"),
     op<linear_integers<Fp4<true>>>("linear_nvfp4"),
-    op<pack_codes<Int4Quads>>("pack_int4_bytes"),
-    op<linear_bytes<Int4Quads>>("linear_int4_bytes"),
+    op<pack_codes<Int4Quads<uint32_t>>>("pack_int4_bytes"),
+    op<pack_codes<Int4Quads<uint16_t>>>("pack_int4_bytes_short"),
+    op<linear_bytes<Int4Quads<uint32_t>>>("linear_int4_bytes"),
+    op<linear_bytes<Int4Quads<uint16_t>>>("linear_int4_bytes_short"),
 #ifdef SHOAL_QUAD_OFFSET
     op<pack_codes<Int8Quads>>("pack_int8_bytes"),
     op<embed_integers<Int8Quads>>("embed_int8_bytes"),
@@ -83,6 +88,10 @@ constexpr Op kOps[] = {
 #ifdef SHOAL_HAS_MATRIX_UNIT
     op<linear_planes<Int16>>("linear_int16_planes"),
     op<linear_planes<Float12>>("linear_float12_planes"),
+#endif
+#ifdef SHOAL_HAS_WINOGRAD
+    op<linear_winograd<Int16>>("linear_int16_winograd"),
+    op<linear_winograd<Float12>>("linear_float12_winograd"),
 #endif
     op<round_to_byte_blocks>("round_to_byte_blocks"),
     op<round_to_int16>("round_to_int16"),

@@ -47,6 +47,7 @@ std::vector<InstructionSet> instruction_sets() {
   if (__builtin_cpu_supports("avx512bw")) {
     if (__builtin_cpu_supports("avx512vnni")) {
       if (may_use_amx()) sets.push_back({"amx", &avx512vnni::table, true});
+      if (__builtin_cpu_is("amd")) sets.push_back({"zen4", &avx512vnni::table, false, true});
       sets.push_back({"avx512vnni", &avx512vnni::table});
     }
     sets.push_back({"avx512", &avx512::table});

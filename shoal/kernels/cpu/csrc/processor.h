@@ -11,6 +11,7 @@ struct InstructionSet {
   const char* name;
   const OpTable* table;
   bool has_matrix_unit = false;  // if not, the table's kernels from planes.h must not be called
+  bool has_spare_adders = false;  // whether those from winograd.h are there, and are faster
 };
 
 // Best first.

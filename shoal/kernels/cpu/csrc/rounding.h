@@ -25,7 +25,7 @@ struct Fit {
   // The factor keeps only these bits, so that a value with few digits stays exact.
   uint32_t factor_bits;
 };
-constexpr float kMostInt16 = 127 * 256 + 127;  // which two signed bytes can hold, for planes.h
+constexpr float kMostInt16 = 16383;  // so that winograd.h can add a weight to an activation
 constexpr Fit kWeightFit{kMostInt16, 65500, 0x7f800000};
 constexpr Fit kActivationFit{kMostInt16, 32760, 0x7ff00000};
 
@@ -103,11 +103,12 @@ inline void round_to_int8(Pool& pool, const float* x, float* out, int64_t rows, 
 // multiplier, times its row's unit. A multiplier is a whole number, since without add_quads the
 // instruction that widens a sum then applies it for free.
 struct ByteBlock {
-  static constexpr int64_t kInputs = 32, kWords = kInputs / 4 + 2;
+  static constexpr int64_t kInputs = 32, kWords = kInputs / 4 + 3;
 
   int8_t integers[kInputs];  // at most 127 in size
   int32_t multiplier;        // from `pack_multiplier`
   float minus_sum;           // of the integers times the multiplier, for the weights' zero point
+  int32_t minus_excess;      // what int8 weights' offset will add to a sum
 };
 
 #ifdef SHOAL_QUAD_OFFSET
@@ -123,27 +124,44 @@ inline Vec multiply_sums(Ints sums, int32_t packed) { return to_floats(join_halv
 // A row is its blocks, and then its unit, which is NaN if a value isn't finite.
 inline void round_to_byte_blocks(Pool& pool, const float* x, float* out, int64_t rows,
                                  int64_t x_width, int64_t inputs) {
-  constexpr float kMostMultiplier = 32767;
-  const int64_t words = inputs / ByteBlock::kInputs * ByteBlock::kWords;
+  constexpr float kMostMultiplier = 32767, kShifter = 0x1.8p23f;  // adding that rounds to an integer
+  const int64_t blocks = inputs / ByteBlock::kInputs, words = blocks * ByteBlock::kWords;
   each_row(pool, rows, inputs, [&](int64_t row) {
     const float* from = x + row * x_width;
-    const float largest = largest_size(from, inputs), to_multiplier = kMostMultiplier / largest;
-    auto* block = reinterpret_cast<ByteBlock*>(out + row * (words + 1));
-    for (int64_t k = 0; k < inputs; k += ByteBlock::kInputs, ++block) {
-      const float least = std::ceil(largest_size(from + k, ByteBlock::kInputs) * to_multiplier);
-      const float multiplier = least < kMostMultiplier ? std::max(least, 1.f) : kMostMultiplier;
-      const Vec factor = splat(to_multiplier / multiplier * 127);
-      Vec sum = splat(0);
+    // In three passes, so that no block waits for its own multiplier.
+    float *multipliers = scratch(2 * (blocks + kLanes)), *factors = multipliers + blocks + kLanes;
+    Vec poison = splat(0);
+    for (int64_t b = 0; b < blocks; ++b) {
+      Vec sizes = splat(1e-30f), zeros = splat(0);
       SHOAL_UNROLL
       for (int64_t i = 0; i < ByteBlock::kInputs; i += kLanes) {
-        const Vec levels = load(from + k + i) * factor;
-        write_rounded(levels, kLanes, block->integers + i);
-        sum += splat(0x1.8p23f) - (levels + splat(0x1.8p23f));
+        const Vec values = load(from + b * ByteBlock::kInputs + i);
+        sizes = max(max(values, -values), sizes), zeros = fma(values, splat(0), zeros);
       }
-      block->multiplier = pack_multiplier(multiplier);
-      block->minus_sum = sum_lanes(sum) * multiplier;
+      multipliers[b] = fold(sizes, max), poison += zeros;
     }
-    out[row * (words + 1) + words] = largest / (127 * kMostMultiplier);
+    const float most = largest(multipliers, blocks) + sum_lanes(poison);
+    const Vec to_multiplier = splat(kMostMultiplier / most);
+    for (int64_t b = 0; b < blocks; b += kLanes) {
+      const Vec least = load(multipliers + b) * to_multiplier, near = least + kShifter - kShifter;
+      const Vec whole = min(max(near < least ? near + 1 : near, splat(1)), splat(kMostMultiplier));
+      store(multipliers + b, whole), store(factors + b, to_multiplier / whole * 127);
+    }
+    auto* block = reinterpret_cast<ByteBlock*>(out + row * (words + 1));
+    for (int64_t b = 0; b < blocks; ++b, ++block) {
+      Vec negated = splat(0);
+      SHOAL_UNROLL
+      for (int64_t i = 0; i < ByteBlock::kInputs; i += kLanes) {
+        const Vec levels = load(from + b * ByteBlock::kInputs + i) * factors[b];
+        write_rounded(levels, kLanes, block->integers + i);
+        negated += kShifter - (levels + kShifter);
+      }
+      const float minus_sum = sum_lanes(negated);
+      block->multiplier = pack_multiplier(multipliers[b]);
+      block->minus_sum = minus_sum * multipliers[b];
+      block->minus_excess = std::isfinite(most) ? kQuadOffset * static_cast<int32_t>(minus_sum) : 0;
+    }
+    out[row * (words + 1) + words] = most / (127 * kMostMultiplier);
   });
 }
 

@@ -1,6 +1,6 @@
 // Vector helpers, written once on the primitives that each header in isa/ provides. Of those:
 //
-// - load_bytes widens an int8 to each lane.
+// - load_bytes widens an int8 to each lane, and load_shorts a uint16.
 // - look_up_bytes replaces each byte with that entry of a table of sixteen.
 // - multiply_bytes takes the first or second byte of every 16 bits, unsigned from a and signed from
 //   b, and gives their products as int16.
@@ -11,6 +11,7 @@
 //   and the weights are stored with that offset added.
 // - The other headers have half_quads and add_half_quads, for weights under 16. They sum each half
 //   of a lane's four in int16, and join_halves adds the two, times a factor that is packed twice.
+// - With SHOAL_HAS_WINOGRAD, add_pairs also takes a vector for x, and there is add_pairs_of_sums.
 #pragma once
 
 namespace shoal::SHOAL_ISA {

@@ -29,9 +29,12 @@ struct Prefetch {
 
   template <int64_t PieceBytes>
   SHOAL_INLINE void from(const void* panel) const {
+    const char* first = static_cast<const char*>(panel) + offset;
+    __builtin_prefetch(first, 0, 2);
+    if (step <= 64) return;
     SHOAL_UNROLL
-    for (int64_t byte = 0; byte < PieceBytes; byte += 64) {
-      if (byte == 0 || byte < step) __builtin_prefetch((const char*)panel + offset + byte, 0, 2);
+    for (int64_t byte = 64; byte < PieceBytes; byte += 64) {
+      if (byte < step) __builtin_prefetch(first + byte, 0, 2);
     }
   }
 };
@@ -63,13 +66,26 @@ struct Strip {
     store_some(out + row * out_stride + n, outputs - n, sum);
   }
 
+  // Before a tile's arithmetic, so that its stores don't wait for the cache.
+  SHOAL_INLINE void prefetch_results(int64_t begin, int64_t end) const {
+    for (int64_t row = begin; row < end; ++row) {
+      SHOAL_UNROLL
+      for (int64_t n = 0; n < kPairColumns; n += std::min<int64_t>(kPanelColumns, 16)) {
+        const int64_t column = columns[n / kPanelColumns] + n % kPanelColumns;
+        __builtin_prefetch(out + row * out_stride + column, 1);
+      }
+    }
+  }
+
   int64_t tiles() const { return ceil_div(rows, kMaxTileRows); }
+  int64_t first_row_of(int64_t tile) const { return rows * tile / tiles(); }
 
   // Calls run(height, first row, first panel, number of the tile) to cover the strip with tiles.
   template <class Run>
   SHOAL_INLINE void each_tile(Run run) const {
     for (int64_t t = first_tile; t < end_tile; ++t) {
-      const int64_t begin = rows * t / tiles(), end = rows * (t + 1) / tiles();
+      const int64_t begin = first_row_of(t), end = first_row_of(t + 1);
+      prefetch_results(begin, end);
       with_constant_rows(end - begin, [&](auto height) {
         for (int p = 0; p < 2; p += Tile<height()>::kVectors / 2) run(height, begin, p, t);
       });

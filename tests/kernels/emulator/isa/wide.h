@@ -2,6 +2,7 @@
 #pragma once
 
 #define SHOAL_QUAD_OFFSET 128
+#define SHOAL_HAS_WINOGRAD
 
 #include <immintrin.h>
 
@@ -31,6 +32,12 @@ inline Vec load_half(const uint16_t* from) {
 }
 
 inline Ints load_bytes(const int8_t* from) {
+  Ints x;
+  for (int i = 0; i < kLanes; ++i) x[i] = from[i];
+  return x;
+}
+
+inline Ints load_shorts(const uint16_t* from) {
   Ints x;
   for (int i = 0; i < kLanes; ++i) x[i] = from[i];
   return x;
@@ -66,10 +73,19 @@ inline void interleave(const int16_t* first, const int16_t* second, Ints* out) {
   out[0] = (Ints)low.whole, out[1] = (Ints)high.whole;
 }
 
+inline Ints add_pairs(Ints sums, Ints x, Ints weights) {
+  Halves a{(Vec)x}, b{(Vec)weights};
+  for (int i : {0, 1}) b.half[i] = (__m256)_mm256_madd_epi16((__m256i)a.half[i], (__m256i)b.half[i]);
+  return sums + (Ints)b.whole;
+}
+
 inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
-  Halves y{(Vec)weights};
-  for (__m256& half : y.half) half = (__m256)_mm256_madd_epi16(_mm256_set1_epi32(x), (__m256i)half);
-  return sums + (Ints)y.whole;
+  return add_pairs(sums, Ints{} + x, weights);
+}
+
+inline Ints add_pairs_of_sums(Ints sums, Ints a, Ints b, Ints c, Ints d) {
+  typedef uint16_t Wrapping __attribute__((vector_size(64)));
+  return add_pairs(sums, (Ints)((Wrapping)a + (Wrapping)b), (Ints)((Wrapping)c + (Wrapping)d));
 }
 
 inline Ints add_quads(Ints sums, int32_t x, Ints weights) {

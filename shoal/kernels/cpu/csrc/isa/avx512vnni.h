@@ -1,14 +1,28 @@
 #pragma once
 
 #define SHOAL_QUAD_OFFSET 128
+#define SHOAL_HAS_WINOGRAD
 
 #include "avx512.h"
 
 namespace shoal::SHOAL_ISA {
 
 // In assembly, since around the intrinsics GCC copies every sum to another register and back.
+inline Ints add_pairs(Ints sums, Ints x, Ints weights) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+  return sums;
+}
+
 inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
-  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(_mm512_set1_epi32(x)));
+  return add_pairs(sums, (Ints)_mm512_set1_epi32(x), weights);
+}
+
+// add_pairs(sums, a + b, c + d), where the additions are in int16.
+inline Ints add_pairs_of_sums(Ints sums, Ints a, Ints b, Ints c, Ints d) {
+  Ints left, right;
+  asm("vpaddw %3, %4, %1; vpaddw %5, %6, %2; vpdpwssd %2, %1, %0"
+      : "+v"(sums), "=&v"(left), "=&v"(right)
+      : "v"(a), "v"(b), "v"(c), "v"(d));
   return sums;
 }
 

@@ -21,6 +21,10 @@ inline Ints load_bytes(const int8_t* from) {
   return vmovl_s16(vget_low_s16(vmovl_s8(vld1_s8(from))));
 }
 
+inline Ints load_shorts(const uint16_t* from) {
+  return (Ints)vmovl_u16(vld1_u16(from));
+}
+
 inline void store_half(uint16_t* to, Vec x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
 
 inline Ints look_up_bytes(const int8_t* table, Ints places) {
