@@ -12,11 +12,11 @@ constexpr int64_t kBlockPositions = 64;
 // Of a block's weights. Times the largest value, it is within int32, with a margin for the rounding.
 constexpr float kMostWeightSum = 131000;
 
-// scores[Rows, length] = queries[Rows, head_dim] @ keys, times each key's scale. Vectors overhang as
-// in Context::score.
+// scores[Rows, length] = queries @ keys, times each key's scale. The queries are [head_dim / 2, Rows]
+// pairs. Vectors overhang as in Context::score.
 template <int Rows>
-void score_integers(const Context<int16_t>& context, const int16_t* queries, int64_t queries_stride,
-                    float* scores, int64_t scores_stride) {
+void score_integers(const Context<int16_t>& context, const int32_t* queries, float* scores,
+                    int64_t scores_stride) {
   constexpr int kVectors = Tile<Rows>::kVectors;
   const Pages<int16_t>& pages = context.pages;
   const int64_t page_size = pages.page_size, last_page = (context.length - 1) / page_size;
@@ -36,17 +36,21 @@ void score_integers(const Context<int16_t>& context, const int16_t* queries, int
     }
     Tile<Rows, Ints> tile;
     tile.clear();
-    for (int64_t d = 0; d < pages.head_dim; d += 2) {
+    const int32_t *query = queries, *const end = queries + pages.head_dim / 2 * Rows;
+    int64_t offset = 0;
+    do {
       Ints pairs[kVectors];
       SHOAL_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        if (v * kLanes % 16 == 0) __builtin_prefetch(ahead[v] + d * page_size);
-        pairs[v] = load_pairs(keys[v] + d * page_size);
+        if (v * kLanes % 16 == 0) __builtin_prefetch(ahead[v] + offset);
+        pairs[v] = load_pairs(keys[v] + offset);
       }
       tile.each([&](int r, int v, Ints& sum) SHOAL_INLINE {
-        sum = add_pairs(sum, load<int32_t>(queries + r * queries_stride + d), pairs[v]);
+        sum = add_pairs(sum, load<int32_t>(query + r), pairs[v]);
       });
-    }
+      // Hidden from the compiler, which would otherwise advance eight pointers, and spill them.
+      asm("" : "=r"(offset) : "0"(offset + 2 * page_size));
+    } while ((query += Rows) < end);
     tile.each([&](int r, int v, Ints sum) SHOAL_INLINE {
       store(scores + r * scores_stride + starts[v], to_floats(sum) * load(scales[v]));
     });
@@ -68,9 +72,9 @@ SHOAL_INLINE inline Vec rough_exp2(Vec x) {
 }
 
 // Turns a row's scores into weights, and returns their sum. Each is multiplied by its value's scale
-// and rounded, where units[block] is the worth of 1.
+// and rounded, where units[block] is the worth of 1. `bounds` is room for two vectors a block.
 inline float round_weights(float* scores, float peak, float scale, const float* value_scales,
-                           int64_t low, int64_t high, int16_t* out, float* units) {
+                           int64_t low, int64_t high, int16_t* out, float* units, float* bounds) {
   const Vec to_exponent = splat(scale * 1.44269504f);
   Vec total = splat(0);
   for (int64_t first = low; first < high; first += kBlockPositions) {
@@ -82,11 +86,16 @@ inline float round_weights(float* scores, float peak, float scale, const float* 
       const Vec scaled = weight == 0 ? weight : weight * load(value_scales + i);
       store(scores + i, scaled), total += weight, sum += scaled, most = max(scaled, most);
     }
+    store(bounds + first / kBlockPositions * 2 * kLanes, sum);
+    store(bounds + (first / kBlockPositions * 2 + 1) * kLanes, most);
+  }
+  // In passes of their own, so that no block waits for its own unit.
+  for (int64_t block = low / kBlockPositions; block < high / kBlockPositions; ++block) {
+    const Vec sum = load(bounds + 2 * block * kLanes), most = load(bounds + (2 * block + 1) * kLanes);
     const float least = std::max(fold(most, max) * (1.f / 32767), 1e-37f);
     // In this order, std::max keeps a NaN.
-    units[first / kBlockPositions] = std::max(sum_lanes(sum) * (1 / kMostWeightSum), least);
+    units[block] = std::max(sum_lanes(sum) * (1 / kMostWeightSum), least);
   }
-  // Apart, so that no block waits for its own unit.
   for (int64_t first = low; first < high; first += kBlockPositions) {
     const Vec factor = splat(1 / units[first / kBlockPositions]);
     SHOAL_UNROLL
@@ -167,18 +176,27 @@ void attend(const Context<int16_t>& context, const float* queries, const Row* ro
   const int64_t first = context.first_page * pages.page_size, length = context.length;
   const int64_t low = first / kBlockPositions * kBlockPositions;
   const int64_t high = round_up(length, kBlockPositions), stride = high + kBlockPositions;
-  float* mixed = scratch(Rows * (2 * width + 2 * stride) + stride);
+  float* mixed = scratch(Rows * (2 * width + 2 * stride) + 2 * stride);
   float *scores = mixed + 2 * Rows * width, *value_scales = scores + Rows * stride;
-  float* units = value_scales + stride + Rows * stride / 2;
-  int16_t* rounded_queries = reinterpret_cast<int16_t*>(mixed + Rows * width);
-  int16_t* weights = reinterpret_cast<int16_t*>(value_scales + stride);
+  float *bounds = value_scales + stride, *units = bounds + stride + Rows * stride / 2;
+  int32_t* rounded_queries = reinterpret_cast<int32_t*>(mixed + Rows * width);
+  int16_t* weights = reinterpret_cast<int16_t*>(bounds + stride);
 
+  for (int r = 0; r < Rows; ++r) {
+    for (int64_t d = 0; d < head_dim; d += 16) {
+      __builtin_prefetch(queries + rows[r].offset + d);
+      __builtin_prefetch(out + rows[r].offset + d, 1);
+    }
+  }
   float query_units[Rows], totals[Rows];
   for (int r = 0; r < Rows; ++r) {
-    query_units[r] =
-        round_block(queries + rows[r].offset, head_dim, kKeyFit, rounded_queries + r * width);
+    int16_t* own = reinterpret_cast<int16_t*>(mixed);
+    query_units[r] = round_block(queries + rows[r].offset, head_dim, kKeyFit, own);
+    for (int64_t d = 0; d < head_dim; d += 2) {
+      std::memcpy(rounded_queries + d / 2 * Rows + r, own + d, 4);
+    }
   }
-  score_integers<Rows>(context, rounded_queries, width, scores, stride);
+  score_integers<Rows>(context, rounded_queries, scores, stride);
 
   for (int64_t page = context.first_page; page * pages.page_size < length; ++page) {
     const float* own = pages.all_value_scales + pages.row(context.page_ids[page], context.head);
@@ -193,7 +211,7 @@ void attend(const Context<int16_t>& context, const float* queries, const Row* ro
     const float peak = largest(own + low, high - low);
     totals[r] = rows[r].sink_weight(peak * scale) +
                 round_weights(own, peak, scale, value_scales, low, high, weights + r * stride,
-                              units + r * stride / kBlockPositions);
+                              units + r * stride / kBlockPositions, bounds);
   }
 
   std::fill_n(mixed, Rows * width, 0.f);

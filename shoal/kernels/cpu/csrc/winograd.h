@@ -18,6 +18,8 @@ static_assert(kActivationFit.most_size + kWeightFit.most_size < 32768, "a + v mu
 constexpr int kWinogradTileRows = 5;  // since u and v are both in registers
 constexpr int64_t kWinogradBandRows = 256, kStepsInABlock = kBlockInputs / kStepInputs;
 
+inline Vec add_as_integers(Vec a, Vec b) { return (Vec)((Bits)a + (Bits)b); }
+
 // One block of one row of activations.
 struct RowBlock {
   int16_t integers[kBlockInputs];
@@ -25,18 +27,20 @@ struct RowBlock {
   int32_t minus_products;  // of a and b
 
   void round(const float* x, int64_t size) {
-    unit = round_block(x, size, kActivationFit, integers);
-    std::fill(integers + round_up(size, kStepInputs), std::end(integers), 0);
+    // Not in place: reading them back would wait for our cache lines to arrive.
+    int16_t own[kBlockInputs];
+    unit = round_block(x, size, kActivationFit, own);
+    std::fill(own + round_up(size, kStepInputs), std::end(own), 0);
     Ints twice{};
     SHOAL_UNROLL
     for (int64_t k = 0; k < kBlockInputs; k += 2 * kLanes) {
-      const Vec pairs = load(integers + k);
+      const Vec pairs = load(own + k);
       const Vec others = swap_lanes<1>(pairs, std::make_index_sequence<kLanes>{});
       twice = add_pairs(twice, (Ints)pairs, (Ints)others);
+      std::memcpy(integers + k, &pairs, sizeof pairs);
     }
-    uint32_t sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum -= twice[lane];
-    minus_products = static_cast<int32_t>(sum) / 2;
+    const float sum = fold((Vec)twice, add_as_integers);
+    minus_products = load<int32_t>(&sum) / -2;
   }
 };
 
@@ -173,6 +177,9 @@ void linear_winograd(Pool& pool, const char* packed, const uint32_t* scales, int
   each_row(pool, rows, inputs, [&](int64_t row) {
     RowBlock* block = first_block(row);
     for (int64_t k = 0; k < inputs; k += kBlockInputs, block += rows) {
+      for (size_t byte = 0; byte < sizeof(RowBlock); byte += 64) {
+        __builtin_prefetch(reinterpret_cast<char*>(block + 2) + byte, 1);
+      }
       block->round(x + row * x_width + k, std::min(kBlockInputs, inputs - k));
     }
   });
