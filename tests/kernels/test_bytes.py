@@ -1,5 +1,7 @@
 """The C++ matmuls on int8 activations, and the other ways to multiply 16-bit weights."""
 
+import itertools
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -43,6 +45,14 @@ def test_linear_in_any_batch(cpu, reference, form):
     assert_close(together, reference.linear(x, load(reference, form, matrix), bias))
     for size in (1, 2, 3, 4, 5, 6, 7):
         assert torch.equal(cpu.linear(x[-size:], weight, bias), together[-size:])
+
+
+def test_a_wide_matrix_gives_a_batch_the_bits_of_its_rows_alone(cpu, form):
+    """A batch may decode its weights some blocks at a time."""
+    x, weight = torch.randn(25, 1120), load(cpu, form, torch.randn(1, 70, 1120))
+    assert torch.equal(
+        cpu.linear(x, weight), torch.cat([cpu.linear(row[None], weight) for row in x])
+    )
 
 
 def test_grouped_linear(cpu, reference, form):
@@ -105,9 +115,18 @@ def test_a_rounded_head_is_an_embedding_too(cpu, reference, width):
         assert torch.equal(each.embed(ids, load(each, form, table), 2, first=10), expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("feature", "kernel"), WAYS.items())
-def test_another_way_to_multiply_changes_no_bit(cpu, monkeypatch, dtype, feature, kernel):
+@pytest.mark.parametrize(
+    ("feature", "form"),
+    [
+        *itertools.product(WAYS, [torch.bfloat16, torch.float16]),
+        ("has_spare_adders", Packing("int8")),
+        ("has_spare_adders", Packing("int8", 128)),
+        ("has_spare_adders", Packing("int4", 128, is_reordered=True)),
+    ],
+    ids=str,
+)
+def test_another_way_to_multiply_changes_no_bit(cpu, monkeypatch, feature, form):
+    kernel = WAYS[feature]
     if not getattr(cpu, feature):
         pytest.skip(f"this processor has no use for {kernel}")
     for each in WAYS:
@@ -115,7 +134,7 @@ def test_another_way_to_multiply_changes_no_bit(cpu, monkeypatch, dtype, feature
     x, matrices, bias = torch.randn(66, 192), torch.randn(2, 70, 192), torch.randn(2, 70)
     x[:3], matrices[:, :3] = 0, 0
     x[0, 0], x[1, 0], matrices[:, 0, 0], matrices[:, 1, 0] = 1.999, -1.999, 1.999, -1.999
-    one, two = load(cpu, dtype, matrices[:1]), load(cpu, dtype, matrices)
+    one, two = load(cpu, form, matrices[:1]), load(cpu, form, matrices)
     starts, called, call = torch.tensor([0, 3, 66], dtype=torch.int32), [], cpu.call
     monkeypatch.setattr(cpu, "call", lambda name, *rest: (called.append(name), call(name, *rest)))
 

@@ -34,6 +34,7 @@ __all__ = ["CpuKernels", "instruction_sets"]
 _STEP_INPUTS, _BLOCK_INPUTS, _BYTE_BLOCK_WORDS = 4, 128, 11  # as in csrc/rounding.h
 # How weights that aren't quantised are held, by their array's type: fp32, fp16 and bf16 ones.
 _FLOAT_KINDS = {torch.float32: "float32", torch.int16: "int16", torch.uint8: "float12"}
+_16_BIT_KINDS = ("int16", "float12")
 # Instructions for dot products and matrices change no bit of an integer sum.
 _SAME_BITS_AS = {"avxvnni": "avx2", "avx512vnni": "avx512", "amx": "avx512", "zen4": "avx512"}
 _SAME_BITS_AS |= {"neondot": "neon", "neoni8mm": "neon"}
@@ -146,13 +147,13 @@ class CpuKernels(Kernels):
         if weight.order is not None:
             plain, x = x, self._empty(*x.shape)
             self.call("reorder", plain, weight.order, starts, x, *x.shape, weight.count)
-        held, is_16_bits = _grouped(weight), kind in ("int16", "float12")
-        each = rows // weight.count if is_16_bits else 0
-        in_planes = self.has_matrix_unit and each >= _MATRIX_ROWS and not inputs % _MATRIX_INPUTS
+        held, each = _grouped(weight), rows // weight.count
+        has_planes = self.has_matrix_unit and kind in _16_BIT_KINDS
+        in_planes = has_planes and each >= _MATRIX_ROWS and not inputs % _MATRIX_INPUTS
         if weight.packing and weight.packing.int8_activations:
             plain, x = x, self._empty(rows, inputs // BYTE_BLOCK * _BYTE_BLOCK_WORDS + 1)
             self.call("round_to_byte_blocks", plain, x, *plain.shape, inputs)
-        elif self.has_spare_adders and each >= _WINOGRAD_ROWS and not in_planes:
+        elif self.has_spare_adders and _suits_winograd(weight, each) and not in_planes:
             kind += "_winograd"
         elif kind not in ("float32", "fp8"):
             integers = math.ceil(inputs / _STEP_INPUTS) * _STEP_INPUTS // 2
@@ -407,6 +408,13 @@ def _kind(weight: Weight) -> str:
             packing.kind + "_bytes" * packing.int8_activations + "_short" * packing.has_short_scales
         )
     return _FLOAT_KINDS[weight.data.dtype]
+
+
+def _suits_winograd(weight: Weight, rows: int) -> bool:
+    if not (packing := weight.packing):
+        return rows >= _WINOGRAD_ROWS and _kind(weight) in _16_BIT_KINDS
+    has_whole_blocks = packing.groups(weight.inputs) == 1 or not packing.group % _BLOCK_INPUTS
+    return rows > _WINOGRAD_ROWS and packing.kind in ("int8", "int4") and has_whole_blocks
 
 
 def _has_short_scales(packing: Packing | None) -> bool:

@@ -56,14 +56,14 @@ SHOAL_INLINE inline const ByteBlock& block_at(const RowPointers<Rows>& x, int ro
 }
 
 // The sums of one block, where operand(step, vector) gives the weights.
-template <class Format, int Rows, class Operand>
-SHOAL_INLINE inline void sum_block(Tile<Rows, Ints>& tile, const RowPointers<Rows>& x,
+template <class Format, int Rows, int Vectors, class Operand>
+SHOAL_INLINE inline void sum_block(Tile<Rows, Ints, Vectors>& tile, const RowPointers<Rows>& x,
                                    Operand operand) {
   SHOAL_UNROLL
   for (int step = 0; step < kBlockSteps; ++step) {
-    Ints weights[Tile<Rows>::kVectors];
+    Ints weights[Vectors];
     SHOAL_UNROLL
-    for (int v = 0; v < Tile<Rows>::kVectors; ++v) weights[v] = operand(step, v);
+    for (int v = 0; v < Vectors; ++v) weights[v] = operand(step, v);
     tile.each([&](int r, int v, Ints& sum) SHOAL_INLINE {
       const int32_t quad = load<int32_t>(x.at[r] + step);
 #ifdef SHOAL_QUAD_OFFSET
@@ -128,6 +128,96 @@ __attribute__((noinline)) void byte_tile(const Strip& strip, const CodePanels<Fo
   });
 }
 
+// Some blocks of one panel's int4 weights, decoded. They stay in the L1 cache while all rows pass.
+struct DecodedBlocks {
+  static constexpr int64_t kMost = 16;
+
+  struct {
+    Ints operands[kBlockSteps][2];
+    Vec scales[2], scaled_zeros[2];
+  } blocks[kMost];
+  int64_t count;
+  const char* ahead;  // the tiles share out the prefetching of the next blocks
+  int64_t ahead_step;
+
+  template <class Format>
+  void decode(const CodePanels<Format>& panels, int panel, int64_t first, int64_t end,
+              int64_t tiles) {
+    constexpr int64_t kBlockBytes = kBlockSteps * Format::kStepBytes;
+    const int64_t group_blocks = panels.group / ByteBlock::kInputs;
+    const char* codes = panels.codes[panel] + first * kBlockBytes;
+    count = end - first;
+    for (int64_t b = 0; b < count; ++b, codes += kBlockBytes) {
+      const auto* scales = panels.scales[panel] + (first + b) / group_blocks * kPanelColumns;
+      __builtin_prefetch(scales + kMost * kPanelColumns);
+      SHOAL_UNROLL
+      for (int v = 0; v < 2; ++v) {
+        SHOAL_UNROLL
+        for (int step = 0; step < kBlockSteps; ++step) {
+          blocks[b].operands[step][v] = Format::decode(codes + step * Format::kStepBytes, v);
+        }
+        const Bits words = load_scales(scales + v * kLanes);
+        blocks[b].scales[v] = Format::scale(words);
+        blocks[b].scaled_zeros[v] = Format::zero(words) * Format::scale(words);
+      }
+    }
+    ahead = codes, ahead_step = ceil_div(kMost * kBlockBytes, 2 * count * tiles);
+  }
+};
+
+// Adds x[Rows] @ weights to totals[Rows, 2], with the arithmetic of byte_tile.
+template <class Format, int Rows>
+__attribute__((noinline)) void decoded_tile(const float* first_x, int64_t x_stride,
+                                            DecodedBlocks& weights, Vec* totals) {
+  RowPointers<Rows> x(first_x, x_stride);
+  const char* ahead = weights.ahead;
+  const int64_t ahead_step = weights.ahead_step;
+  for (auto *block = weights.blocks, *end = block + weights.count; block < end; ++block) {
+    for (int i = 0; i < 2; ++i, ahead += ahead_step) __builtin_prefetch(ahead, 0, 2);
+    Tile<Rows, Ints, 2> tile;
+    sum_block<Format>(tile, x, [&](int step, int v) SHOAL_INLINE {
+      return block->operands[step][v];
+    });
+    tile.each([&](int r, int v, Ints sum) SHOAL_INLINE {
+      const ByteBlock& own = block_at(x, r);
+      const Vec total = fma(block->scaled_zeros[v], splat(own.minus_sum), totals[2 * r + v]);
+      totals[2 * r + v] = fma(multiply_sums(sum, own.multiplier), block->scales[v], total);
+    });
+    x.advance(ByteBlock::kWords);
+    asm volatile("" ::: "memory");  // or GCC keeps a second copy of the totals, on the stack
+  }
+  weights.ahead = ahead;
+}
+
+// For several tiles, where the registers are too few to decode beside a full tile's sums.
+template <class Format>
+void decoded_strip(const Strip& strip, const CodePanels<Format>& panels) {
+  const int64_t blocks = strip.inputs / ByteBlock::kInputs;
+  const RowTiles<kMaxTileRows> tiles(strip);
+  Vec* totals = reinterpret_cast<Vec*>(scratch(strip.rows * kPairColumns));  // [panel, row, vector]
+  std::fill_n(totals, 4 * strip.rows, Vec{});
+  DecodedBlocks weights;
+  for (int64_t first = 0, end; first < blocks; first = end) {
+    end = std::min(first + DecodedBlocks::kMost, blocks);
+    for (int panel = 0; panel < 2; ++panel) {
+      weights.decode(panels, panel, first, end, tiles.count);
+      tiles.each([&](auto height, int64_t row) {
+        if (end == blocks && panel == 0) strip.prefetch_results(row, row + height());
+        const float* x = strip.x + row * strip.x_stride + first * ByteBlock::kWords;
+        Vec* own = totals + 2 * (panel * strip.rows + row);
+        decoded_tile<Format, height()>(x, strip.x_stride, weights, own);
+      });
+    }
+  }
+  for (int64_t row = tiles.first; row < tiles.end; ++row) {
+    const Vec unit = splat(strip.x[row * strip.x_stride + blocks * ByteBlock::kWords]);
+    SHOAL_UNROLL
+    for (int v = 0; v < 4; ++v) {
+      strip.put(row, v / 2, v % 2, totals[2 * (v / 2 * strip.rows + row) + v % 2] * unit);
+    }
+  }
+}
+
 // `x` is from round_to_byte_blocks.
 template <class Format>
 void linear_bytes(Pool& pool, const char* packed, const typename Format::Scale* scales,
@@ -137,6 +227,9 @@ void linear_bytes(Pool& pool, const char* packed, const typename Format::Scale* 
   const Matmul matmul{x, bias, starts, out, rows, x_width, inputs, outputs, count};
   each_strip(pool, matmul, true, [&](const Strip& strip) {
     const CodePanels<Format> panels(strip, packed, scales, group);
+    if constexpr (kRegisters == 16 && !Format::kOffset) {
+      if (strip.end_tile - strip.first_tile > 1) return decoded_strip(strip, panels);
+    }
     strip.each_tile([&](auto height, int64_t row, int panel, int64_t number) {
       constexpr auto by_group = byte_tile<Format, height(), false>;
       constexpr auto by_row = byte_tile<Format, height(), Format::kOffset != 0>;

@@ -92,6 +92,8 @@ constexpr Op kOps[] = {
 #ifdef SHOAL_HAS_WINOGRAD
     op<linear_winograd<Int16>>("linear_int16_winograd"),
     op<linear_winograd<Float12>>("linear_float12_winograd"),
+    op<linear_winograd<Int8>>("linear_int8_winograd"),
+    op<linear_winograd<Int4>>("linear_int4_winograd"),
 #endif
     op<round_to_byte_blocks>("round_to_byte_blocks"),
     op<round_to_int16>("round_to_int16"),

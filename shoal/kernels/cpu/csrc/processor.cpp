@@ -53,7 +53,7 @@ std::vector<InstructionSet> instruction_sets() {
     sets.push_back({"avx512", &avx512::table});
   }
   if (Features(1).eax & 1 << 4) sets.push_back({"avxvnni", &avxvnni::table});
-  sets.push_back({"avx2", &avx2::table});
+  sets.push_back({"avx2", &avx2::table, false, true});
   return sets;
 }
 

@@ -93,6 +93,29 @@ struct Strip {
   }
 };
 
+// A task's rows as tiles of nearly equal height, for kernels that pass over them many times.
+template <int MostRows>
+struct RowTiles {
+  int64_t first, end, count, least, taller;
+
+  explicit RowTiles(const Strip& strip)
+      : first(strip.first_row_of(strip.first_tile)),
+        end(strip.first_row_of(strip.end_tile)),
+        count(ceil_div(end - first, MostRows)),
+        least(count ? (end - first) / count : 0),
+        taller(end - first - least * count) {}
+
+  // Calls run(height, first row).
+  template <class Run>
+  SHOAL_INLINE void each(Run run) const {
+    for (int64_t tile = 0, row = first; tile < count; ++tile) {
+      const int64_t rows = least + (tile < taller);
+      with_constant_rows<MostRows>(rows, [&](auto height) { run(height, row); });
+      row += rows;
+    }
+  }
+};
+
 // Unless it `is_divisible`, a strip is one task, as suits those that prepare its weights first.
 template <class Task>
 void each_strip(Pool& pool, const Matmul& m, bool is_divisible, const Task& task) {

@@ -10,10 +10,14 @@ namespace shoal::SHOAL_ISA {
 
 constexpr int kMaxTileRows = 6, kMaxTileVectors = 4;
 
-template <int Rows, class Sum = Vec>
+// As wide as the registers allow, with room for a row of b and two to work in.
+constexpr int widest_tile(int rows) {
+  return (rows + 1) * kMaxTileVectors + 2 <= kRegisters ? 4 : 2;
+}
+
+template <int Rows, class Sum = Vec, int Vectors = widest_tile(Rows)>
 struct Tile {
-  // As wide as the registers allow, with room for a row of b and two to work in.
-  static constexpr int kVectors = (Rows + 1) * kMaxTileVectors + 2 <= kRegisters ? 4 : 2;
+  static constexpr int kVectors = Vectors;
 
   Sum sums[Rows][kVectors];
 

@@ -1,12 +1,11 @@
-// The matmul on 16-bit weights, for processors with more vector adders than multipliers: AMD's Zen.
+// The matmul on int16 activations, for processors with more vector adders than multipliers.
 //
 // Winograd's inner product (1968) trades half of the multiplications for additions:
 //
 //     a * u + b * v = (a + v) * (b + u) - a * b - u * v
 //
 // Of the last two terms, one belongs to a row and the other to a column, so each is computed only
-// once. Half of a tile's rows use this, which keeps both kinds of unit busy. In integers it is
-// exact: the sums are those of integers.h, and so are the bits.
+// once. In integers it is exact: the sums are those of integers.h, and so are the bits.
 #pragma once
 
 #include "integers.h"
@@ -15,7 +14,9 @@ namespace shoal::SHOAL_ISA {
 
 static_assert(kActivationFit.most_size + kWeightFit.most_size < 32768, "a + v must fit in int16");
 
-constexpr int kWinogradTileRows = 5;  // since u and v are both in registers
+// Lower than other tiles, since u and v are both in registers.
+constexpr int kWinogradTileRows = kRegisters == 32 ? 5 : 4;
+constexpr int kWinogradVectors = Tile<kWinogradTileRows>::kVectors;
 constexpr int64_t kWinogradBandRows = 256, kStepsInABlock = kBlockInputs / kStepInputs;
 
 inline Vec add_as_integers(Vec a, Vec b) { return (Vec)((Bits)a + (Bits)b); }
@@ -74,42 +75,50 @@ struct ColumnBlock {
     constexpr int64_t kLeadBytes = 2 * kStepsInABlock * Format::kStepBytes;
     NextWeights ahead{{codes[0] + kLeadBytes, codes[1] + kLeadBytes},
                       ceil_div(Format::kStepBytes, tiles + 1)};
+    const int64_t group = block * kBlockInputs / panels.group;
+    Format formats[kMaxTileVectors];
+    for (int i = 0; i < kMaxTileVectors; ++i) {
+      const uint32_t* own = panels.scales[i / 2] + group * kPanelColumns + i % 2 * kLanes;
+      __builtin_prefetch(own + 2 * kPanelColumns);
+      formats[i].set(load<Bits>(own)), scales[i] = Format::scale(load<Bits>(own));
+    }
     Ints sums[kMaxTileVectors] = {};
     for (int64_t step = 0; step < count; ++step, ahead.prefetch()) {
       SHOAL_UNROLL
       for (int i = 0; i < kMaxTileVectors; ++i) {
         const char* own = codes[i / 2] + step * Format::kStepBytes;
-        const Ints u = Format{}.decode(own, i % 2), v = Format{}.decode(own, 2 + i % 2);
+        const Ints u = formats[i].decode(own, i % 2), v = formats[i].decode(own, 2 + i % 2);
         operands[step][0][i] = u, operands[step][1][i] = v, sums[i] = add_pairs(sums[i], u, v);
       }
     }
     next = ahead;
-    for (int i = 0; i < kMaxTileVectors; ++i) {
-      const uint32_t* own = panels.scales[i / 2] + block * kPanelColumns + i % 2 * kLanes;
-      __builtin_prefetch(own + 2 * kPanelColumns);
-      products[i] = sums[i], scales[i] = load(own);
-    }
+    std::copy_n(sums, kMaxTileVectors, products);
   }
 };
 
-// Adds x[Rows] @ columns to totals[Rows, kMaxTileVectors]. The last block's go to the strip instead.
-template <int Rows>
-__attribute__((noinline)) void winograd_tile(const Strip& strip, int64_t row, const RowBlock* x,
-                                             ColumnBlock& columns, Vec* totals) {
-  constexpr int kAddingRows = (Rows + 1) / 2;
-  if (columns.is_last) strip.prefetch_results(row, row + Rows);
-  Tile<Rows, Ints> tile;
+// Adds x[Rows] @ columns to totals[Rows, kMaxTileVectors], for some vectors from `First`. The last
+// block's go to the strip instead.
+template <int Rows, int First>
+SHOAL_INLINE inline void winograd_pass(const Strip& strip, int64_t row, const RowBlock* x,
+                                       ColumnBlock& columns, Vec* totals) {
+  // With VNNI the plain product needs no adder, so half of the rows keep it, and all units are busy.
+  constexpr int kAddingRows = kQuadOffset ? (Rows + 1) / 2 : Rows, kVectors = kWinogradVectors;
+  Tile<Rows, Ints, kVectors> tile;
   tile.each([&](int r, int v, Ints& sum) SHOAL_INLINE {
-    sum = r < kAddingRows ? (Ints)(x[r].minus_products - (Bits)columns.products[v]) : Ints{};
+    const Bits minus_products = x[r].minus_products - (Bits)columns.products[First + v];
+    sum = r < kAddingRows ? (Ints)minus_products : Ints{};
   });
   NextWeights ahead = columns.next;
   const char* later_rows = reinterpret_cast<const char*>(x + 2 * Rows);
-  for (int64_t step = 0, steps = columns.steps; step < steps; ++step, ahead.prefetch()) {
-    __builtin_prefetch(later_rows + step * ceil_div(Rows * sizeof(RowBlock), kStepsInABlock));
-    Ints u[kMaxTileVectors], v[kMaxTileVectors];
+  for (int64_t step = 0, steps = columns.steps; step < steps; ++step) {
+    if (First == 0) ahead.prefetch();
+    if (First + kVectors == kMaxTileVectors) {
+      __builtin_prefetch(later_rows + step * ceil_div(Rows * sizeof(RowBlock), kStepsInABlock));
+    }
+    Ints u[kVectors], v[kVectors];
     SHOAL_UNROLL
-    for (int i = 0; i < kMaxTileVectors; ++i) {
-      u[i] = columns.operands[step][0][i], v[i] = columns.operands[step][1][i];
+    for (int i = 0; i < kVectors; ++i) {
+      u[i] = columns.operands[step][0][First + i], v[i] = columns.operands[step][1][First + i];
     }
     SHOAL_UNROLL
     for (int r = 0; r < Rows; ++r) {
@@ -117,7 +126,7 @@ __attribute__((noinline)) void winograd_tile(const Strip& strip, int64_t row, co
       const Ints a = Ints{} + load<int32_t>(four), b = Ints{} + load<int32_t>(four + 2);
       Ints* sums = tile.sums[r];
       SHOAL_UNROLL
-      for (int i = 0; i < kMaxTileVectors; ++i) {
+      for (int i = 0; i < kVectors; ++i) {
         sums[i] = r < kAddingRows ? add_pairs_of_sums(sums[i], a, v[i], b, u[i])
                                   : add_pairs(add_pairs(sums[i], a, u[i]), b, v[i]);
       }
@@ -130,38 +139,40 @@ __attribute__((noinline)) void winograd_tile(const Strip& strip, int64_t row, co
   };
   if (columns.is_last) {
     tile.each([&](int r, int v, Ints sum) SHOAL_INLINE {
-      strip.put(row + r, v / 2, v % 2, total(r, v, sum));
+      strip.put(row + r, (First + v) / 2, v % 2, total(r, First + v, sum));
     });
   } else {
     tile.each([&](int r, int v, Ints sum) SHOAL_INLINE {
-      totals[r * kMaxTileVectors + v] = total(r, v, sum);
+      totals[r * kMaxTileVectors + First + v] = total(r, First + v, sum);
     });
   }
+}
+
+template <int Rows>
+__attribute__((noinline)) void winograd_tile(const Strip& strip, int64_t row, const RowBlock* x,
+                                             ColumnBlock& columns, Vec* totals) {
+  if (columns.is_last) strip.prefetch_results(row, row + Rows);
+  winograd_pass<Rows, 0>(strip, row, x, columns, totals);
+  if constexpr (kWinogradVectors == 2) winograd_pass<Rows, 2>(strip, row, x, columns, totals);
 }
 
 // `x` is the strip's first row, in [blocks, all_rows].
 template <class Format>
 void winograd_strip(const Strip& strip, const CodePanels<Format>& panels, const RowBlock* x,
                     int64_t all_rows) {
-  const int64_t first = strip.first_row_of(strip.first_tile);
-  const int64_t rows = strip.first_row_of(strip.end_tile) - first;
-  if (rows == 0) return;
-  const int64_t tiles = ceil_div(rows, kWinogradTileRows);
-  const int64_t least = rows / tiles, taller = rows % tiles;
+  const RowTiles<kWinogradTileRows> tiles(strip);
+  if (tiles.count == 0) return;
   Vec* totals = reinterpret_cast<Vec*>(scratch(strip.rows * kPairColumns));
   ColumnBlock columns;
   for (int64_t block = 0; block * kBlockInputs < strip.inputs; ++block, x += all_rows) {
-    columns.decode(panels, block, strip.inputs, tiles);
-    for (int64_t tile = 0, row = first; tile < tiles; ++tile) {
-      with_constant_rows<kWinogradTileRows>(least + (tile < taller), [&](auto height) {
-        winograd_tile<height()>(strip, row, x + row, columns, totals + row * kMaxTileVectors);
-        row += height();
-      });
-    }
+    columns.decode(panels, block, strip.inputs, tiles.count);
+    tiles.each([&](auto height, int64_t row) {
+      winograd_tile<height()>(strip, row, x + row, columns, totals + row * kMaxTileVectors);
+    });
   }
 }
 
-// As linear_integers, but it rounds `x` itself.
+// As linear_integers, but it rounds `x` itself. A `group` is whole blocks, or else the whole row.
 template <class Format>
 void linear_winograd(Pool& pool, const char* packed, const uint32_t* scales, int64_t group,
                      const float* x, const float* bias, const int32_t* starts, float* out,

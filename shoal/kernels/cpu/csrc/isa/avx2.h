@@ -45,12 +45,27 @@ inline void interleave(const int16_t* first, const int16_t* second, Ints* out) {
 }
 
 #ifndef SHOAL_QUAD_OFFSET
+#define SHOAL_HAS_WINOGRAD
+
 // In assembly, since GCC would put off the additions, and run out of registers.
-inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
+inline Ints add_pairs(Ints sums, Ints x, Ints weights) {
   Ints products;
   asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
       : "+x"(sums), "=&x"(products)
-      : "x"(weights), "x"(_mm256_set1_epi32(x)));
+      : "x"(weights), "x"(x));
+  return sums;
+}
+
+inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
+  return add_pairs(sums, (Ints)_mm256_set1_epi32(x), weights);
+}
+
+// add_pairs(sums, a + b, c + d), where the additions are in int16.
+inline Ints add_pairs_of_sums(Ints sums, Ints a, Ints b, Ints c, Ints d) {
+  Ints left, right;
+  asm("vpaddw %3, %4, %1; vpaddw %5, %6, %2; vpmaddwd %2, %1, %1; vpaddd %1, %0, %0"
+      : "+x"(sums), "=&x"(left), "=&x"(right)
+      : "x"(a), "x"(b), "x"(c), "x"(d));
   return sums;
 }
 
