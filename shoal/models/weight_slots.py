@@ -10,7 +10,7 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 Window = tuple[range, ...]  # a part of a tensor, with a range for each axis
 
-_PIECE_ELEMENTS = 8 << 20
+_PIECE_ELEMENTS = 4 << 20  # even in fp32, malloc reuses a block of this size
 
 
 @dataclass(frozen=True)

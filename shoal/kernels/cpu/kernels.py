@@ -34,6 +34,7 @@ __all__ = ["CpuKernels", "instruction_sets"]
 _STEP_INPUTS, _BLOCK_INPUTS, _BYTE_BLOCK_WORDS = 4, 128, 11  # as in csrc/rounding.h
 # How weights that aren't quantised are held, by their array's type: fp32, fp16 and bf16 ones.
 _FLOAT_KINDS = {torch.float32: "float32", torch.int16: "int16", torch.uint8: "float12"}
+_FLOAT_TYPES = {"float32": torch.float32, "int16": torch.float16, "float12": torch.bfloat16}
 _16_BIT_KINDS = ("int16", "float12")
 # Instructions for dot products and matrices change no bit of an integer sum.
 _SAME_BITS_AS = {"avxvnni": "avx2", "avx512vnni": "avx512", "amx": "avx512", "zen4": "avx512"}
@@ -42,7 +43,6 @@ _CACHE_KINDS = {torch.float16: "fp16", torch.uint8: "fp8", torch.int8: "int8", t
 # For fewer rows, csrc/planes.h and csrc/winograd.h wouldn't repay their preparing of the weights.
 _MATRIX_ROWS, _WINOGRAD_ROWS = 16, 7
 _MATRIX_INPUTS = 64
-_WIDENED_ROWS = 256  # at a time, so that loading needs no fp32 copy of a matrix
 
 
 Argument = Tensor | float | None
@@ -109,9 +109,8 @@ class CpuKernels(Kernels):
             if weight.row_scales is not None and rows.row_scales is not None:
                 weight.row_scales[first : first + len(codes)] = rows.row_scales
             return
-        for piece in rows.split(_WIDENED_ROWS):
-            self.call(pack, piece.float().contiguous(), *_arrays(weight), first, *piece.shape)
-            first += len(piece)
+        floats = rows.to(_FLOAT_TYPES[_kind(weight)]).contiguous()
+        self.call(pack, floats, *_arrays(weight), first, *floats.shape)
 
     def new_pages(self, pages: int, kv_heads: int, page_size: int, head_dim: int) -> KVPages:
         plain = super().new_pages(pages, kv_heads, page_size, head_dim)

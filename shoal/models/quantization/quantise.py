@@ -1,7 +1,6 @@
 """Rounding a matrix to codes, at load or in `shoal convert`."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.kernels import Packing, Quantised
@@ -19,23 +18,22 @@ _LEAST_SCALE = 1e-7  # fp16 still holds it
 def quantise(rows: Tensor, packing: Packing) -> Quantised:
     """To the nearest code. Scales are rounded to the rows' own type, in which files keep them."""
     inputs, size = rows.shape[1], packing.group_size(rows.shape[1])
-    groups = F.pad(rows.float(), (0, -inputs % size)).unflatten(1, (-1, size))
+    # One copy, which is then changed in place: fresh memory costs more than the arithmetic.
+    groups = rows.new_empty(len(rows), packing.groups(inputs), size, dtype=torch.float32)
+    groups.flatten(1)[:, :inputs], groups.flatten(1)[:, inputs:] = rows, 0
+    low, high = groups.amin(dim=2).clamp(max=0), groups.amax(dim=2).clamp(min=0)
 
-    def scales_for(span: Tensor, steps: Tensor | int) -> Tensor:
-        return (span / steps).clamp(min=_LEAST_SCALE).to(rows.dtype).float()
-
-    zeros = None
+    zeros, is_fp8 = None, packing.kind == "fp8"
+    steps: Tensor | int = (largest := 448 if is_fp8 else 127)
     if packing.kind == "int4":
-        low, high = groups.amin(dim=2).clamp(max=0), groups.amax(dim=2).clamp(min=0)
         zeros = (15 * low / (low - high)).nan_to_num().round().to(torch.uint8)
         # The largest weight matters most, so it falls on a code. The other end may be clipped.
-        scales = scales_for(torch.maximum(high, -low), torch.maximum(zeros, 15 - zeros))
-        codes = (
-            ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, 15).to(torch.uint8)
-        )
+        steps = torch.maximum(zeros, 15 - zeros)
+    scales = (torch.maximum(high, -low) / steps).clamp(min=_LEAST_SCALE).to(rows.dtype).float()
+    levels = groups.div_(scales[..., None])
+    if zeros is not None:
+        codes = levels.round_().add_(zeros[..., None].float()).clamp_(0, 15).to(torch.uint8)
     else:
-        largest = 448 if packing.kind == "fp8" else 127
-        scales = scales_for(groups.abs().amax(dim=2), largest)
-        levels = (groups / scales[..., None]).clamp(-largest, largest)
-        codes = levels.to(torch.float8_e4m3fn) if packing.kind == "fp8" else levels.round().char()
+        levels.clamp_(-largest, largest)
+        codes = levels.to(torch.float8_e4m3fn) if is_fp8 else levels.round_().char()
     return Quantised(packing, codes.view(torch.uint8).flatten(1)[:, :inputs], scales, zeros)

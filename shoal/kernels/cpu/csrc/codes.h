@@ -48,6 +48,7 @@ struct Pairs {
 struct Int16 : Pairs<16> {
   static constexpr Fit kFit = kWeightFit;
 
+  static Vec widen(const uint16_t* floats) { return load_half(floats); }
   static int16_t read(const char* step, int64_t column, int64_t k) {
     return load<int16_t>(step + place(column, k) / 8);
   }
@@ -67,6 +68,7 @@ struct Float12 : Pairs<8> {
   static constexpr int8_t kPowers[16] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64};
   static constexpr Fit kFit{255 * 64, kWeightFit.most_norm, kWeightFit.factor_bits};
 
+  static Vec widen(const uint16_t* floats) { return (Vec)((Bits)load_shorts(floats) << 16); }
   static int16_t read(const char* step, int64_t column, int64_t k) {
     const int64_t byte = place(column, k) / 8;
     const int nibble = step[kNibblesOffset + byte % sizeof(Vec)] >> k / 2 * 4 & 15;
@@ -176,9 +178,9 @@ void pack_codes(Pool& pool, const uint8_t* codes, const typename Format::Scale* 
   });
 }
 
-// Likewise from source[rows, inputs].
+// Likewise from source[rows, inputs], in the format's own type of float.
 template <class Format>
-void round_and_pack(Pool& pool, const float* source, char* packed, float* scales, int64_t first,
+void round_and_pack(Pool& pool, const uint16_t* source, char* packed, float* scales, int64_t first,
                     int64_t rows, int64_t inputs) {
   const int64_t blocks = ceil_div(inputs, kBlockInputs);
   each_output(pool, first, rows, [&](int64_t row, int64_t panel, int64_t column) {
@@ -186,7 +188,11 @@ void round_and_pack(Pool& pool, const float* source, char* packed, float* scales
     for (int64_t block = 0; block < blocks; ++block) {
       const int64_t start = block * kBlockInputs, size = std::min(kBlockInputs, inputs - start);
       int16_t codes[kBlockInputs];
-      const float unit = round_block(source + row * inputs + start, size, Format::kFit, codes);
+      uint16_t narrow[kBlockInputs] = {};
+      float wide[kBlockInputs];
+      std::copy_n(source + row * inputs + start, size, narrow);
+      for (int64_t i = 0; i < size; i += kLanes) store(wide + i, Format::widen(narrow + i));
+      const float unit = round_block(wide, size, Format::kFit, codes);
       scales[(panel * blocks + block) * kPanelColumns + column] = unit;
       for (int64_t i = 0; i < size; i += kStepInputs, step += Format::kStepBytes) {
         SHOAL_UNROLL
