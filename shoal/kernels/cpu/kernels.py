@@ -412,7 +412,8 @@ def _kind(weight: Weight) -> str:
 def _suits_winograd(weight: Weight, rows: int) -> bool:
     if not (packing := weight.packing):
         return rows >= _WINOGRAD_ROWS and _kind(weight) in _16_BIT_KINDS
-    has_whole_blocks = packing.groups(weight.inputs) == 1 or not packing.group % _BLOCK_INPUTS
+    group = packing.group_size(weight.inputs)
+    has_whole_blocks = group == weight.inputs or not group % _BLOCK_INPUTS
     return rows > _WINOGRAD_ROWS and packing.kind in ("int8", "int4") and has_whole_blocks
 
 

@@ -14,6 +14,7 @@ template <class ScaleWord>
 struct Int4Quads {
   static constexpr int64_t kStepBytes = sizeof(Vec);
   static constexpr int kOffset = 0;
+  static constexpr bool kHasZeroPoint = true;
   using Scale = ScaleWord;
 
   static int64_t place(int64_t column, int64_t k) {
@@ -36,6 +37,7 @@ SHOAL_INLINE inline Bits load_scales(const uint16_t* from) {
 struct Int8Quads {
   static constexpr int64_t kStepBytes = 2 * sizeof(Vec);
   static constexpr int kOffset = kQuadOffset;
+  static constexpr bool kHasZeroPoint = false;
   using Scale = uint32_t;
 
   static int64_t place(int64_t column, int64_t k) { return (column * kStepInputs + k) * 8; }
@@ -107,7 +109,7 @@ __attribute__((noinline)) void byte_tile(const Strip& strip, const CodePanels<Fo
         const ByteBlock& own = block_at(x, r);
         const Vec scale = Format::scale(words);
         Vec& total = totals.sums[r][v];
-        if constexpr (!Format::kOffset) {
+        if constexpr (Format::kHasZeroPoint) {
           total = fma(Format::zero(words) * scale, splat(own.minus_sum), total);
         }
         const Ints sum = tile.sums[r][v];
@@ -227,12 +229,12 @@ void linear_bytes(Pool& pool, const char* packed, const typename Format::Scale* 
   const Matmul matmul{x, bias, starts, out, rows, x_width, inputs, outputs, count};
   each_strip(pool, matmul, true, [&](const Strip& strip) {
     const CodePanels<Format> panels(strip, packed, scales, group);
-    if constexpr (kRegisters == 16 && !Format::kOffset) {
+    if constexpr (kRegisters == 16 && Format::kHasZeroPoint) {
       if (strip.end_tile - strip.first_tile > 1) return decoded_strip(strip, panels);
     }
     strip.each_tile([&](auto height, int64_t row, int panel, int64_t number) {
       constexpr auto by_group = byte_tile<Format, height(), false>;
-      constexpr auto by_row = byte_tile<Format, height(), Format::kOffset != 0>;
+      constexpr auto by_row = byte_tile<Format, height(), !Format::kHasZeroPoint>;
       (group == inputs ? by_row : by_group)(strip, panels, row, panel, number);
     });
   });
