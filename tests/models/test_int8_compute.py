@@ -38,12 +38,19 @@ def test_it_is_the_default_only_for_what_shoal_now_quantises(name, options, is_o
     assert spec_of(CHECKPOINTS / name, **options).source.int8_compute == is_on
 
 
-@pytest.mark.parametrize("kind", ["int4", "int8"])
 @pytest.mark.parametrize("is_on", [False, True])
-def test_the_releases_checkpoints_have_the_same_weights(kind, is_on):
-    at_load = LLM(CHECKPOINTS / "plain", quantization=kind, int8_compute=is_on)
-    stored = LLM(CHECKPOINTS / kind, int8_compute=is_on)
+def test_the_releases_int8_checkpoint_has_the_weights_that_loading_gives(is_on):
+    at_load = LLM(CHECKPOINTS / "plain", quantization="int8", int8_compute=is_on)
+    stored = LLM(CHECKPOINTS / "int8", int8_compute=is_on)
     assert torch.equal(at_load.logits([5, 6, 7]), stored.logits([5, 6, 7]))
+
+
+def test_the_releases_int4_checkpoint_keeps_its_own_codes():
+    """The release chose other scales, so rounding at load isn't its reference."""
+    on, off = (LLM(CHECKPOINTS / "int4", int8_compute=each) for each in (True, False))
+    as_released = off.logits(prompt := [5, 6, 7])
+    of_the_weights = logit_error(as_released, LLM(CHECKPOINTS / "plain").logits(prompt))
+    assert 0 < logit_error(on.logits(prompt), as_released) < of_the_weights / 4
 
 
 def test_a_converted_checkpoint_says_so(tmp_path):

@@ -80,17 +80,20 @@ def test_a_rate_gives_poisson_arrivals():
 
 
 def test_a_sweep_and_its_report(url, tmp_path):
-    loads = ["--concurrency", "1,4", "--request-rate", "20,200", "--ttft", 1e6]
+    loads = ["--concurrency", "1,4", "--request-rate", "20,200", "--ttft", 1e6, "--new-tokens", 30]
     runs = bench(url, *SMALL, *loads, "--html", tmp_path / "report.html")["runs"]
     found = [(run["concurrency"], run["request_rate"]) for run in runs]
     assert found == [(1, 20), (1, 200), (4, 20), (4, 200)]
     # No run gains from the one before, though their prompts are the same.
-    assert {(r["output_tokens"], r["cached_tokens"], r["good_share"]) for r in runs} == {(18, 0, 1)}
+    counts = {(run["output_tokens"], run["cached_tokens"], run["good_share"]) for run in runs}
+    assert counts == {(180, 0, 1)}
     assert runs[0]["seconds"] > 5 / 20
 
     page = (tmp_path / "report.html").read_text()
     tags = Tags(page).names
-    assert (tags.count("svg"), tags.count("tr"), tags.count("circle")) == (4, 5, 8 + 8 + 4 + 6)
+    # A run has no gaps to plot if each of its answers came as one chunk.
+    gaps = 2 * sum(run["inter_token_latency_ms"] is not None for run in runs)
+    assert (tags.count("svg"), tags.count("tr"), tags.count("circle")) == (4, 5, 8 + gaps + 4 + 6)
     assert "script" not in tags
     assert not re.search(r"src=|href=|url\(|@import", page)
 
