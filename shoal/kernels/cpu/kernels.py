@@ -40,8 +40,8 @@ _16_BIT_KINDS = ("int16", "float12")
 _SAME_BITS_AS = {"avxvnni": "avx2", "avx512vnni": "avx512", "amx": "avx512", "zen4": "avx512"}
 _SAME_BITS_AS |= {"neondot": "neon", "neoni8mm": "neon"}
 _CACHE_KINDS = {torch.float16: "fp16", torch.uint8: "fp8", torch.int8: "int8", torch.int16: "int16"}
-# For fewer rows, csrc/planes.h and csrc/winograd.h wouldn't repay their preparing of the weights.
-_MATRIX_ROWS, _WINOGRAD_ROWS = 16, 7
+# For fewer rows, csrc/planes.h and csrc/blocked.h wouldn't repay their preparing of the weights.
+_MATRIX_ROWS, _BLOCKED_ROWS = 16, 7
 _MATRIX_INPUTS = 64
 
 
@@ -152,8 +152,8 @@ class CpuKernels(Kernels):
         if weight.packing and weight.packing.int8_activations:
             plain, x = x, self._empty(rows, inputs // BYTE_BLOCK * _BYTE_BLOCK_WORDS + 1)
             self.call("round_to_byte_blocks", plain, x, *plain.shape, inputs)
-        elif self.has_spare_adders and _suits_winograd(weight, each) and not in_planes:
-            kind += "_winograd"
+        elif _suits_blocks(weight, each) and not in_planes:
+            kind += "_winograd" if self.has_spare_adders else "_blocked"
         elif kind not in ("float32", "fp8"):
             integers = math.ceil(inputs / _STEP_INPUTS) * _STEP_INPUTS // 2
             plain, x = x, self._empty(rows, integers + math.ceil(inputs / _BLOCK_INPUTS) + 1)
@@ -409,12 +409,12 @@ def _kind(weight: Weight) -> str:
     return _FLOAT_KINDS[weight.data.dtype]
 
 
-def _suits_winograd(weight: Weight, rows: int) -> bool:
+def _suits_blocks(weight: Weight, rows: int) -> bool:
     if not (packing := weight.packing):
-        return rows >= _WINOGRAD_ROWS and _kind(weight) in _16_BIT_KINDS
+        return rows >= _BLOCKED_ROWS and _kind(weight) in _16_BIT_KINDS
     group = packing.group_size(weight.inputs)
     has_whole_blocks = group == weight.inputs or not group % _BLOCK_INPUTS
-    return rows > _WINOGRAD_ROWS and packing.kind in ("int8", "int4") and has_whole_blocks
+    return rows > _BLOCKED_ROWS and packing.kind in ("int8", "int4") and has_whole_blocks
 
 
 def _has_short_scales(packing: Packing | None) -> bool:

@@ -27,6 +27,7 @@
 
 #include "activations.h"
 #include "attention.h"
+#include "blocked.h"
 #include "bytes.h"
 #include "collectives.h"
 #include "experts.h"
@@ -76,6 +77,10 @@ constexpr Op kOps[] = {
     op<linear_integers<W8A8>>("linear_w8a8"),
     op<linear_integers<Fp4<false>>>("linear_mxfp4"),
     op<linear_integers<Fp4<true>>>("linear_nvfp4"),
+    op<linear_blocked<Int16>>("linear_int16_blocked"),
+    op<linear_blocked<Float12>>("linear_float12_blocked"),
+    op<linear_blocked<Int8>>("linear_int8_blocked"),
+    op<linear_blocked<Int4>>("linear_int4_blocked"),
     op<pack_codes<Int4Quads<uint32_t>>>("pack_int4_bytes"),
     op<pack_codes<Int4Quads<uint16_t>>>("pack_int4_bytes_short"),
     op<linear_bytes<Int4Quads<uint32_t>>>("linear_int4_bytes"),
@@ -90,10 +95,10 @@ constexpr Op kOps[] = {
     op<linear_planes<Float12>>("linear_float12_planes"),
 #endif
 #ifdef SHOAL_HAS_WINOGRAD
-    op<linear_winograd<Int16>>("linear_int16_winograd"),
-    op<linear_winograd<Float12>>("linear_float12_winograd"),
-    op<linear_winograd<Int8>>("linear_int8_winograd"),
-    op<linear_winograd<Int4>>("linear_int4_winograd"),
+    op<linear_blocked<Int16, WinogradProduct>>("linear_int16_winograd"),
+    op<linear_blocked<Float12, WinogradProduct>>("linear_float12_winograd"),
+    op<linear_blocked<Int8, WinogradProduct>>("linear_int8_winograd"),
+    op<linear_blocked<Int4, WinogradProduct>>("linear_int4_winograd"),
 #endif
     op<round_to_byte_blocks>("round_to_byte_blocks"),
     op<round_to_int16>("round_to_int16"),

@@ -12,7 +12,7 @@ namespace shoal::SHOAL_ISA {
 // height, since each band reads the weights anew.
 constexpr int64_t kBandBytes = 256 << 10, kMinBandRows = 96;
 
-constexpr int64_t kTasksForAThread = 8, kUsualParts = 3;
+constexpr int64_t kTasksForAThread = 8, kUsualParts = 3, kTilesInAPart = 4;
 constexpr int64_t kPrefetchLeadBytes = 1024;
 
 // As a tile reads each piece of a panel, it prefetches at `offset` bytes into that panel, which
@@ -134,11 +134,13 @@ void each_strip(Pool& pool, const Matmul& m, bool is_divisible, const Task& task
     }
   }
   const int64_t pairs = ceil_div(m.outputs, kPairColumns);
-  // With several parts to a strip, a narrow weight divides more evenly among the threads.
+  // With several parts to a strip, a narrow weight divides more evenly among the threads. But each
+  // part reads and decodes the weights anew.
   const int64_t strips = bands.size() * pairs, tiles = ceil_div(m.rows / m.count, kMaxTileRows);
   const int64_t wanted = ceil_div(kTasksForAThread * pool.threads(), strips + 1);
   const int64_t needed = ceil_div(2 * pool.threads(), strips + 1);  // to leave no thread idle
-  const int64_t most_parts = is_divisible ? std::max(kUsualParts, needed) : 1;
+  const int64_t usual = std::min(kUsualParts, tiles / kTilesInAPart);
+  const int64_t most_parts = is_divisible ? std::max(usual, needed) : 1;
   const int64_t parts = std::clamp<int64_t>(std::min(wanted, tiles), 1, most_parts);
   pool.run(strips * parts, [&](int64_t index) {
     const Band& band = bands[index / parts / pairs];
