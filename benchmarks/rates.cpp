@@ -25,7 +25,8 @@ double rate(double count, Work work) {
   for (int attempt = 0; attempt < 9; ++attempt) {
     const auto began = std::chrono::steady_clock::now();
     std::vector<std::thread> threads;
-    for (int i = 0; i < kThreads; ++i) threads.emplace_back(work, i);
+    for (int i = 1; i < kThreads; ++i) threads.emplace_back(work, i);
+    work(0);
     for (auto& thread : threads) thread.join();
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - began;
     best = std::max(best, count * kThreads / taken.count() / 1e9);
@@ -67,6 +68,7 @@ double bandwidth() {
   const size_t each = (kBytes / kThreads / kStreams - 4096) / 64 * 64;
   return rate(each * kStreams, [&](int thread) {
     for (size_t at = 0; at < each; at += 64) {
+#pragma GCC unroll 16
       for (size_t stream = 0; stream < kStreams; ++stream) {
         const char* line = memory + (thread * kStreams + stream) * each + at;
         __builtin_prefetch(line + 2048, 0, 2);
@@ -91,7 +93,8 @@ int main() {
   const double bytes =
       arithmetic(4, [](Ints s, int32_t x, Ints w) { return add_half_quads(s, x, w); });
 #endif
-  const double reading = std::max({bandwidth<1>(), bandwidth<2>(), bandwidth<4>()});
+  const double reading =
+      std::max({bandwidth<1>(), bandwidth<2>(), bandwidth<4>(), bandwidth<8>(), bandwidth<16>()});
   std::printf("--bandwidth %.1f --arithmetic %.0f --int16-gain %.2f --byte-gain %.2f\n", reading,
               floats, shorts / floats, bytes / floats);
 }

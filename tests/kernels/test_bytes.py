@@ -147,3 +147,19 @@ def test_another_way_to_multiply_changes_no_bit(cpu, monkeypatch, feature, form)
     monkeypatch.setattr(cpu, feature, False)
     assert torch.equal(other_way, products())
     assert sum(name.endswith(kernel) for name in called) == 3
+
+
+@pytest.mark.parametrize(
+    "form",
+    [torch.bfloat16, torch.float16, Packing("int8"), Packing("int4", 128, is_reordered=True)],
+    ids=str,
+)
+def test_many_rows_in_blocks_have_the_bits_of_each_row_alone(cpu, monkeypatch, form):
+    for each in WAYS:
+        monkeypatch.setattr(cpu, each, False)
+    x, bias = torch.randn(29, 320), torch.randn(70)
+    weight, called, call = load(cpu, form, torch.randn(1, 70, 320)), [], cpu.call
+    monkeypatch.setattr(cpu, "call", lambda name, *rest: (called.append(name), call(name, *rest)))
+    alone = torch.cat([cpu.linear(row[None], weight, bias) for row in x])
+    assert torch.equal(cpu.linear(x, weight, bias), alone)
+    assert sum(name.endswith("blocked") for name in called) == 1

@@ -89,14 +89,14 @@ __attribute__((noinline)) void byte_tile(const Strip& strip, const CodePanels<Fo
   RowPointers<Rows> x(strip.x + row * strip.x_stride, strip.x_stride);
   const char* const starts[] = {panels.codes[first_panel], panels.codes[1]};
   const typename Format::Scale* scales[] = {panels.scales[first_panel], panels.scales[1]};
-  Prefetch prefetch(kBlockBytes, blocks, number, strip.tiles());
+  Prefetch<kBlockBytes, Rows> prefetch(strip, blocks, number);
 
   Tile<Rows> totals;
   totals.clear();
   for (int64_t block = 0, group_end = group_blocks; block < blocks; x.advance(ByteBlock::kWords)) {
     SHOAL_UNROLL
-    for (int p = 0; p < kVectors / 2; ++p) prefetch.from<kBlockBytes>(starts[p]);
-    prefetch.offset += prefetch.step;
+    for (int p = 0; p < kVectors / 2; ++p) prefetch.from(starts[p]);
+    prefetch.advance();
     Tile<Rows, Ints> tile;
     sum_block<Format>(tile, x, [&](int step, int v) SHOAL_INLINE {
       return Format::decode(starts[v / 2] + block * kBlockBytes + step * Format::kStepBytes, v % 2);

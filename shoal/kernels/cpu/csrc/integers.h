@@ -3,7 +3,7 @@
 #pragma once
 
 #include "codes.h"
-#include "strips.h"
+#include "prefetch.h"
 
 namespace shoal::SHOAL_ISA {
 
@@ -46,7 +46,7 @@ __attribute__((noinline)) void integer_tile(const Strip& strip, const CodePanels
   constexpr bool kMayUnpack = Read::kIsSlowToDecode && 2 * Rows >= kMaxTileRows;
   const typename Format::Scale* scales[] = {panels.scales[first_panel], panels.scales[1]};
   const auto scale_words = [&](int v) { return load_scales(scales[v / 2] + v % 2 * kLanes); };
-  Prefetch prefetch(Format::kStepBytes, ceil_div(inputs, kStepInputs), number, strip.tiles());
+  Prefetch<Format::kStepBytes, Rows> prefetch(strip, ceil_div(inputs, kStepInputs), number);
 
   Tile<Rows> totals;
   totals.clear();
@@ -77,10 +77,10 @@ __attribute__((noinline)) void integer_tile(const Strip& strip, const CodePanels
       }
       SHOAL_UNROLL
       for (int p = 0; p < kVectors / 2; ++p) {
-        prefetch.from<Format::kStepBytes>(starts[p]);
+        prefetch.from(starts[p]);
         codes[p] += Read::kStepBytes;
       }
-      prefetch.offset += prefetch.step;
+      prefetch.advance();
     }
     tile.each([&](int r, int v, Ints sum) SHOAL_INLINE {
       if constexpr (Format::kIsW8A8) sum -= load<int32_t>(units + r * stride + 1);

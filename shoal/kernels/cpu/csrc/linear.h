@@ -1,7 +1,7 @@
 // The matmul on fp32 weights. A panel is [inputs, kPanelColumns].
 #pragma once
 
-#include "strips.h"
+#include "prefetch.h"
 
 namespace shoal::SHOAL_ISA {
 
@@ -27,17 +27,17 @@ __attribute__((noinline)) void float_tile(const Strip& strip, const float* const
                                           int first_panel, int64_t number) {
   constexpr int64_t kRowBytes = kPanelColumns * sizeof(float);
   const float* panels[] = {both[first_panel], both[1]};
-  Prefetch prefetch(kRowBytes, strip.inputs, number, strip.tiles());
+  Prefetch<kRowBytes, Rows> prefetch(strip, strip.inputs, number);
   Tile<Rows> tile;
   tile.clear();
   const float* x = strip.x + row * strip.x_stride;
   tile.accumulate(x, strip.x_stride, strip.inputs, [&](int64_t k, Vec* weights) SHOAL_INLINE {
     SHOAL_UNROLL
     for (int v = 0; v < Tile<Rows>::kVectors; ++v) {
-      if (v % 2 == 0) prefetch.from<kRowBytes>(panels[v / 2]);
+      if (v % 2 == 0) prefetch.from(panels[v / 2]);
       weights[v] = load(panels[v / 2] + k * kPanelColumns + v % 2 * kLanes);
     }
-    prefetch.offset += prefetch.step;
+    prefetch.advance();
   });
   tile.each([&](int r, int v, Vec sum) SHOAL_INLINE {
     strip.put(row + r, first_panel + v / 2, v % 2, sum);

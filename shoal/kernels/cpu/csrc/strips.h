@@ -13,31 +13,6 @@ namespace shoal::SHOAL_ISA {
 constexpr int64_t kBandBytes = 256 << 10, kMinBandRows = 96;
 
 constexpr int64_t kTasksForAThread = 8, kUsualParts = 3, kTilesInAPart = 4;
-constexpr int64_t kPrefetchLeadBytes = 1024;
-
-// As a tile reads each piece of a panel, it prefetches at `offset` bytes into that panel, which
-// then moves on by `step`.
-struct Prefetch {
-  int64_t offset, step;
-
-  // A lone tile waits on memory, and fetches just ahead of itself. Several are bound by
-  // arithmetic, and share out the fetching of the next task's panel.
-  Prefetch(int64_t piece_bytes, int64_t pieces, int64_t tile, int64_t tiles)
-      : step(ceil_div(piece_bytes, tiles)) {
-    offset = tiles == 1 ? kPrefetchLeadBytes : (piece_bytes + tile * step) * pieces;
-  }
-
-  template <int64_t PieceBytes>
-  SHOAL_INLINE void from(const void* panel) const {
-    const char* first = static_cast<const char*>(panel) + offset;
-    __builtin_prefetch(first, 0, 2);
-    if (step <= 64) return;
-    SHOAL_UNROLL
-    for (int64_t byte = 64; byte < PieceBytes; byte += 64) {
-      if (byte < step) __builtin_prefetch(first + byte, 0, 2);
-    }
-  }
-};
 
 // out = x @ weight.T + bias, where the weight may be a stack of `count` matrices. With `starts`,
 // matrix m takes the rows from starts[m] up to starts[m + 1]. Without, row r takes r % count.
