@@ -2,6 +2,7 @@ import importlib.metadata
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -108,7 +109,8 @@ def test_the_models_seed_decides_for_requests_that_have_none(tiny_folder):
 def test_without_prefix_caching_nothing_is_reused(tiny, tiny_folder):
     llm, prompt = LLM(tiny_folder, enable_prefix_caching=False), random_tokens(70, 5)
     [expected] = tiny.generate(prompt, GREEDY)
-    assert llm.generate(prompt, GREEDY) + llm.generate(prompt, GREEDY) == [expected] * 2
+    results = llm.generate(prompt, GREEDY) + llm.generate(prompt, GREEDY)
+    assert results == [replace(expected, cached_tokens=0)] * 2  # other tests fill tiny's cache
 
 
 def test_the_version_is_the_packages():
