@@ -22,6 +22,7 @@ FORMS = [
 SHORT = Packing("int4", 32, int8_activations=True, has_short_scales=True)
 WAYS = {"has_matrix_unit": "planes", "has_spare_adders": "winograd"}
 WIDTH = 160
+MANY_ROWS = 151  # so that each thread's share decodes its weights ahead
 
 
 @pytest.fixture
@@ -49,10 +50,10 @@ def test_linear_in_any_batch(cpu, reference, form):
 
 def test_a_wide_matrix_gives_a_batch_the_bits_of_its_rows_alone(cpu, form):
     """A batch may decode its weights some blocks at a time."""
-    x, weight = torch.randn(25, 1120), load(cpu, form, torch.randn(1, 70, 1120))
-    assert torch.equal(
-        cpu.linear(x, weight), torch.cat([cpu.linear(row[None], weight) for row in x])
-    )
+    x, bias = torch.randn(MANY_ROWS, 1120), torch.randn(70)
+    weight = load(cpu, form, torch.randn(1, 70, 1120))
+    alone = torch.cat([cpu.linear(row[None], weight, bias) for row in x[::7]])
+    assert torch.equal(cpu.linear(x, weight, bias)[::7], alone)
 
 
 def test_grouped_linear(cpu, reference, form):
@@ -62,14 +63,15 @@ def test_grouped_linear(cpu, reference, form):
     assert_close(cpu.grouped_linear(x, load(cpu, form, matrices), starts), expected)
 
 
-def test_the_largest_products_do_not_overflow(cpu, form):
+@pytest.mark.parametrize("pairs", [1, MANY_ROWS // 2])
+def test_the_largest_products_do_not_overflow(cpu, form, pairs):
     is_int4, groups = form.kind == "int4", form.groups(WIDTH)
     codes = torch.tensor([[15], [0]] if is_int4 else [[127], [128]], dtype=torch.uint8)
     zeros = torch.tensor([[0], [16]]).expand(2, groups) if is_int4 else None
     rows = Quantised(form, codes.expand(2, WIDTH), torch.ones(2, groups), zeros)
     weight = cpu.new_weight(2, WIDTH, Packing(form.kind, form.group, int8_activations=True))
     cpu.write_weight(weight, 0, rows)
-    x = torch.tensor([[1.0], [-1.0]]).expand(2, WIDTH).contiguous()
+    x = torch.tensor([[1.0], [-1.0]]).repeat(pairs, WIDTH)
     assert_close(cpu.linear(x, weight), x @ rows.values().T)
 
 

@@ -2,7 +2,7 @@
 // and the blocks are added as floats, in order.
 //
 // A step has one operand of add_quads for each of the panel's vectors. Codes are multiplied as they
-// are stored, and their zero point is taken off once for a block.
+// are stored, and a block's sum starts from minus what their zero point will add.
 #pragma once
 
 #include "integers.h"
@@ -24,7 +24,8 @@ struct Int4Quads {
     return (Ints)(load<Bits>(step) >> 4 * vector & 0x0f0f0f0f);
   }
   static SHOAL_INLINE Vec scale(Bits scales) { return Int4::scale(scales); }
-  static SHOAL_INLINE Vec zero(Bits scales) { return to_floats((Ints)(scales & 31)); }
+  // In both int16 of a lane.
+  static SHOAL_INLINE Ints zero(Bits scales) { return (Ints)((scales & 31) | (scales & 31) << 16); }
 };
 
 // The usual word, from one of 16 bits: 5 of exponent from 2^-24, 7 of fraction, and a zero point.
@@ -57,25 +58,26 @@ SHOAL_INLINE inline const ByteBlock& block_at(const RowPointers<Rows>& x, int ro
   return *reinterpret_cast<const ByteBlock*>(x.at[row]);
 }
 
-// The sums of one block, where operand(step, vector) gives the weights.
-template <class Format, int Rows, int Vectors, class Operand>
+// The sums of one block, from start(row, vector), where operand(step, vector) gives weights.
+template <int Rows, int Vectors, class Start, class Operand>
 SHOAL_INLINE inline void sum_block(Tile<Rows, Ints, Vectors>& tile, const RowPointers<Rows>& x,
-                                   Operand operand) {
+                                   Start start, Operand operand) {
+  tile.each([&](int r, int v, Ints& sum) SHOAL_INLINE { sum = start(r, v); });
   SHOAL_UNROLL
   for (int step = 0; step < kBlockSteps; ++step) {
     Ints weights[Vectors];
     SHOAL_UNROLL
     for (int v = 0; v < Vectors; ++v) weights[v] = operand(step, v);
     tile.each([&](int r, int v, Ints& sum) SHOAL_INLINE {
-      const int32_t quad = load<int32_t>(x.at[r] + step);
-#ifdef SHOAL_QUAD_OFFSET
-      if (step == 0) sum = Ints{} + (Format::kOffset ? block_at(x, r).minus_excess : 0);
-      sum = add_quads(sum, quad, weights[v]);
-#else
-      sum = step ? add_half_quads(sum, quad, weights[v]) : half_quads(quad, weights[v]);
-#endif
+      sum = add_bytes(sum, load<int32_t>(x.at[r] + step), weights[v]);
     });
   }
+}
+
+template <bool ScalesOnce>
+SHOAL_INLINE inline Vec add_block(Vec total, Ints sum, const ByteBlock& x, Vec scale) {
+  return ScalesOnce ? fma(to_floats(sum), splat(load<float>(&x.multiplier)), total)
+                    : fma(multiply_sums(sum, x.multiplier), scale, total);
 }
 
 // If the weights have one scale for a whole row and no zero point, it `ScalesOnce`, at the end.
@@ -89,6 +91,7 @@ __attribute__((noinline)) void byte_tile(const Strip& strip, const CodePanels<Fo
   RowPointers<Rows> x(strip.x + row * strip.x_stride, strip.x_stride);
   const char* const starts[] = {panels.codes[first_panel], panels.codes[1]};
   const typename Format::Scale* scales[] = {panels.scales[first_panel], panels.scales[1]};
+  const auto words = [&](int v) SHOAL_INLINE { return load_scales(scales[v / 2] + v % 2 * kLanes); };
   Prefetch<kBlockBytes, Rows> prefetch(strip, blocks, number);
 
   Tile<Rows> totals;
@@ -97,26 +100,18 @@ __attribute__((noinline)) void byte_tile(const Strip& strip, const CodePanels<Fo
     SHOAL_UNROLL
     for (int p = 0; p < kVectors / 2; ++p) prefetch.from(starts[p]);
     prefetch.advance();
+    const auto start = [&](int r, int v) SHOAL_INLINE {
+      const ByteBlock& own = block_at(x, r);
+      if constexpr (!Format::kHasZeroPoint) return Ints{} + own.minus_excess;
+      else return minus_offsets(own.minus_sums, Format::zero(words(v)));
+    };
     Tile<Rows, Ints> tile;
-    sum_block<Format>(tile, x, [&](int step, int v) SHOAL_INLINE {
+    sum_block(tile, x, start, [&](int step, int v) SHOAL_INLINE {
       return Format::decode(starts[v / 2] + block * kBlockBytes + step * Format::kStepBytes, v % 2);
     });
-    SHOAL_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Bits words = load_scales(scales[v / 2] + v % 2 * kLanes);
-      SHOAL_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const ByteBlock& own = block_at(x, r);
-        const Vec scale = Format::scale(words);
-        Vec& total = totals.sums[r][v];
-        if constexpr (Format::kHasZeroPoint) {
-          total = fma(Format::zero(words) * scale, splat(own.minus_sum), total);
-        }
-        const Ints sum = tile.sums[r][v];
-        total = ScalesOnce ? fma(to_floats(sum), splat(load<float>(&own.multiplier)), total)
-                           : fma(multiply_sums(sum, own.multiplier), scale, total);
-      }
-    }
+    totals.each([&](int r, int v, Vec& total) SHOAL_INLINE {
+      total = add_block<ScalesOnce>(total, tile.sums[r][v], block_at(x, r), Format::scale(words(v)));
+    });
     if (++block == group_end && !ScalesOnce) {
       group_end += group_blocks;
       for (auto& each : scales) {
@@ -125,18 +120,19 @@ __attribute__((noinline)) void byte_tile(const Strip& strip, const CodePanels<Fo
     }
   }
   totals.each([&](int r, int v, Vec total) SHOAL_INLINE {
-    if (ScalesOnce) total *= (Vec)load_scales(scales[v / 2] + v % 2 * kLanes);
+    if (ScalesOnce) total *= (Vec)words(v);
     strip.put(row + r, first_panel + v / 2, v % 2, total * splat(*x.at[r]));
   });
 }
 
-// Some blocks of one panel's int4 weights, decoded. They stay in the L1 cache while all rows pass.
+// Some blocks of one panel's weights, decoded, with kByteOffset in place of any zero point. They stay
+// in the L1 cache while all rows pass.
 struct DecodedBlocks {
-  static constexpr int64_t kMost = 16;
+  static constexpr int64_t kMost = 16, kPrefetchesInABlock = 2;
 
   struct {
     Ints operands[kBlockSteps][2];
-    Vec scales[2], scaled_zeros[2];
+    Vec scales[2];
   } blocks[kMost];
   int64_t count;
   const char* ahead;  // the tiles share out the prefetching of the next blocks
@@ -145,6 +141,7 @@ struct DecodedBlocks {
   template <class Format>
   void decode(const CodePanels<Format>& panels, int panel, int64_t first, int64_t end,
               int64_t tiles) {
+    typedef uint8_t Bytes __attribute__((vector_size(sizeof(Vec))));
     constexpr int64_t kBlockBytes = kBlockSteps * Format::kStepBytes;
     const int64_t group_blocks = panels.group / ByteBlock::kInputs;
     const char* codes = panels.codes[panel] + first * kBlockBytes;
@@ -154,70 +151,90 @@ struct DecodedBlocks {
       __builtin_prefetch(scales + kMost * kPanelColumns);
       SHOAL_UNROLL
       for (int v = 0; v < 2; ++v) {
+        const Bits words = load_scales(scales + v * kLanes);
+        Bytes shift{};
+        if constexpr (Format::kHasZeroPoint) {
+          shift = kByteOffset - (Bytes)(Format::zero(words) | Format::zero(words) << 8);
+        }
         SHOAL_UNROLL
         for (int step = 0; step < kBlockSteps; ++step) {
-          blocks[b].operands[step][v] = Format::decode(codes + step * Format::kStepBytes, v);
+          const Bytes stored = (Bytes)Format::decode(codes + step * Format::kStepBytes, v);
+          blocks[b].operands[step][v] = (Ints)(stored + shift);
         }
-        const Bits words = load_scales(scales + v * kLanes);
         blocks[b].scales[v] = Format::scale(words);
-        blocks[b].scaled_zeros[v] = Format::zero(words) * Format::scale(words);
       }
     }
-    ahead = codes, ahead_step = ceil_div(kMost * kBlockBytes, 2 * count * tiles);
+    ahead = codes, ahead_step = ceil_div(kBlockBytes, kPrefetchesInABlock * tiles);
   }
 };
 
 // Adds x[Rows] @ weights to totals[Rows, 2], with the arithmetic of byte_tile.
-template <class Format, int Rows>
+template <int Rows, bool ScalesOnce>
 __attribute__((noinline)) void decoded_tile(const float* first_x, int64_t x_stride,
                                             DecodedBlocks& weights, Vec* totals) {
+  constexpr bool kHoldsTotals = 4 * Rows + 4 <= kRegisters;
   RowPointers<Rows> x(first_x, x_stride);
   const char* ahead = weights.ahead;
   const int64_t ahead_step = weights.ahead_step;
+  Tile<Rows, Vec, 2> held;
+  const auto total = [&](int r, int v) SHOAL_INLINE -> Vec& {
+    return kHoldsTotals ? held.sums[r][v] : totals[2 * r + v];
+  };
+  held.each([&](int r, int v, Vec) SHOAL_INLINE { total(r, v) = totals[2 * r + v]; });
   for (auto *block = weights.blocks, *end = block + weights.count; block < end; ++block) {
-    for (int i = 0; i < 2; ++i, ahead += ahead_step) __builtin_prefetch(ahead, 0, 2);
+    for (int i = 0; i < weights.kPrefetchesInABlock; ++i, ahead += ahead_step) {
+      __builtin_prefetch(ahead, 0, 2);
+    }
     Tile<Rows, Ints, 2> tile;
-    sum_block<Format>(tile, x, [&](int step, int v) SHOAL_INLINE {
-      return block->operands[step][v];
-    });
+    sum_block(
+        tile, x, [&](int r, int) SHOAL_INLINE { return Ints{} + block_at(x, r).minus_excess; },
+        [&](int step, int v) SHOAL_INLINE { return block->operands[step][v]; });
     tile.each([&](int r, int v, Ints sum) SHOAL_INLINE {
-      const ByteBlock& own = block_at(x, r);
-      const Vec total = fma(block->scaled_zeros[v], splat(own.minus_sum), totals[2 * r + v]);
-      totals[2 * r + v] = fma(multiply_sums(sum, own.multiplier), block->scales[v], total);
+      total(r, v) = add_block<ScalesOnce>(total(r, v), sum, block_at(x, r), block->scales[v]);
     });
     x.advance(ByteBlock::kWords);
-    asm volatile("" ::: "memory");  // or GCC keeps a second copy of the totals, on the stack
+    // Or GCC keeps a second copy of the totals, on the stack.
+    if (!kHoldsTotals) asm volatile("" ::: "memory");
   }
+  held.each([&](int r, int v, Vec) SHOAL_INLINE { totals[2 * r + v] = total(r, v); });
   weights.ahead = ahead;
 }
 
-// For several tiles, where the registers are too few to decode beside a full tile's sums.
-template <class Format>
+template <class Format, bool ScalesOnce>
 void decoded_strip(const Strip& strip, const CodePanels<Format>& panels) {
   const int64_t blocks = strip.inputs / ByteBlock::kInputs;
   const RowTiles<kMaxTileRows> tiles(strip);
   Vec* totals = reinterpret_cast<Vec*>(scratch(strip.rows * kPairColumns));  // [panel, row, vector]
   std::fill_n(totals, 4 * strip.rows, Vec{});
   DecodedBlocks weights;
-  for (int64_t first = 0, end; first < blocks; first = end) {
-    end = std::min(first + DecodedBlocks::kMost, blocks);
+  const auto finish = [&](int64_t row, int panel) {
+    const Vec unit = splat(strip.x[row * strip.x_stride + blocks * ByteBlock::kWords]);
+    for (int v = 0; v < 2; ++v) {
+      const Vec total = totals[2 * (panel * strip.rows + row) + v];
+      strip.put(row, panel, v, (ScalesOnce ? total * weights.blocks[0].scales[v] : total) * unit);
+    }
+  };
+  for (int64_t run = 0, runs = ceil_div(blocks, DecodedBlocks::kMost); run < runs; ++run) {
+    const int64_t first = blocks * run / runs, end = blocks * (run + 1) / runs;
     for (int panel = 0; panel < 2; ++panel) {
       weights.decode(panels, panel, first, end, tiles.count);
       tiles.each([&](auto height, int64_t row) {
         if (end == blocks && panel == 0) strip.prefetch_results(row, row + height());
         const float* x = strip.x + row * strip.x_stride + first * ByteBlock::kWords;
         Vec* own = totals + 2 * (panel * strip.rows + row);
-        decoded_tile<Format, height()>(x, strip.x_stride, weights, own);
+        decoded_tile<height(), ScalesOnce>(x, strip.x_stride, weights, own);
+        for (int r = 0; end == blocks && r < height(); ++r) finish(row + r, panel);
       });
     }
   }
-  for (int64_t row = tiles.first; row < tiles.end; ++row) {
-    const Vec unit = splat(strip.x[row * strip.x_stride + blocks * ByteBlock::kWords]);
-    SHOAL_UNROLL
-    for (int v = 0; v < 4; ++v) {
-      strip.put(row, v / 2, v % 2, totals[2 * (v / 2 * strip.rows + row) + v % 2] * unit);
-    }
-  }
+}
+
+// Whether so many tiles repay decoding ahead. With 16 registers int4 has none to decode in, and with
+// AVX-512 the narrower tile can keep its totals in registers.
+template <class Format>
+constexpr bool decodes_ahead(int64_t tiles) {
+  if (kRegisters == 16) return Format::kHasZeroPoint && tiles > 1;
+  return kLanes == 16 && tiles >= (Format::kHasZeroPoint ? 4 : 8);
 }
 
 // `x` is from round_to_byte_blocks.
@@ -229,8 +246,10 @@ void linear_bytes(Pool& pool, const char* packed, const typename Format::Scale* 
   const Matmul matmul{x, bias, starts, out, rows, x_width, inputs, outputs, count};
   each_strip(pool, matmul, true, [&](const Strip& strip) {
     const CodePanels<Format> panels(strip, packed, scales, group);
-    if constexpr (kRegisters == 16 && Format::kHasZeroPoint) {
-      if (strip.end_tile - strip.first_tile > 1) return decoded_strip(strip, panels);
+    if (decodes_ahead<Format>(strip.end_tile - strip.first_tile)) {
+      constexpr auto by_group = decoded_strip<Format, false>;
+      constexpr auto by_row = decoded_strip<Format, !Format::kHasZeroPoint>;
+      return (group == inputs ? by_row : by_group)(strip, panels);
     }
     strip.each_tile([&](auto height, int64_t row, int panel, int64_t number) {
       constexpr auto by_group = byte_tile<Format, height(), false>;

@@ -107,19 +107,41 @@ struct ByteBlock {
 
   int8_t integers[kInputs];  // at most 127 in size
   int32_t multiplier;        // from `pack_multiplier`
-  float minus_sum;           // of the integers times the multiplier, for the weights' zero point
-  int32_t minus_excess;      // what int8 weights' offset will add to a sum
+  int32_t minus_sums;        // two int16: of each four's first two integers, and of its last two
+  int32_t minus_excess;      // what an offset of kByteOffset in the weights adds to a sum
 };
 
+// kByteOffset is added to decoded weights, since x86 takes them unsigned. A block's sum starts from
+// minus_offsets, which has each column's offset in both int16 of a lane, and goes on by add_bytes.
 #ifdef SHOAL_QUAD_OFFSET
+constexpr int kByteOffset = kQuadOffset;
+
+inline Ints minus_offsets(int32_t minus_sums, Ints offsets) {
+  return add_pairs(Ints{}, minus_sums, load_pairs(reinterpret_cast<int16_t*>(&offsets)));
+}
+inline Ints add_bytes(Ints sums, int32_t x, Ints weights) { return add_quads(sums, x, weights); }
 inline int32_t pack_multiplier(float whole) { return load<int32_t>(&whole); }
 inline Vec multiply_sums(Ints sums, int32_t packed) {
   return to_floats(sums) * splat(load<float>(&packed));
 }
 #else
+constexpr int kByteOffset = 16;
+
+inline Ints minus_offsets(int32_t minus_sums, Ints offsets) {
+  return (Ints)((ShortBits)(Ints{} + minus_sums) * (ShortBits)offsets);
+}
+inline Ints add_bytes(Ints sums, int32_t x, Ints weights) { return add_half_quads(sums, x, weights); }
 inline int32_t pack_multiplier(float whole) { return static_cast<int32_t>(whole) * 0x10001; }
 inline Vec multiply_sums(Ints sums, int32_t packed) { return to_floats(join_halves(sums, packed)); }
 #endif
+
+// Lane 0 gets the sum of the first two in each four lanes, and lane 2 that of the last two.
+template <int Distance = kLanes / 2>
+SHOAL_INLINE inline Vec sum_halves(Vec x) {
+  if constexpr (Distance != 2) x += swap_lanes<Distance>(x);
+  if constexpr (Distance > 1) x = sum_halves<Distance / 2>(x);
+  return x;
+}
 
 // A row is its blocks, and then its unit, which is NaN if a value isn't finite.
 inline void round_to_byte_blocks(Pool& pool, const float* x, float* out, int64_t rows,
@@ -156,10 +178,10 @@ inline void round_to_byte_blocks(Pool& pool, const float* x, float* out, int64_t
         write_rounded(levels, kLanes, block->integers + i);
         negated += kShifter - (levels + kShifter);
       }
-      const float minus_sum = sum_lanes(negated);
+      const Ints halves = __builtin_convertvector(sum_halves(negated), Ints);
       block->multiplier = pack_multiplier(multipliers[b]);
-      block->minus_sum = minus_sum * multipliers[b];
-      block->minus_excess = std::isfinite(most) ? kQuadOffset * static_cast<int32_t>(minus_sum) : 0;
+      block->minus_sums = (halves[0] & 0xffff) | static_cast<uint32_t>(halves[2]) << 16;
+      block->minus_excess = minus_offsets(block->minus_sums, Ints{} + kByteOffset * 0x10001)[0];
     }
     out[row * (words + 1) + words] = most / (127 * kMostMultiplier);
   });

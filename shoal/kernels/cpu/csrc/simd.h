@@ -9,7 +9,7 @@
 // - interleave makes two operands of add_pairs, each lane with a value from both of two rows.
 // - add_quads is as add_pairs, for four int8. Only a header that defines SHOAL_QUAD_OFFSET has it,
 //   and the weights are stored with that offset added.
-// - The other headers have half_quads and add_half_quads, for weights under 16. They sum each half
+// - The other headers have add_half_quads, for weights under 16. It sums each half
 //   of a lane's four in int16, and join_halves adds the two, times a factor that is packed twice.
 // - With SHOAL_HAS_WINOGRAD, add_pairs also takes a vector for x, and there is add_pairs_of_sums.
 #pragma once
@@ -72,24 +72,48 @@ inline void store_some(float* to, int64_t left, Vec x) {
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
-// Exchanges the lanes that are `Distance` apart, in one instruction.
-template <int Distance, size_t... Lane>
-SHOAL_INLINE inline Vec swap_lanes(Vec x, std::index_sequence<Lane...>) {
+// Lane i is value Place(i) of a and b, laid end to end.
+template <int64_t (*Place)(int64_t), size_t... Lane>
+SHOAL_INLINE inline Vec shuffle(Vec a, Vec b, std::index_sequence<Lane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(x, x, (Lane ^ Distance)...);
+  return __builtin_shufflevector(a, b, Place(Lane)...);
 #else
-  return __builtin_shuffle(x, Bits{(Lane ^ Distance)...});
+  return __builtin_shuffle(a, b, Bits{static_cast<uint32_t>(Place(Lane))...});
 #endif
 }
+
+template <int64_t (*Place)(int64_t)>
+SHOAL_INLINE inline Vec shuffle(Vec a, Vec b) {
+  return shuffle<Place>(a, b, std::make_index_sequence<kLanes>{});
+}
+
+template <int Distance>
+constexpr int64_t swapped_place(int64_t i) { return i ^ Distance; }
+
+// Exchanges the lanes that are `Distance` apart, in one instruction.
+template <int Distance>
+SHOAL_INLINE inline Vec swap_lanes(Vec x) { return shuffle<swapped_place<Distance>>(x, x); }
 
 // Combines the two halves of x, and so on down to one value.
 template <int Lanes = kLanes, class Combine>
 SHOAL_INLINE inline float fold(Vec x, Combine combine) {
-  if constexpr (Lanes == 1) {
-    return x[0];
+  if constexpr (Lanes == 1) return x[0];
+  else return fold<Lanes / 2>(combine(x, swap_lanes<Lanes / 2>(x)), combine);
+}
+
+// Of a pair of vectors, the first's lanes without the `Bit`, and in between them the second's.
+template <int Bit, int Offset>
+constexpr int64_t merged_place(int64_t i) { return (i & Bit ? i - Bit + kLanes : i) + Offset; }
+
+// Lane i is fold(vectors[i], combine), in under half the instructions.
+template <int Bit = 1, class Combine>
+SHOAL_INLINE inline Vec fold_each(const Vec* vectors, Combine combine) {
+  if constexpr (Bit == kLanes) {
+    return *vectors;
   } else {
-    const Vec upper = swap_lanes<Lanes / 2>(x, std::make_index_sequence<kLanes>{});
-    return fold<Lanes / 2>(combine(x, upper), combine);
+    const Vec a = fold_each<2 * Bit>(vectors, combine);
+    const Vec b = fold_each<2 * Bit>(vectors + Bit, combine);
+    return combine(shuffle<merged_place<Bit, 0>>(a, b), shuffle<merged_place<Bit, Bit>>(a, b));
   }
 }
 

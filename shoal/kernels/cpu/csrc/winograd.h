@@ -29,7 +29,7 @@ struct WinogradProduct {
     SHOAL_UNROLL
     for (int64_t k = 0; k < kBlockInputs; k += 2 * kLanes) {
       const Vec pairs = load(block + k);
-      const Vec others = swap_lanes<1>(pairs, std::make_index_sequence<kLanes>{});
+      const Vec others = swap_lanes<1>(pairs);
       twice = add_pairs(twice, (Ints)pairs, (Ints)others);
     }
     const float sum = fold((Vec)twice, add_as_integers);

@@ -69,10 +69,6 @@ inline Ints add_pairs_of_sums(Ints sums, Ints a, Ints b, Ints c, Ints d) {
   return sums;
 }
 
-inline Ints half_quads(int32_t x, Ints weights) {
-  return (Ints)_mm256_maddubs_epi16((__m256i)weights, _mm256_set1_epi32(x));
-}
-
 inline Ints add_half_quads(Ints sums, int32_t x, Ints weights) {
   Ints products;
   asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"

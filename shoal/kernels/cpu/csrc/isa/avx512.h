@@ -59,10 +59,6 @@ inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
   return sums;
 }
 
-inline Ints half_quads(int32_t x, Ints weights) {
-  return (Ints)_mm512_maddubs_epi16((__m512i)weights, _mm512_set1_epi32(x));
-}
-
 inline Ints add_half_quads(Ints sums, int32_t x, Ints weights) {
   Ints products;
   asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"

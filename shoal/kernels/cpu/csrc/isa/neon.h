@@ -46,13 +46,10 @@ inline Ints add_pairs(Ints sums, int32_t x, Ints weights) {
   return vmlal_high_lane_s16(sums, (int16x8_t)weights, pair, 1);
 }
 
-inline Ints half_quads(int32_t x, Ints weights) {
-  const int8x16_t a = (int8x16_t)vdupq_n_s32(x), b = (int8x16_t)weights;
-  return (Ints)vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
-}
-
 inline Ints add_half_quads(Ints sums, int32_t x, Ints weights) {
-  return (Ints)((int16x8_t)sums + (int16x8_t)half_quads(x, weights));
+  const int8x16_t a = (int8x16_t)vdupq_n_s32(x), b = (int8x16_t)weights;
+  const int16x8_t halves = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+  return (Ints)vaddq_s16((int16x8_t)sums, halves);
 }
 
 inline Ints join_halves(Ints sums, int32_t factors) {
