@@ -20,13 +20,29 @@ struct Context {
   const Pages<Code>& pages;
   const int32_t* page_ids;
   int64_t head, first_page, length;
+  const Context* next = nullptr;  // that the thread will probably read after this one
+  bool was_just_read = false;     // by the rows before these, so that it needs no prefetching
+
+  int64_t last_page() const { return (length - 1) / pages.page_size; }
+
+  // What to prefetch in place of a `page` past the `last`. After the keys come the values, and then
+  // the next context's keys.
+  const Code* keys_or_later(int64_t page, int64_t last) const {
+    if (page <= last) return pages.keys(page_ids[page], head);
+    return pages.values(page_ids[std::min(first_page + page - last - 1, last)], head);
+  }
+  const Code* values_or_later(int64_t page, int64_t last) const {
+    if (page <= last) return pages.values(page_ids[page], head);
+    const int64_t later = std::min(next->first_page + page - last - 1, next->last_page());
+    return pages.keys(next->page_ids[later], next->head);
+  }
 
   // scores[Rows, length] = queries[Rows, head_dim] @ keys. A vector that overhangs its page leaves
   // rubbish, which the next vector's store covers, or which lies past `length`.
   template <int Rows>
   void score(const float* queries, float* scores, int64_t scores_stride) const {
     constexpr int kVectors = Tile<Rows>::kVectors;
-    const int64_t page_size = pages.page_size, last_page = (length - 1) / page_size;
+    const int64_t page_size = pages.page_size, last_page = this->last_page();
     for (int64_t page = first_page, place = 0; page * page_size + place < length;) {
       const Code *keys[kVectors], *ahead[kVectors];
       int64_t starts[kVectors];
@@ -68,7 +84,7 @@ struct Context {
            int64_t mixed_stride) const {
     constexpr int kVectors = Tile<Rows>::kVectors;
     const int64_t page_size = pages.page_size, head_dim = pages.head_dim;
-    const int64_t last_page = (length - 1) / page_size, run = ceil_div(8192, page_size * head_dim);
+    const int64_t last_page = this->last_page(), run = ceil_div(8192, page_size * head_dim);
     for (int64_t first = first_page; first <= last_page; first += run) {
       for (int64_t d = 0; d < width; d += kVectors * kLanes) {
         const auto at = [&](int r, int v) { return mixed + r * mixed_stride + d + v * kLanes; };
@@ -114,16 +130,27 @@ struct Scoring {
   int64_t block = 0;
 };
 
+// Sets the scores from `first` up to `end` to minus infinity, in whole vectors at absolute positions.
+inline void strike_out(float* scores, int64_t first, int64_t end) {
+  Ints lanes;
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+  for (int32_t i = first / kLanes * kLanes; i < end; i += kLanes) {
+    const Ints at = lanes + i;
+    const Vec before = at < static_cast<int32_t>(first) ? load(scores + i) : splat(-kInfinity);
+    store(scores + i, at < static_cast<int32_t>(end) ? before : load(scores + i));
+  }
+}
+
 // Caps a row's products, from `low` up to `high`, and strikes out those that it doesn't see. Returns
 // what they must then be multiplied by.
 inline float mask(float* scores, int64_t low, int64_t high, const Row& row, Scoring scoring) {
   for (int64_t i = low; scoring.cap && i < high; i += kLanes) {
     store(scores + i, tanh(load(scores + i) * splat(scoring.scale / scoring.cap)));
   }
-  std::fill(scores + low, scores + row.start, -kInfinity);
-  std::fill(scores + row.end, scores + high, -kInfinity);
+  strike_out(scores, low, row.start);
+  strike_out(scores, row.end, high);
   for (int64_t i = 0, seen = 0; row.blocks && seen < row.end; ++i) {
-    std::fill(scores + seen, scores + row.blocks[i] * scoring.block, -kInfinity);
+    strike_out(scores, seen, row.blocks[i] * scoring.block);
     seen = (row.blocks[i] + 1) * scoring.block;
   }
   return scoring.cap ? scoring.cap : scoring.scale;
@@ -179,9 +206,10 @@ inline std::vector<RowGroup> group_rows(const int32_t* query_starts, int32_t seq
   // A few rows are spread over the threads, though several then read the same keys.
   const int32_t height = std::clamp(query_starts[sequences] * heads / threads, 1, kMaxTileRows);
   std::vector<RowGroup> groups;
-  for (int32_t s = 0; s < sequences; ++s) {
-    for (int32_t head = 0, size; head < heads; head += size) {
-      for (size = 1; head + size < heads && kv_head_of[head + size] == kv_head_of[head];) ++size;
+  // By head first, so that a prefix which sequences share stays in one thread's cache.
+  for (int32_t head = 0, size; head < heads; head += size) {
+    for (size = 1; head + size < heads && kv_head_of[head + size] == kv_head_of[head];) ++size;
+    for (int32_t s = 0; s < sequences; ++s) {
       const int32_t rows = (query_starts[s + 1] - query_starts[s]) * size;
       for (int32_t row = 0; row < rows; row += height) {
         groups.push_back({s, head, size, row, std::min(rows - row, height)});
@@ -201,21 +229,30 @@ void attention(Pool& pool, const float* queries, Pages<Code> pages, const int32_
                int64_t blocks_stride, int64_t block, float scale, float cap) {
   const std::vector<RowGroup> groups =
       group_rows(query_starts, sequences, kv_head_of, heads, pool.threads());
-  pool.run(groups.size(), [&](int64_t task) {
-    const RowGroup& group = groups[task];
+  const auto row_of = [&](const RowGroup& group, int32_t r) {
+    const int32_t row = group.first_row + r, head = group.first_head + row % group.group_size;
+    const int64_t token = query_starts[group.sequence] + row / group.group_size;
+    const int64_t end = positions[token] + 1;
+    return Row{window ? std::max(end - window, int64_t{0}) : 0, end,
+               (token * heads + head) * pages.head_dim, sinks ? sinks[head] : -kInfinity,
+               blocks ? blocks + token * blocks_stride : nullptr};
+  };
+  const auto context_of = [&](const RowGroup& group) {
+    return Context<Code>{pages, page_table + group.sequence * table_stride,
+                         kv_head_of[group.first_head], row_of(group, 0).start / pages.page_size,
+                         row_of(group, group.rows - 1).end};
+  };
+  pool.run(groups.size(), [&](size_t task) {
+    const RowGroup &group = groups[task], &following = groups[std::min(task + 1, groups.size() - 1)];
     Row rows[kMaxTileRows];
-    for (int r = 0; r < group.rows; ++r) {
-      const int64_t row = group.first_row + r, head = group.first_head + row % group.group_size;
-      const int64_t token = query_starts[group.sequence] + row / group.group_size;
-      const int64_t end = positions[token] + 1;
-      const int64_t start = window ? std::max(end - window, int64_t{0}) : 0;
-      rows[r] = {start, end, (token * heads + head) * pages.head_dim};
-      if (sinks) rows[r].sink = sinks[head];
-      if (blocks) rows[r].blocks = blocks + token * blocks_stride;
+    for (int r = 0; r < group.rows; ++r) rows[r] = row_of(group, r);
+    for (int r = 0; r < following.rows; ++r) {
+      const float* query = queries + row_of(following, r).offset;
+      for (int64_t d = 0; d < pages.head_dim; d += 16) __builtin_prefetch(query + d);
     }
-    const int32_t* page_ids = page_table + group.sequence * table_stride;
-    const Context<Code> context{pages, page_ids, kv_head_of[group.first_head],
-                                rows[0].start / pages.page_size, rows[group.rows - 1].end};
+    const Context<Code> next = context_of(following);
+    Context<Code> context = context_of(group);
+    context.next = &next, context.was_just_read = group.first_row > 0;
     with_constant_rows(group.rows, [&](auto count) {
       attend<count()>(context, queries, rows, {scale, cap, block}, out);
     });

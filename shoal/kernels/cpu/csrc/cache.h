@@ -113,6 +113,8 @@ void store_value(const Pages<Code>& pages, int64_t slot, int64_t head, const flo
   }
 }
 
+constexpr int64_t kTokensInATask = 16;
+
 // Rotated queries go to `out`, and rotated keys and plain values to each token's slot. Only a head's
 // first `rotary` dimensions turn. With norm_weights[2, head_dim], the queries' and the keys', each
 // head is normalised first. query_gains[positions] may be null too, and so may keys and values.
@@ -122,35 +124,39 @@ void rotate_and_store(Pool& pool, Strided queries, Strided keys, Strided values,
                       const int32_t* positions, const int32_t* slots, float* out, Pages<Code> pages,
                       int64_t tokens, int64_t heads, int64_t head_dim, int64_t rotary,
                       bool normalises_values, float epsilon) {
-  const auto rotate_token = [&](int64_t token) {
-    const auto turn = [&](const float* head, bool is_key, float* to) {
-      if (norm_weights) rms_norm(head, norm_weights + is_key * head_dim, head_dim, epsilon, to);
-      else std::copy(head + rotary, head + head_dim, to + rotary);
-      rotate(norm_weights ? to : head, rope_table + positions[token] * rotary, rotary, to);
-    };
-    for (int64_t h = 0; h < heads; ++h) {
-      turn(queries.at(token, h), false, out + (token * heads + h) * head_dim);
-    }
-    for (int64_t i = 0; query_gains && i < heads * head_dim; ++i) {
-      out[token * heads * head_dim + i] *= query_gains[positions[token]];
-    }
-    float* key = scratch(2 * head_dim);
-    for (int64_t h = 0; keys.data && h < pages.kv_heads; ++h) {
-      turn(keys.at(token, h), true, key);
-      store_key(pages, slots[token], h, key, key + head_dim);
-    }
+  const auto turn = [&](Strided from, int64_t token, int64_t h, bool is_key, float* to) {
+    const float* head = from.at(token, h);
+    if (norm_weights) rms_norm(head, norm_weights + is_key * head_dim, head_dim, epsilon, to);
+    else std::copy(head + rotary, head + head_dim, to + rotary);
+    rotate(norm_weights ? to : head, rope_table + positions[token] * rotary, rotary, to);
   };
-  const auto store_values = [&](int64_t token) {
-    float* normed = scratch(2 * head_dim);
-    for (int64_t h = 0; h < pages.kv_heads; ++h) {
-      if (normalises_values) rms_norm(values.at(token, h), nullptr, head_dim, epsilon, normed);
-      const float* value = normalises_values ? normed : values.at(token, h);
-      store_value(pages, slots[token], h, value, normed + head_dim);
-    }
+  const auto prefetch = [&](const float* head) {
+    for (int64_t d = 0; d < head_dim; d += 16) __builtin_prefetch(head + d);
   };
-  // Apart, so that threads don't all wait for the system to clear the same new page of memory.
-  pool.run(keys.data ? 2 * tokens : tokens, [&](int64_t task) {
-    task < tokens ? rotate_token(task) : store_values(task - tokens);
+  // By head first, as attention's tasks are, so that a thread mostly reads there what it wrote here.
+  const int64_t kv_heads = pages.kv_heads, runs = ceil_div(tokens, kTokensInATask);
+  pool.run(kv_heads * runs, [&](int64_t task) {
+    const int64_t h = task / runs, first = task % runs * kTokensInATask;
+    const int64_t end = std::min(first + kTokensInATask, tokens);
+    const int64_t first_query = heads * h / kv_heads, end_query = heads * (h + 1) / kv_heads;
+    for (int64_t token = first; token < end; ++token) {
+      for (int64_t q = first_query; q < end_query; ++q) prefetch(queries.at(token, q));
+      if (keys.data) prefetch(keys.at(token, h)), prefetch(values.at(token, h));
+    }
+    float *head = scratch(2 * head_dim), *spare = head + head_dim;
+    for (int64_t token = first; token < end; ++token) {
+      for (int64_t q = first_query; q < end_query; ++q) {
+        float* query = out + (token * heads + q) * head_dim;
+        turn(queries, token, q, false, query);
+        if (!query_gains) continue;
+        for (int64_t d = 0; d < head_dim; ++d) query[d] *= query_gains[positions[token]];
+      }
+      if (!keys.data) continue;
+      turn(keys, token, h, true, head);
+      store_key(pages, slots[token], h, head, spare);
+      if (normalises_values) rms_norm(values.at(token, h), nullptr, head_dim, epsilon, head);
+      store_value(pages, slots[token], h, normalises_values ? head : values.at(token, h), spare);
+    }
   });
 }
 
