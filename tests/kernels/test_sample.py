@@ -106,3 +106,10 @@ def test_rows_that_are_not_finite_are_flagged(kernels, reference, temperature):
     settings = [SamplingRow(temperature, 0, 1, 0, 0.5)] * 4
     for each in (kernels, reference):
         assert each.sample(logits, settings).tolist() == [-1, -1, -1, 9]
+
+
+@pytest.mark.parametrize("first", [0, 255, 256, 700, 1000])
+def test_greedy_takes_the_first_of_the_likeliest_in_a_long_row(kernels, first):
+    logits = torch.randn(1001)
+    logits[first::300] = 9
+    assert draws(kernels, logits, (0, 0, 1, 0), [0]).tolist() == [first]

@@ -166,7 +166,7 @@ class Sampler:
 
 def sampling_row(sequence: Sequence, position: int) -> SamplingRow:
     rule = sequence.request.sampling
-    uniform = draw(rule.seed, rule.choice, position)
+    uniform = draw(rule.seed, rule.choice, position) if rule.temperature else 0
     return SamplingRow(rule.temperature, rule.top_k, rule.top_p, rule.min_p, uniform)
 
 

@@ -72,6 +72,8 @@ class Worker:
         return (self.model.logits(self._take(hidden, rows)) for rows in plan.logit_rows)
 
     def _take(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        if len(rows) == hidden.shape[0]:
+            return hidden
         if rows[-1] - rows[0] + 1 == len(rows):  # they ascend
             return hidden[rows[0] : rows[-1] + 1]
         return hidden.index_select(0, upload(self.spec.platform, rows))

@@ -1,9 +1,11 @@
 """The Python side of the C++ kernels: allocates results, and hands over pointers and sizes."""
 
 import math
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from operator import mul
 from typing import Any
 
@@ -355,7 +357,7 @@ class CpuKernels(Kernels):
 
     def sample(self, logits: Tensor, settings: Sequence[SamplingRow]) -> Tensor:
         tokens = logits.new_empty(logits.shape[0], dtype=torch.int32)
-        table = logits.new_tensor(settings, dtype=torch.float64)
+        table = torch.frombuffer(array("d", chain.from_iterable(settings)), dtype=torch.float64)
         self.call("sample", logits, table, tokens, *logits.shape)
         return tokens
 

@@ -48,10 +48,18 @@ inline bool has_nan(const float* row, int64_t size) {
   return std::isnan(sum_lanes(found));
 }
 
+// `peak` is the row's largest value.
+inline int64_t first_place_of(float peak, const float* row, int64_t size) {
+  constexpr int64_t kRun = 256;
+  int64_t first = 0;
+  while (largest(row + first, std::min(kRun, size - first)) != peak) first += kRun;
+  return std::find(row + first, row + size, peak) - row;
+}
+
 inline int64_t sample_row(const float* logits, int64_t size, const Sampling& settings) {
   const float peak = largest(logits, size);
   if (!std::isfinite(peak) || has_nan(logits, size)) return -1;
-  if (settings.temperature == 0) return std::find(logits, logits + size, peak) - logits;
+  if (settings.temperature == 0) return first_place_of(peak, logits, size);
 
   float *weights = scratch(2 * size), *spare = weights + size;  // the likeliest token weighs 1
   exponentiate(logits, size, peak, 1 / settings.temperature, weights);

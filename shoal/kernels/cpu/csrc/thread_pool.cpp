@@ -5,8 +5,8 @@
 namespace shoal {
 namespace {
 
-// Longer than the gap between two kernels of a step, shorter than a scheduler's time slice.
-constexpr auto kSpinTime = std::chrono::microseconds(200);
+// Longer than the gap between two decode steps, shorter than a scheduler's time slice.
+constexpr auto kSpinTime = std::chrono::microseconds(1500);
 
 }  // namespace
 
