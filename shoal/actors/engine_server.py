@@ -5,6 +5,7 @@ import hmac
 import logging
 import secrets
 import time
+from collections import deque
 from dataclasses import dataclass, field
 
 from shoal.actors import wire
@@ -21,8 +22,8 @@ from shoal.frontend.input_processor import read_eos_ids
 logger = logging.getLogger(__name__)
 
 # A chunk over HTTP costs CPU that the kernels could use. So a request's first and last updates
-# go at once, and those between are merged over this long.
-MERGE_SECONDS = 0.04
+# go at once, and those between are merged: for so long for each open request, within limits.
+_MERGE_SECONDS_EACH, _LEAST_MERGE_SECONDS, _MOST_MERGE_SECONDS = 0.006, 0.04, 0.1
 _HANDSHAKE_SECONDS = 10
 
 
@@ -67,6 +68,7 @@ class EngineServer:
         self._gateways: set[_Connection] = set()
         self._owners: dict[str, _Connection] = {}  # by request id
         self._starting: set[asyncio.Task[None]] = set()
+        self._outputs = deque[EngineOutputs]()  # from the engine's thread, until the next flush
         self._flush_timer: asyncio.TimerHandle | None = None
         self._last_flush = 0.0
 
@@ -172,40 +174,58 @@ class EngineServer:
             except Exception as error:  # the gateway could, so this node's files are at fault
                 cause = f"a replica can't compile grammars: {first_line(error)}"
                 failed = [Update(request.id, error=cause) for request in message.start]
-                return self._distribute(EngineOutputs(failed, self.stats, None))
+                return self._post_outputs(EngineOutputs(failed, self.stats, None))
         if fetching:
             await asyncio.wait([fetching])
         return self._thread.add([r for r in message.start if r.id in self._owners], compiled)
 
     def _post_outputs(self, outputs: EngineOutputs) -> None:
-        self._loop.call_soon_threadsafe(self._distribute, outputs)
+        """From any thread. Waking the event loop takes a core from the kernels, so most wait."""
+        self._outputs.append(outputs)
+        if self._is_urgent(outputs):
+            self._loop.call_soon_threadsafe(self._flush)
+        elif not self._flush_timer:
+            self._loop.call_soon_threadsafe(self._start_flush_timer)
+
+    def _start_flush_timer(self) -> None:
+        if not self._flush_timer:
+            merged = max(_MERGE_SECONDS_EACH * len(self._owners), _LEAST_MERGE_SECONDS)
+            due = self._last_flush + min(merged, _MOST_MERGE_SECONDS)
+            self._flush_timer = self._loop.call_at(due, self._on_flush_timer)
+
+    def _on_flush_timer(self) -> None:
+        self._flush_timer = None  # first, so that no output is posted to a timer that has looked
+        if self._outputs:
+            self._flush()
+            self._start_flush_timer()
+
+    def _is_urgent(self, outputs: EngineOutputs) -> bool:
+        """Whether an answer begins or ends."""
+        for update in outputs.updates:
+            gateway = self._owners.get(update.request_id)
+            if not gateway or update.is_last or update.request_id in gateway.requests.prefilling:
+                return True
+        return False
 
     def _distribute(self, outputs: EngineOutputs) -> None:
         self.stats = outputs.stats
         if outputs.expert_load:
             self._expert_load, self._is_load_new = outputs.expert_load, True
         if self._kv_client:
-            self._kv_client.notify()
-        is_urgent = False
+            has_prompts = any(gateway.requests.prefilling for gateway in self._gateways)
+            self._kv_client.notify(has_prompts or not outputs.updates or self._is_urgent(outputs))
         for update in outputs.updates:
             if not (gateway := self._owners.get(update.request_id)):
                 continue  # aborted while its step ran
-            is_first = bool(update.token_ids) and update.request_id in gateway.requests.prefilling
-            is_urgent |= is_first or update.is_last
             gateway.outbox.append(update)
             gateway.requests.apply_update(update)
             if update.is_last:
                 del self._owners[update.request_id]
-        wait = self._last_flush + MERGE_SECONDS - self._loop.time()
-        if is_urgent or wait <= 0:
-            self._flush()
-        elif not self._flush_timer:
-            self._flush_timer = self._loop.call_later(wait, self._flush)
 
     def _flush(self) -> None:
-        if self._flush_timer:
-            self._flush_timer.cancel()
-        self._flush_timer, self._last_flush = None, self._loop.time()
+        while self._outputs:
+            self._distribute(self._outputs.popleft())
+        self._last_flush = self._loop.time()
         load, self._is_load_new = self._expert_load if self._is_load_new else None, False
         backlog = sum(gateway.requests.backlog for gateway in self._gateways)
         for gateway in self._gateways:

@@ -5,6 +5,7 @@ It all runs on the event loop. The engine does only short calls, between its ste
 
 import asyncio
 import itertools
+import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +16,7 @@ from shoal.actors.wire import Fetch
 from shoal.engine.engine import Engine
 from shoal.engine.kv_transfer.connector import PageFetch
 
-_BATCH_SECONDS = 0.25  # between two publications
+_BATCH_SECONDS, _UNHURRIED_SECONDS = 0.25, 2  # between two publications
 _RETRY_SECONDS = 1
 _POLL_SECONDS = 0.005
 _MOST_FETCHES = 4
@@ -44,7 +45,7 @@ class KVStoreClient:
         self._page_size = engine.spec.config.page_size
         storage = ObjectStorage(StoreHandle(store), replica, engine.spec.config.tp)
         self._connector = engine.start_connector(storage if config.memory_bytes else None)
-        self._has_changed = asyncio.Event()
+        self._has_changed, self._published = asyncio.Event(), 0.0
         self._fetches: dict[bytes, asyncio.Task[None]] = {}  # by the last page's hash
         self._fetch_ids, self._fetch_slots = itertools.count(), asyncio.Semaphore(_MOST_FETCHES)
 
@@ -54,9 +55,10 @@ class KVStoreClient:
         seconds = self._page_bytes / self._page_size / _BYTES_PER_SECOND
         return min(1, seconds / self._timer.token_seconds) if self._config.memory_bytes else 1
 
-    def notify(self) -> None:
-        """The pool may have changed."""
-        self._has_changed.set()
+    def notify(self, is_urgent: bool) -> None:
+        """The pool may have changed. No request can yet want the pages of an unfinished answer."""
+        if is_urgent or time.monotonic() >= self._published + _UNHURRIED_SECONDS:
+            self._has_changed.set()
 
     async def run(self) -> None:
         while True:
@@ -118,6 +120,7 @@ class KVStoreClient:
         while True:
             await self._has_changed.wait()
             self._has_changed.clear()
+            self._published = time.monotonic()
             stored, removed = await self._thread.do(self._connector.changes)
             if stored or removed:
                 await self._store.call("publish", self._replica, stored, removed)

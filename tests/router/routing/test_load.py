@@ -1,5 +1,6 @@
 """The queue's bound, several gateways, growing, and shutting down."""
 
+import json
 import threading
 
 import pytest
@@ -8,6 +9,7 @@ from shoal.actors.autoscaling_policy import demand
 from shoal.engine.messages import Stats
 from tests.cluster.helpers import events, eventually
 from tests.engine.test_scheduler import Simulation
+from tests.in_process import furthest
 from tests.router.routing.test_failover import BODY, complete, in_background
 
 
@@ -30,6 +32,17 @@ def test_a_new_gateway_serves_one_model_during_anothers_outage(cluster, folder, 
     for name, status in (("lost", 503), ("kept", 200)):
         body = {"model": name, "prompt": [5], "max_tokens": 1}
         assert gateway.post("/v1/completions", json=body).status_code == status
+
+
+def test_tokens_that_wait_to_be_merged_need_no_later_step(cluster, release, monkeypatch):
+    monkeypatch.setattr("shoal.actors.wire.HEARTBEAT_SECONDS", 1000)  # it would send them too
+    [only] = cluster.start(1, max_retries=0)
+    only.before_step = lambda plan: furthest(plan) > 6 and release.wait()
+    body = BODY | {"prompt": [5], "max_tokens": 9, "stream": True}
+    body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
+    with cluster.http.stream("POST", "/v1/completions", json=body) as response:
+        chunks = (json.loads(line.removeprefix("data:")) for line in response.iter_lines() if line)
+        assert 6 in (chunk["usage"]["completion_tokens"] for chunk in chunks)
 
 
 def test_past_the_bound_comes_a_429_on_every_gateway(cluster, release):
