@@ -1,7 +1,6 @@
 """The Serve deployment that holds one copy of the model, and is its rank 0."""
 
 import asyncio
-import gc
 import logging
 import os
 import threading
@@ -18,6 +17,7 @@ from shoal.actors.malloc_trim import keep_heap_trimmed
 from shoal.actors.ray_workers import start_executor
 from shoal.actors.registry import VERSION, Registry
 from shoal.actors.startup import StartupStatus
+from shoal.actors.startup_gc import finish_startup
 from shoal.actors.wire import Shutdown
 from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
@@ -49,7 +49,7 @@ class Replica:
         except Exception as error:
             await asyncio.to_thread(self._record_failed_start, first_line(error))
             raise
-        gc.freeze()  # a full collection of torch's and Ray's objects would stall every stream
+        finish_startup()
 
         server = EngineServer(config, self._name, engine, deployment_actor_name(context, STORE))
         self._info = await server.start(ray.util.get_node_ip_address())

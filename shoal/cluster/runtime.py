@@ -48,6 +48,7 @@ def embedded_cluster(
     with tempfile.TemporaryDirectory(prefix="shoal-", ignore_cleanup_errors=True) as home:
         environment = _private_environment(home)
         os.environ.update(environment | {CONTROL_LOOP_INTERVAL: _STARTING_LOOP_SECONDS})
+        os.environ.setdefault("RAY_preload_python_modules", "shoal.cluster.worker_preload")
         import ray
 
         from shoal.ray_compat import set_control_loop_interval

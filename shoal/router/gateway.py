@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,6 +13,7 @@ from starlette.applications import Starlette
 from shoal.actors.malloc_trim import keep_heap_trimmed
 from shoal.actors.registry import SharedMetrics
 from shoal.actors.startup import StartupStatus
+from shoal.actors.startup_gc import finish_startup
 from shoal.config import key_from_environment
 from shoal.host import listen_on
 from shoal.router.config import HttpConfig, ServedModelConfig
@@ -47,7 +47,7 @@ class Gateway:
         if config.gateways > 1:
             tasks.append(self._api.traffic.share(SharedMetrics(application), config.gateways))
         self._tasks = list(map(asyncio.create_task, tasks))
-        gc.freeze()  # a full collection of the libraries' objects would stall every stream
+        finish_startup()
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return self._app
