@@ -28,6 +28,7 @@ from shoal.tools.local_server import LocalServer, local_server
 Timer = Callable[[str, int], float]  # from a workload's name and a seed, to seconds
 Contender = Callable[[], AbstractContextManager[Timer]]
 MB = 10**6
+RATES = ("bandwidth", "arithmetic", "int16_gain", "byte_gain")  # as `Floors` takes them
 
 
 def time_url(url: str, workload: str, seed: int) -> float:
@@ -37,10 +38,14 @@ def time_url(url: str, workload: str, seed: int) -> float:
 def time_command(template: str, workload: str, seed: int) -> float:
     words = shlex.split(template)
     command = [word.replace("{workload}", workload).replace("{seed}", str(seed)) for word in words]
+    return float(result_of(command)["seconds"])
+
+
+def result_of(command: list[str]) -> dict[str, Any]:
     finished = subprocess.run(command, capture_output=True, text=True)
     if finished.returncode:
         sys.exit(f"{shlex.join(command)} failed:\n{finished.stderr[-2000:]}")
-    return float(json.loads(finished.stdout.splitlines()[-1])["seconds"])
+    return json.loads(finished.stdout.splitlines()[-1])
 
 
 def parse_peer(text: str) -> tuple[str, Contender]:
@@ -50,7 +55,9 @@ def parse_peer(text: str) -> tuple[str, Contender]:
 
 
 @contextmanager
-def shoal(options: dict[str, Any], lifetimes: list[dict[str, float]]) -> Iterator[Timer]:
+def shoal(
+    options: dict[str, Any], lifetimes: list[dict[str, float]], measure_rates: Callable[[], None]
+) -> Iterator[Timer]:
     """A fresh server for each round, so that none is up while a peer runs."""
     with local_server(options) as server:
         yield partial(time_url, server.url)
@@ -59,6 +66,7 @@ def shoal(options: dict[str, Any], lifetimes: list[dict[str, float]]) -> Iterato
         server.process.send_signal(signal.SIGINT)
         server.process.wait()
         lifetimes.append(lifetime | {"stop_seconds": time.monotonic() - began})
+    measure_rates()
 
 
 def replica_memory(server: LocalServer) -> dict[str, float]:
@@ -101,6 +109,7 @@ def print_report(report: dict[str, Any], names: list[str]) -> None:
         speed_up = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         cells = [*(f"{each:.2f} s" for each in times), speed_up, f"{floor:.2f} s"]
         print(f"| `{workload}` | {' | '.join(cells)} | {floor / times[0]:.0%} |")
+    print(f"\nThe floor's rates: {report['rates']}")
     print("\nThe largest of all Shoal's runs:")
     for name, value in report["largest"].items():
         print(f"  {name}: {value:.1f}")
@@ -116,6 +125,7 @@ def main() -> None:
     parser.add_argument("--arithmetic", type=float, help="GFLOP/s in fp32, likewise")
     parser.add_argument("--int16-gain", type=float, default=2, help="int16's rate over fp32's")
     parser.add_argument("--byte-gain", type=float, default=4, help="likewise, for bytes")
+    parser.add_argument("--rates", help="rates.cpp's program, to measure those four in each round")
     parser.add_argument("--peer", action="append", type=parse_peer, required=True)
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="by default, all")
     parser.add_argument("--rounds", type=int, default=3)
@@ -123,15 +133,23 @@ def main() -> None:
     options = parser.parse_args()
 
     lifetimes: list[dict[str, float]] = []
+    measured: list[dict[str, float]] = []
+
+    def measure_rates() -> None:
+        if options.rates:
+            measured.append(result_of([options.rates]))
+
     settings = {"model": options.model, "quantization": options.quantization}
-    contenders = {"shoal": partial(shoal, settings, lifetimes), **dict(options.peer)}
+    contenders = {"shoal": partial(shoal, settings, lifetimes, measure_rates), **dict(options.peer)}
     results = compare(contenders, options.workload or list(WORKLOADS), options.rounds)
-    gains = (options.int16_gain, options.byte_gain)
-    floors = Floors(settings, options.bandwidth, options.arithmetic, *gains)
+    rates = {key: getattr(options, key) for key in RATES}
+    if measured:
+        rates = {key: statistics.median(each[key] for each in measured) for key in measured[0]}
+    floors = Floors(settings, *(rates[key] for key in RATES))
     for name, row in results.items():
         row["floor"] = floors.of(WORKLOADS[name])
     largest = {key: max(lifetime[key] for lifetime in lifetimes) for key in lifetimes[0]}
-    report = {"workloads": results, "largest": largest}
+    report = {"workloads": results, "rates": rates, "largest": largest}
     if options.json:
         print(json.dumps(report))
     else:

@@ -1,4 +1,4 @@
-// The rates for peers.py's floor, from bare loops on every core.
+// Prints the rates for peers.py's floor as JSON, from bare loops on every core.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -56,15 +56,19 @@ double arithmetic(int products, Step step) {
   });
 }
 
-// Processors differ in how many streams they read fastest.
-template <size_t kStreams>
-double bandwidth() {
-  constexpr size_t kBytes = size_t{1} << 30;
+constexpr size_t kBytes = size_t{1} << 30;
+
+const char* filled_memory() {
   char* memory = (char*)mmap(0, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
 #ifdef MADV_HUGEPAGE
   madvise(memory, kBytes, MADV_HUGEPAGE);
 #endif
-  std::memset(memory, 1, kBytes);
+  return (char*)std::memset(memory, 1, kBytes);
+}
+
+// Processors differ in how many streams they read fastest.
+template <size_t kStreams>
+double bandwidth(const char* memory) {
   const size_t each = (kBytes / kThreads / kStreams - 4096) / 64 * 64;
   return rate(each * kStreams, [&](int thread) {
     for (size_t at = 0; at < each; at += 64) {
@@ -83,7 +87,7 @@ int main() {
   double shorts = arithmetic(2, [](Ints s, int32_t x, Ints w) { return add_pairs(s, x, w); });
 #ifdef SHOAL_HAS_WINOGRAD
   const auto mixed = [](Ints s, int32_t x, Ints w) {
-    return add_pairs(add_pairs_of_sums(s, s, w, s, w), x, w);
+    return add_pairs(add_pairs_of_sums(s, w, w, w, w), x, w);
   };
   shorts = std::max(shorts, arithmetic(6, mixed));
 #endif
@@ -93,8 +97,18 @@ int main() {
   const double bytes =
       arithmetic(4, [](Ints s, int32_t x, Ints w) { return add_half_quads(s, x, w); });
 #endif
-  const double reading =
-      std::max({bandwidth<1>(), bandwidth<2>(), bandwidth<4>(), bandwidth<8>(), bandwidth<16>()});
-  std::printf("--bandwidth %.1f --arithmetic %.0f --int16-gain %.2f --byte-gain %.2f\n", reading,
-              floats, shorts / floats, bytes / floats);
+  const char* memory = filled_memory();
+  const double reading = std::max({bandwidth<1>(memory), bandwidth<2>(memory), bandwidth<4>(memory),
+                                   bandwidth<8>(memory), bandwidth<16>(memory)});
+  std::printf(R"({"bandwidth": %.1f, "arithmetic": %.0f, "int16_gain": %.2f, "byte_gain": %.2f)",
+              reading, floats, shorts / floats, bytes / floats);
+#ifdef __AVX512BF16__
+  // Only for comparison: no kernel uses it.
+  const double halves = arithmetic<Vec>(2, [](Vec s, int32_t, Vec w) {
+    asm("vdpbf16ps %1, %1, %0" : "+v"(s) : "v"(w));
+    return s;
+  });
+  std::printf(R"(, "bf16_gain": %.2f)", halves / floats);
+#endif
+  std::puts("}");
 }
