@@ -1,12 +1,16 @@
 import { call, events } from "./api.js";
 import { byId, count, duration, element } from "./dom.js";
+import { showMarkdown } from "./markdown.js";
 
 const NEAR_THE_END = 60; // pixels within which the log follows new text
+const STORED_CHAT = "shoal-chat"; // for this tab only
 
-let history = [];
+// Each turn is { question, text, reasoning, facts }.
+let history = JSON.parse(sessionStorage.getItem(STORED_CHAT) ?? "[]");
 let answering = null; // an AbortController, while an answer streams
 
 export function startChat() {
+  for (const turn of history) showTurn(turn);
   byId("composer").addEventListener("submit", (event) => {
     event.preventDefault();
     if (answering) answering.abort();
@@ -20,29 +24,52 @@ export function startChat() {
   byId("clear").addEventListener("click", () => {
     answering?.abort();
     history = [];
+    sessionStorage.removeItem(STORED_CHAT);
     byId("messages").replaceChildren();
   });
 }
 
+function showTurn(turn) {
+  const view = new AnswerView(turn);
+  byId("messages").append(element("div", "message user", turn.question), view.node);
+  view.node.scrollIntoView({ block: "end" });
+  return view;
+}
+
 async function ask(question) {
   const conversation = history; // "New chat" may replace it meanwhile
-  const asked = { role: "user", content: question };
-  const view = new AnswerView();
+  const turn = { question, text: "", reasoning: "", facts: [] };
+  const view = showTurn(turn);
+  const keep = () => turn.text && conversation === history && save([...conversation, turn]);
   byId("prompt").value = "";
-  byId("messages").append(element("div", "message user", question), view.node);
-  view.node.scrollIntoView({ block: "end" });
+  view.node.classList.add("writing");
   setAnswering(new AbortController());
+  addEventListener("pagehide", keep); // a reload keeps the answer so far
   try {
-    const body = JSON.stringify(request([...conversation, asked]));
+    const earlier = conversation.flatMap((each) => [
+      { role: "user", content: each.question },
+      { role: "assistant", content: each.text },
+    ]);
+    const body = JSON.stringify(request([...earlier, { role: "user", content: question }]));
     const options = { method: "POST", body, signal: answering.signal };
     for await (const chunk of events(await call("v1/chat/completions", options))) view.add(chunk);
   } catch (error) {
     view.fail(error);
   }
+  removeEventListener("pagehide", keep);
   view.node.classList.remove("writing");
-  if (view.text) conversation.push(asked, { role: "assistant", content: view.text });
+  keep();
+  if (turn.text) conversation.push(turn);
   else if (conversation === history) byId("prompt").value ||= question; // to send again
   setAnswering(null);
+}
+
+function save(turns) {
+  try {
+    sessionStorage.setItem(STORED_CHAT, JSON.stringify(turns));
+  } catch {
+    byId("messages").append(element("div", "error", "This chat is too long to outlast a reload."));
+  }
 }
 
 function request(messages) {
@@ -64,35 +91,47 @@ function setAnswering(controller) {
 }
 
 class AnswerView {
-  text = "";
+  #turn;
   #began = performance.now();
   #first = null; // the first chunk's time, and its tokens
-  #thought = element("div");
+  #thought = element("div", "markdown");
   #thinking = element("details", "", element("summary", "", "Reasoning"), this.#thought);
-  #answer = element("div", "text");
+  #answer = element("div", "text markdown");
   #timings = element("div", "timings");
-  node = element("div", "message assistant writing", this.#answer, this.#timings);
+  node = element("div", "message assistant", this.#answer, this.#timings);
+
+  constructor(turn) {
+    this.#turn = turn;
+    this.#show(turn.reasoning, turn.text);
+  }
 
   add({ choices: [{ delta, finish_reason }], usage }) {
     const log = byId("messages");
     const isFollowing = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_THE_END;
-    if (delta.reasoning) {
-      if (!this.#thinking.isConnected) this.node.prepend(this.#thinking);
-      this.#thinking.open = true;
-      this.#thought.append(delta.reasoning);
-    }
-    if (delta.content) {
-      if (!this.text) this.#thinking.open = false;
-      this.text += delta.content;
-      this.#answer.append(delta.content);
-    }
+    const turn = this.#turn;
+    // The reasoning unfolds as it begins, and folds when the answer does.
+    if (delta.reasoning && !turn.reasoning) this.#thinking.open = true;
+    if (delta.content && !turn.text) this.#thinking.open = false;
+    turn.reasoning += delta.reasoning ?? "";
+    turn.text += delta.content ?? "";
     this.#time(usage, finish_reason);
+    this.#show(delta.reasoning, delta.content);
     if (isFollowing) log.scrollTop = log.scrollHeight;
   }
 
   fail(error) {
-    if (error.name === "AbortError") this.#timings.append(element("span", "", "stopped"));
+    if (error.name === "AbortError") this.#turn.facts.push("stopped");
     else this.node.append(element("div", "error", error.message));
+    this.#show(false, false);
+  }
+
+  #show(hasNewReasoning, hasNewText) {
+    if (hasNewReasoning) {
+      if (!this.#thinking.parentNode) this.node.prepend(this.#thinking);
+      showMarkdown(this.#thought, this.#turn.reasoning);
+    }
+    if (hasNewText) showMarkdown(this.#answer, this.#turn.text);
+    this.#timings.replaceChildren(...this.#turn.facts.map((fact) => element("span", "", fact)));
   }
 
   #time(usage, finishReason) {
@@ -107,6 +146,6 @@ class AnswerView {
       `prompt ${usage.prompt_tokens} (${usage.prompt_tokens_details.cached_tokens} cached)`,
       finishReason === "length" && "cut at the limit",
     ];
-    this.#timings.replaceChildren(...facts.filter(Boolean).map((fact) => element("span", "", fact)));
+    this.#turn.facts = facts.filter(Boolean);
   }
 }

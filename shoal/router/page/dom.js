@@ -1,4 +1,4 @@
-// Everything on the page is built with these, so a string is only ever text.
+// All but Markdown is built with these, so a string is only ever text.
 
 export const byId = (id) => document.getElementById(id);
 
