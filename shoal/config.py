@@ -49,6 +49,8 @@ _ENDPOINT_OPTIONS = {
     "allowed_origins",
     "request_log",
     "log_prompts",
+    "response_store_memory",
+    "response_store_seconds",
 }
 
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
@@ -56,14 +58,41 @@ CallFormatName = Literal[
     "auto",
     "deepseek_v3",
     "deepseek_v31",
+    "deepseek_v32",
+    "deepseek_v4",
+    "deepseek_v41",
+    "functionary",
+    "gemma4",
+    "glm45",
+    "glm47",
     "granite",
     "hermes",
+    "kimi_k2",
     "llama3_json",
+    "minimax",
+    "minimax_m2",
     "mistral",
     "mistral_v11",
+    "nemotron_json",
+    "openai",
+    "qwen3_coder",
+    "seed_oss",
 ]
 ThoughtFormatName = Literal[
-    "auto", "none", "deepseek_r1", "granite", "granite_v33", "mistral", "qwen3"
+    "auto",
+    "none",
+    "deepseek_r1",
+    "deepseek_v3",
+    "gemma4",
+    "glm45",
+    "granite",
+    "granite_v33",
+    "kimi_k2",
+    "minimax_m2",
+    "mistral",
+    "openai_gptoss",
+    "qwen3",
+    "seed_oss",
 ]
 
 
@@ -324,6 +353,14 @@ class ServeConfig(EngineConfig):
         None, min_length=1, description="A file to append each request's log line to."
     )
     log_prompts: bool = Field(False, description="Put each request's body in its log line.")
+    response_store_memory: ByteSize = Field(
+        "256MiB",
+        validate_default=True,
+        description="Memory on Ray's head for the Responses API's stored responses. 0 stores none.",
+    )
+    response_store_seconds: Annotated[float, Field(gt=0, le=30 * 86_400)] = Field(
+        86_400, description="How long a stored response is kept."
+    )
     served_model_name: str | None = Field(
         None, description="The model's name in the API. By default, MODEL as given."
     )

@@ -20,6 +20,9 @@ class RequestError(ShoalError, ValueError):
 class ContextLengthError(RequestError):
     """A request that is too long for the model."""
 
+    needed: int | None = None  # tokens, if they were counted
+    limit: int | None = None
+
 
 class GenerationError(ShoalError):
     """A valid request that the engine failed to finish. Over HTTP, a 500."""

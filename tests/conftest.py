@@ -23,6 +23,7 @@ settings.load_profile("seeded")
 # and the longest sweeps.
 SLOW_PATHS = """
     batch/test_on_ray.py batch/test_resume.py benchmarks cluster distributed
+    frontend/chat/test_real_templates.py frontend/chat/test_call_grammars.py
     frontend/test_grammars.py frontend/test_tokenizers.py models/test_published.py
     models/test_quantised.py models/test_releases.py protocols/test_properties.py router/http
     router/routing/test_load.py router/routing/test_failover.py router/routing/test_upgrades.py

@@ -137,7 +137,7 @@ class InProcessCluster:
             configs = [ServeConfig.parse(each.model_dump() | changes) for each in self.configs]
             models = map(served_model_config, configs, pool_names(self.configs))
             loading = [ServedModel.load(model, "test") for model in models]
-            api = Api(http_config(configs[0]), await asyncio.gather(*loading))
+            api = Api(http_config(configs[0]), await asyncio.gather(*loading), "test")
             server, listener = HttpServer(api.asgi_app()), listen_on("127.0.0.1", 0)
             serving = asyncio.create_task(server.serve([listener]))
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 1
 
-Topic = Literal["loaded", "error"]  # the share of the weights that is loaded; an error's message
+Topic = Literal["loaded", "warning", "error"]  # the share of the weights that is loaded; messages
 
 
 def application_kv(application: str) -> InternalKV:
@@ -39,6 +39,10 @@ class StartupStatus:
 
     def clear(self) -> None:
         self._kv.delete("", is_prefix=True)
+
+    def warn(self, message: str) -> None:
+        logger.warning("%s", message)
+        self.publish("warning", message)
 
     def fail_and_exit(self, cause: ShoalError) -> None:
         """End this process in a moment. It may be stuck in a collective, which never raises."""

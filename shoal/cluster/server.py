@@ -134,6 +134,8 @@ def _deploy(configs: list[ServeConfig]) -> None:
                 cause = (messages or [status.message])[0].strip().splitlines()[-1]
                 raise ShoalError(f"the server failed to start: {cause}")
             if status.status == "RUNNING":
+                if warning := startup.read("warning"):
+                    logger.warning("%s", warning)
                 return
             if loaded := startup.read("loaded"):
                 progress(float(loaded))

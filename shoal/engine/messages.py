@@ -40,6 +40,17 @@ class Grammar:
 
 
 @dataclass(frozen=True)
+class ThinkingBudget:
+    """How long an answer's reasoning may be, and the tags that mark it."""
+
+    tokens: int
+    opening: bytes  # empty if the prompt has opened it
+    closing: bytes
+    closing_ids: list[int]  # which are forced when the budget is spent
+    spellings: dict[int, bytes]  # of each token that is blank, or may hold a part of a tag
+
+
+@dataclass(frozen=True)
 class Request:
     """One answer to one prompt. It has been validated, and the engine trusts it."""
 
@@ -59,6 +70,7 @@ class Request:
     min_tokens: int = 0  # that come before any of `stop_token_ids`
     allowed_token_ids: list[int] | None = None
     bad_words: list[list[int]] = field(default_factory=list)  # no answer holds one of these runs
+    thinking_budget: ThinkingBudget | None = None
 
 
 @dataclass(frozen=True)

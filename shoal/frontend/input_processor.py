@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from shoal.engine.messages import Grammar, Limits, Request, Sampling
+from shoal.engine.messages import Grammar, Limits, Request, Sampling, ThinkingBudget
 from shoal.engine.sampling.grammar_errors import complaint
 from shoal.errors import ContextLengthError, RequestError, ShoalError
 from shoal.frontend.grammar.compiler import MAX_GRAMMAR_BYTES, GrammarCompiler, answer_rules
@@ -92,6 +92,7 @@ class InputProcessor:
         default_length: int | None = None,
         *,
         grammar: Grammar | None = None,
+        thinking_budget: ThinkingBudget | None = None,
         shown_ids: frozenset[int] = frozenset(),
         new_splitter: Callable[[], Splitter | None] = lambda: None,
     ) -> list[OutputState]:
@@ -104,6 +105,8 @@ class InputProcessor:
         self.check_ids("logit_bias", params.logit_bias)
         self.check_ids("stop_token_ids", params.stop_token_ids)
         self.check_ids("allowed_token_ids", params.allowed_token_ids or ())
+        if params.thinking_token_budget >= 0:
+            raise RequestError("thinking_token_budget", "only a chat has reasoning to bound")
         if params.stop:
             self.tokenizer_for("stop")
         max_tokens = self._max_tokens(len(prompt), params.max_tokens, default_length)
@@ -131,6 +134,7 @@ class InputProcessor:
                 min_tokens=params.min_tokens,
                 allowed_token_ids=params.allowed_token_ids,
                 bad_words=bad_words,
+                thinking_budget=thinking_budget,
             )
             for choice in range(params.n)
         )
@@ -238,18 +242,20 @@ class InputProcessor:
             return min(room, self._defaults.max_tokens or default or room)
         if asked is None or asked > room:
             detail = f"the prompt has {prompt_length} and the answer needs {asked or 1}"
-            raise self._too_long("max_tokens", detail)
+            raise self._too_long("max_tokens", detail, prompt_length + (asked or 1))
         return asked
 
     def _check_length(self, field: str, length: int) -> None:
         if not length:
             raise RequestError(field, "must not be empty")
         if length > self.limits.max_model_len:
-            raise self._too_long(field, f"the prompt has {length}")
+            raise self._too_long(field, f"the prompt has {length}", length)
 
-    def _too_long(self, field: str, detail: str) -> RequestError:
+    def _too_long(self, field: str, detail: str, needed: int | None = None) -> RequestError:
         limit = f"{_TOO_LONG} is {self.limits.max_model_len} tokens"
-        return ContextLengthError(field, f"{limit}, but {detail}")
+        error = ContextLengthError(field, f"{limit}, but {detail}")
+        error.needed, error.limit = needed, self.limits.max_model_len
+        return error
 
 
 def _read_defaults(generation: dict[str, Any], folder: Path) -> SamplingParams:

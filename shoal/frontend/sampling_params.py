@@ -60,6 +60,7 @@ class SamplingParams(BaseModel):
     logprobs: TopCount | None = None
     prompt_logprobs: TopCount | None = None
     cache_salt: Annotated[str, Field(max_length=MAX_SALT_LENGTH)] = ""
+    thinking_token_budget: Annotated[int, Field(ge=-1, lt=1 << 31)] = -1  # in a chat; -1 for none
     # At most one of these, which the whole answer must then match.
     json_schema: dict[str, Any] | None = None
     regex: Annotated[str, Field(min_length=1, max_length=MAX_REGEX_LENGTH)] | None = None

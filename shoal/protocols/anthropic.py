@@ -6,14 +6,15 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import pydantic_core
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import BaseModel, Field, NonNegativeInt
 
-from shoal.errors import RequestError, ShoalError
+from shoal.errors import ContextLengthError, RequestError, ShoalError
+from shoal.frontend.chat.blocks import Block
 from shoal.frontend.chat.chat import Chat
-from shoal.frontend.chat.reply_parser import Block
 from shoal.frontend.chat.request import MAX_MESSAGES, ChatRequest
 from shoal.frontend.output_state import OutputState
 from shoal.frontend.sampling_params import FAIL_FAST, validate
+from shoal.protocols.anthropic_tools import as_function
 from shoal.protocols.content_blocks import CHOICES_ONLY_KEYS, BlocksCall
 from shoal.protocols.errors import status_of
 from shoal.protocols.fields import Json, refuse, sampling_params, schema_of, thinking_variables
@@ -59,27 +60,33 @@ class ConversationBody(BaseModel):
 class MessageBody(BaseModel):
     """The keys that shape a message's reply, beside those of `SamplingParams`."""
 
-    max_tokens: PositiveInt | None = None
+    max_tokens: NonNegativeInt | None = None
     stream: bool = False
     output_config: Json = {}
+    thinking: Json = {}
 
 
 class AnthropicMessage(BlocksCall):
     """One call to `/v1/messages`."""
 
     id_prefix = "msg_"
-    aliases = {"stop": "stop_sequences", "json_schema": "output_config"}  # noqa: RUF012
+    aliases = {  # noqa: RUF012
+        "stop": "stop_sequences",
+        "json_schema": "output_config",
+        "thinking_token_budget": "thinking",
+    }
 
     def _read(self, fields: Json, chat: Chat) -> list[OutputState]:
         refuse(fields, CHOICES_ONLY_KEYS)
         body = validate(MessageBody, fields)
         form = body.output_config.get("format") or fields.get("output_format")
         schema = schema_of(form, "output_config")
-        overrides = {} if schema is None else {"json_schema": schema}
+        overrides: Json = {} if schema is None else {"json_schema": schema}
+        if "budget_tokens" in body.thinking:
+            overrides["thinking_token_budget"] = body.thinking["budget_tokens"]
         stop = fields.get("stop_sequences", fields.get("stop"))
         params = sampling_params(fields, stop=stop, **overrides)
-        # Its clients must send a max_tokens, and choose it for a far longer context.
-        [self._reply] = chat.open_replies(read_chat(fields), params, may_shorten=True)
+        [self._reply] = chat.open_replies(read_chat(fields), params)
         self.is_streamed = body.stream
         self._is_shortened = self._reply.answer.request.max_tokens < (body.max_tokens or 0)
         return [self._reply.answer]
@@ -87,7 +94,11 @@ class AnthropicMessage(BlocksCall):
     @staticmethod
     def error_body(error: ShoalError) -> Json:
         kind = _ERROR_TYPES.get(status_of(error), "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": str(error)}}
+        message = str(error)
+        if isinstance(error, ContextLengthError):  # Claude Code compacts when it reads these words
+            counts = f": {error.needed} tokens > {error.limit} maximum" if error.needed else ""
+            message = f"prompt is too long{counts} ({message})"
+        return {"type": "error", "error": {"type": kind, "message": message}}
 
     def whole(self) -> Json:
         self._reply.read(self._reply.answer.whole)
@@ -97,18 +108,25 @@ class AnthropicMessage(BlocksCall):
         outcome = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         return [outcome, {"type": "message_stop"}]
 
+    def idle_events(self) -> list[Json]:
+        return [{"type": "ping"}]
+
     def _begin(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self._empty()}
 
     def _open(self, index: int, block: Block) -> Iterator[Json]:
         content = _content(replace(block, text=""))
+        content |= {"signature": ""} if block.kind == "reasoning" else {}
         yield {"type": "content_block_start", "index": index, "content_block": content}
 
-    def _delta(self, index: int, block: Block, text: str) -> Json:
+    def _grow(self, index: int, block: Block, text: str) -> Iterator[Json]:
         kind, key = _DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": index, "delta": {"type": kind, key: text}}
+        yield {"type": "content_block_delta", "index": index, "delta": {"type": kind, key: text}}
 
     def _close(self, index: int, block: Block) -> Iterator[Json]:
+        if block.kind == "reasoning":
+            delta = {"type": "signature_delta", "signature": _content(block)["signature"]}
+            yield {"type": "content_block_delta", "index": index, "delta": delta}
         yield {"type": "content_block_stop", "index": index}
 
     def _empty(self) -> Json:
@@ -144,12 +162,7 @@ def read_chat(fields: Json) -> ChatRequest:
     messages: list[Json] = [{"role": "system", "content": body.system}] if body.system else []
     for message in body.messages:
         messages += _as_openai(message)
-    # Tools of other types would run on Anthropic's servers, or have schemas that only it knows.
-    tools = [
-        {"function": tool | {"parameters": tool.get("input_schema")}}
-        for tool in body.tools
-        if tool.get("type") in (None, "custom")
-    ]
+    tools = [{"function": function} for function in map(as_function, body.tools) if function]
     thinks = body.thinking.get("type") != "disabled" if body.thinking else None
     is_prefilled = messages[-1]["role"] == "assistant" and bool(messages[-1]["content"])
     return ChatRequest.read(
@@ -173,6 +186,8 @@ def _as_openai(message: Json) -> list[Json]:
         match block:
             case {"type": "tool_result"}:
                 call_id, output = block.get("tool_use_id"), block.get("content") or ""
+                if block.get("is_error"):
+                    output = _as_error(output)
                 results.append({"role": "tool", "tool_call_id": call_id, "content": output})
             case {"type": "tool_use"}:
                 function = {"name": block.get("name"), "arguments": block.get("input")}
@@ -184,9 +199,13 @@ def _as_openai(message: Json) -> list[Json]:
     return results if results and not rest["content"] else [*results, rest]
 
 
+def _as_error(output: object) -> object:
+    return ["Error:", *output] if isinstance(output, list) else f"Error: {output}"
+
+
 def _content(block: Block) -> Json:
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    if block.kind == "reasoning":  # clients send back only what is signed; nothing checks it
+        return {"type": "thinking", "thinking": block.text, "signature": block.id}
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     arguments = None

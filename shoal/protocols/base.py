@@ -12,7 +12,7 @@ import msgspec
 from shoal.errors import RequestError, ShoalError
 from shoal.frontend.chat.chat import Chat
 from shoal.frontend.output_state import Delta, OutputState
-from shoal.protocols.errors import HttpError, status_of
+from shoal.protocols.errors import HttpError, code_of, status_of
 from shoal.protocols.fields import Json
 
 
@@ -39,8 +39,8 @@ class ApiCall(ABC):
         try:
             self.answers = self._read(fields, chat)
         except RequestError as error:
-            field = self.aliases.get(error.field or "", error.field)
-            raise type(error)(field, error.problem) from None
+            error.field = self.aliases.get(error.field or "", error.field)
+            raise
 
     @classmethod
     def new_id(cls) -> str:
@@ -68,13 +68,17 @@ class ApiCall(ABC):
         details = {
             "message": str(error),
             "type": "rate_limit_error" if status_of(error) == 429 else kind,
-            "param": error.field if isinstance(error, RequestError) else None,
-            "code": error.code if isinstance(error, HttpError) else None,
+            "param": error.field if isinstance(error, RequestError | HttpError) else None,
+            "code": code_of(error),
         }
         return {"error": details}
 
-    def error_event(self, error: ShoalError) -> Json:
-        return self.error_body(error)
+    def error_events(self, error: ShoalError) -> list[Json]:
+        return [self.error_body(error)]
+
+    def idle_events(self) -> list[Json]:
+        """What to send in a silence, if the protocol has an event that says nothing."""
+        return []
 
     def frame(self, event: Json) -> bytes:
         return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))

@@ -6,8 +6,8 @@ from pydantic import BaseModel, NonNegativeInt
 
 from shoal.engine.messages import TokenLogprob
 from shoal.errors import RequestError
+from shoal.frontend.chat.blocks import BlockDelta
 from shoal.frontend.chat.chat import Chat, Reply
-from shoal.frontend.chat.reply_parser import BlockDelta
 from shoal.frontend.chat.request import ChatRequest
 from shoal.frontend.output_state import Delta, OutputState
 from shoal.frontend.sampling_params import TopCount, validate

@@ -4,8 +4,8 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
+from shoal.frontend.chat.blocks import Block
 from shoal.frontend.chat.chat import Reply
-from shoal.frontend.chat.reply_parser import Block
 from shoal.frontend.output_state import Delta
 from shoal.protocols.base import ApiCall
 from shoal.protocols.fields import Json
@@ -24,18 +24,21 @@ class BlocksCall(ApiCall):
 
     def events(self, deltas: dict[int, Delta]) -> list[Json]:
         delta, blocks = deltas[0], self._reply.blocks
-        events = [] if self._is_begun else list(self._begin())
-        self._is_begun = True
+        events = self._begin_once()
         for piece in self._reply.read(delta):
             if piece.is_first:
                 if piece.index:
                     events += self._close(piece.index - 1, blocks[piece.index - 1])
                 events += self._open(piece.index, piece.block)
             if piece.text:
-                events.append(self._delta(piece.index, piece.block, piece.text))
+                events += self._grow(piece.index, piece.block, piece.text)
         if delta.finish_reason and blocks:
             events += self._close(len(blocks) - 1, blocks[-1])
         return events
+
+    def _begin_once(self) -> list[Json]:
+        was_begun, self._is_begun = self._is_begun, True
+        return [] if was_begun else list(self._begin())
 
     @abstractmethod
     def _begin(self) -> Iterable[Json]: ...
@@ -44,7 +47,7 @@ class BlocksCall(ApiCall):
     def _open(self, index: int, block: Block) -> Iterable[Json]: ...
 
     @abstractmethod
-    def _delta(self, index: int, block: Block, text: str) -> Json: ...
+    def _grow(self, index: int, block: Block, text: str) -> Iterable[Json]: ...
 
     @abstractmethod
     def _close(self, index: int, block: Block) -> Iterable[Json]: ...

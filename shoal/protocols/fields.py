@@ -20,7 +20,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "prompt_embeds": (),
     "repetition_detection": (),
     "suffix": ("",),
-    "thinking_token_budget": (-1,),
     "use_beam_search": (False,),
 }
 

@@ -16,6 +16,8 @@ class HttpConfig:
     allowed_origins: tuple[str, ...]
     request_log: str | None
     log_prompts: bool
+    response_store_memory: int
+    response_store_seconds: float
 
 
 @dataclass(frozen=True)

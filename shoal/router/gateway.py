@@ -15,6 +15,7 @@ from shoal.actors.registry import SharedMetrics
 from shoal.actors.startup import StartupStatus
 from shoal.actors.startup_gc import finish_startup
 from shoal.config import key_from_environment
+from shoal.frontend.chat.chat import UNKNOWN_CALL_FORMAT
 from shoal.host import listen_on
 from shoal.router.config import HttpConfig, ServedModelConfig
 from shoal.router.http.routes import Api
@@ -37,13 +38,17 @@ class Gateway:
         if not listen:
             config = _with_this_nodes_key(config)
         application = serve.get_replica_context().app_name
-        with StartupStatus(application).reporting_errors():
-            self._api = Api(config, [await ServedModel.load(each, application) for each in models])
+        startup = StartupStatus(application)
+        with startup.reporting_errors():
+            served = [await ServedModel.load(each, application) for each in models]
+            self._api = Api(config, served, application)
             self._app = self._api.asgi_app()
-            tasks = [keep_heap_trimmed(_REUSED_BYTES)]
+            tasks = [keep_heap_trimmed(_REUSED_BYTES), self._api.responses.keep_swept()]
             if listen:
                 listener = listen_on(config.host, config.port, is_shared=config.gateways > 1)
                 tasks.append(HttpServer(self._app).serve([listener]))
+        if unparsed := [model.name for model in served if not model.chat.call_format]:
+            startup.warn(f"For {', '.join(unparsed)}, {UNKNOWN_CALL_FORMAT}")
         if config.gateways > 1:
             tasks.append(self._api.traffic.share(SharedMetrics(application), config.gateways))
         self._tasks = list(map(asyncio.create_task, tasks))

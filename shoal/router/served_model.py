@@ -39,6 +39,7 @@ class ServedModel:
         frontend = InputProcessor(folder, tokenizer, Limits(0, 0), engine.seed)
         await asyncio.to_thread(frontend.prepare_grammars)
         chat = Chat(frontend, engine)
+        await asyncio.to_thread(lambda: chat.call_format)
         await replicas.start()
         return cls(config.name, config.routing, chat, replicas)
 

@@ -121,7 +121,7 @@ def test_keys_that_shape_the_reply(http, actor):
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens: must be at least 1"),
         ({"prompt_logprobs": 1, "stream": True}, "prompt_logprobs: can't be streamed"),
         ({"prompt_embeds": "AAAA"}, "prompt_embeds: is not supported"),
-        ({"thinking_token_budget": 9}, "thinking_token_budget: is not supported"),
+        ({"thinking_token_budget": 9}, "thinking_token_budget: only a chat has"),
     ],
     ids=lambda value: str(value)[:30],
 )

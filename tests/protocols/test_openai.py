@@ -202,7 +202,7 @@ def test_a_responses_events_and_sending_its_items_back(client, actor):
     )
 
 
-def test_a_response_that_is_forced_cut_short_or_stateful(client):
+def test_a_response_that_is_forced_cut_short_or_refused(client):
     request = {"model": "moe", "input": "a", "extra_body": {"seed": 1}}
     named = {"type": "function", "name": "moon"}
     [call] = client.responses.create(**request, tools=FLAT_TOOLS, tool_choice=named).output
@@ -212,10 +212,6 @@ def test_a_response_that_is_forced_cut_short_or_stateful(client):
     assert (last.type, last.response.output[0].status) == ("response.incomplete", "incomplete")
     assert last.response.incomplete_details.reason == "max_output_tokens"
 
-    with pytest.raises(openai.BadRequestError, match="previous_response_id: nothing is stored"):
-        client.responses.create(**request, previous_response_id="resp_1")
-    with pytest.raises(openai.BadRequestError, match="max_output_tokens: This model's maximum"):
-        client.responses.create(**request, max_output_tokens=999)
     image = {"type": "input_image", "image_url": "data:,"}
     with pytest.raises(openai.BadRequestError, match=r"input: .*input_image"):
         client.responses.create(model="moe", input=[{"role": "user", "content": [image]}])

@@ -3,16 +3,28 @@
 import copy
 import json
 import re
-from contextlib import suppress
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from urllib.parse import quote
 
 import jiter
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shoal import RequestError, SamplingParams
+from shoal.config import EngineConfig
 from shoal.engine.messages import Update
+from shoal.frontend.chat.chat import Chat
+from shoal.frontend.chat.request import ChatRequest
+from shoal.frontend.output_state import Delta
 from shoal.protocols import PROTOCOLS
 from tests.cluster.helpers import eventually
+from tests.frontend.chat.helpers import function
 from tests.frontend.chat.templates import TAGS
+from tests.frontend.chat.test_call_grammars import GOOD as GOOD_ARGUMENTS
+from tests.frontend.chat.test_call_grammars import SCHEMA as RICH_SCHEMA
 from tests.protocols.lines import FUNCTIONS, QUESTION, SCHEMA, THOUGHT_AND_CALLS, TOOLS
 from tests.schemas import CATCH
 
@@ -29,6 +41,7 @@ CHAT = {
     "continue_final_message": False,
     "reasoning_effort": "low",
 }
+BASH = {"type": "bash_20250124", "name": "bash"}
 MESSAGES = {
     "system": [{"type": "text", "text": "a"}],
     "messages": [
@@ -39,11 +52,21 @@ MESSAGES = {
                 {"type": "tool_use", "id": "1", "name": "tide", "input": {}},
             ],
         },
-        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "a"}]},
+        {
+            "role": "user",
+            "content": [
+                {
+                    "type": "tool_result",
+                    "tool_use_id": "1",
+                    "content": [{"type": "image"}],
+                    "is_error": True,
+                }
+            ],
+        },
     ],
-    "tools": [{"name": "tide", "input_schema": SCHEMA, "strict": True}],
+    "tools": [{"name": "tide", "input_schema": SCHEMA, "strict": True}, BASH],
     "tool_choice": {"type": "auto"},
-    "thinking": {"type": "enabled"},
+    "thinking": {"type": "enabled", "budget_tokens": 1},
     "stop_sequences": ["a"],
     "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
 }
@@ -59,6 +82,32 @@ RESPONSES = {
     "tool_choice": "required",
     "reasoning": {"effort": "none"},
     "text": {"format": {"type": "text"}},
+}
+GRAMMAR = {
+    "type": "grammar",
+    "syntax": "lark",
+    "definition": 'start: "a" /[b\\n]/ LF\n%import common.LF',
+}
+CUSTOM = {"type": "custom", "name": "run", "format": GRAMMAR}
+AGENT = {
+    "input": [
+        {"role": "developer", "content": "a"},
+        {"role": "user", "content": "a"},
+        {"type": "item_reference", "id": "STORED_ITEM"},
+        {"type": "custom_tool_call", "call_id": "1", "namespace": "n", "name": "run", "input": "a"},
+        {"type": "custom_tool_call_output", "call_id": "1", "output": [{"type": "input_image"}]},
+    ],
+    "previous_response_id": "STORED_RESPONSE",
+    "tools": [{"type": "namespace", "name": "n", "description": "a", "tools": [CUSTOM]}],
+    "tool_choice": {
+        "type": "allowed_tools",
+        "mode": "required",
+        "tools": [{"type": "custom", "namespace": "n", "name": "run"}],
+    },
+    "truncation": "auto",
+    "thinking_token_budget": 1,
+    "store": True,
+    "metadata": {"a": "b"},
 }
 GOOD = [
     ("/v1/chat/completions", CHAT),
@@ -80,9 +129,12 @@ GOOD = [
     ("/v1/messages", MESSAGES),
     ("/v1/messages/count_tokens", MESSAGES),
     ("/v1/responses", RESPONSES),
+    ("/v1/responses", AGENT),
     ("/tokenize", CHAT),
     ("/detokenize", {"tokens": [5, 49_600], "model": "actor"}),
 ]
+PATHS = ["/v1/responses/{}", "/v1/responses/resp_{}", "/v1/models/{}", "/tokenizer_info?model={}"]
+PATHS += ["/replicas/x{}/drain", "/page/{}.js", "/health?{}", "/status?{}", "/metrics?{}", "/?{}"]
 
 words = st.sampled_from(
     ["", "type", "text", "user", "assistant", "required", "$ref", "#", "(", *TAGS]
@@ -103,32 +155,90 @@ def slots(node):
         yield from slots(node[key])
 
 
-def test_no_request_gives_a_500_or_hurts_the_engine(cluster, http):
+def spoilt(body, data):
+    body = copy.deepcopy(body)
+    for _ in range(data.draw(st.integers(1, 2))):
+        parent, key = data.draw(st.sampled_from(list(slots(body))))
+        parent[key] = data.draw(values)
+    return body
+
+
+@contextmanager
+def stream_beside(http):
+    """A seeded stream runs again and again meanwhile, and must never differ by a bit."""
+    body = {"prompt": "The sea", "max_tokens": 200, "ignore_eos": True, "seed": 1, "logprobs": 0}
+
+    def logprobs():
+        with http.stream("POST", "/v1/completions", json=body | {"stream": True}) as response:
+            lines = [line[6:] for line in response.iter_lines() if line.startswith("data: {")]
+        return [
+            p for e in map(json.loads, lines) for p in e["choices"][0]["logprobs"]["token_logprobs"]
+        ]
+
+    def repeat():
+        return [logprobs() == alone for _ in iter(is_over.is_set, True)]
+
+    alone, is_over = logprobs(), threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        repeating = thread.submit(repeat)
+        try:
+            yield
+        finally:
+            is_over.set()
+    assert (len(alone), set(repeating.result())) == (200, {True})
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("count", [800, pytest.param(20_000, marks=pytest.mark.exhaustive)])
+def test_no_request_gives_a_500_or_hurts_a_stream(cluster, http, count):
     def post(path, body):
-        limits = {"max_tokens": 4, "max_output_tokens": 4, "seed": 1}
-        return http.post(path, content=json.dumps(body | limits))
+        text = json.dumps(body | {"max_tokens": 4, "max_output_tokens": 4, "seed": 1})
+        text = text.replace("STORED_RESPONSE", stored["id"])
+        return http.post(path, content=text.replace("STORED_ITEM", stored["output"][0]["id"]))
 
-    statuses = []
-
-    @settings(max_examples=800)
-    @given(st.sampled_from(GOOD), st.booleans(), st.data())
-    def spoil(request, stream, data):
-        path, body = copy.deepcopy(request)
-        for _ in range(data.draw(st.integers(1, 2))):
-            parent, key = data.draw(st.sampled_from(list(slots(body))))
-            parent[key] = data.draw(values)
-        response = post(path, body | {"stream": stream})
+    def check(response):
         statuses.append(response.status_code)
-        assert response.status_code in (200, 400, 404)
+        assert response.status_code in (200, 307, 400, 404, 405)
         assert not re.search('"(server|api)_error"', response.text)
 
+    @settings(max_examples=count)
+    @given(st.sampled_from(GOOD), st.booleans(), st.data())
+    def spoil(request, stream, data):
+        check(post(request[0], spoilt(request[1], data) | {"stream": stream}))
+
+    @settings(max_examples=count // 10)
+    @given(st.sampled_from(["GET", "DELETE", "POST"]), st.sampled_from(PATHS), st.text())
+    def wander(method, path, text):
+        check(http.request(method, path.format(quote(text, safe=""))))
+
+    stored = http.post("/v1/responses", json={"input": "a", "max_output_tokens": 4}).json()
+    statuses = []
     assert [post(*request).status_code for request in GOOD] == [200] * len(GOOD)
-    before = post(*GOOD[2]).json()["choices"]
-    spoil()
-    assert min(statuses.count(200), statuses.count(400)) > 100
-    assert post(*GOOD[2]).json()["choices"] == before
+    with stream_beside(http):
+        spoil()
+        wander()
+    assert len(statuses) >= count
+    assert min(statuses.count(200), statuses.count(400)) > count // 8
     assert cluster.status()["failures"] == []
     eventually(lambda: set(cluster.states("kv_pages_used").values()) == {0}, 10)
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "deepseek_v32", "gemma4"])
+def test_no_schema_breaks_a_tagged_formats_grammar_or_parser(cluster, name):
+    processor = cluster.gateways[0].api.models["actor"].chat.processor
+    chat = Chat(processor, EngineConfig(model="m", tool_call_parser=name))
+    said = chat.call_format.write([{"name": "f", "arguments": GOOD_ARGUMENTS}])
+
+    @settings(max_examples=300)
+    @given(st.data())
+    def spoil(data):
+        tool = function("f", spoilt(RICH_SCHEMA, data), strict=data.draw(st.booleans()))
+        with suppress(RequestError):
+            [reply] = chat.open_replies(ChatRequest.read(QUESTION, [tool]), SamplingParams())
+            reply.read(Delta(said, finish_reason="stop"))
+            assert json.loads(reply.calls[0].text).keys() == GOOD_ARGUMENTS.keys()
+
+    spoil()
 
 
 def joined_chat(events):

@@ -1,4 +1,4 @@
-"""Hides the tokens that a request forbids: by its grammar, its lists, or its least length.
+"""Hides the tokens that a request forbids: by its grammar, lists, least length or thinking budget.
 
 A mask is an integer with a bit for each token, set if the token is allowed.
 """
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from shoal.engine.messages import Request
 from shoal.engine.sampling.grammar_errors import complaint
+from shoal.engine.sampling.thinking import ThinkingState
 from shoal.engine.sequence import Sequence
 from shoal.errors import RequestError
 from shoal.kernels.platforms import Platform
@@ -30,6 +31,12 @@ class _SequenceMask:
     def __init__(self, request: Request, compiled: "LLMatcher | None") -> None:
         self._request, self._matcher = request, compiled
         self._followed: int | None = None  # how many of the sequence's tokens
+        self._thinking = request.thinking_budget and ThinkingState(request.thinking_budget)
+        self._thought = len(request.prompt)  # how many tokens that has followed
+
+    @property
+    def bounds_thinking(self) -> bool:
+        return bool(self._thinking and not self._thinking.is_over)
 
     def allowed(self, tokens: list[int], width: int) -> int:
         """For the token after these. Raises `RequestError` if none is."""
@@ -45,9 +52,19 @@ class _SequenceMask:
                 mask &= ~_mask_of(bad)
         if not mask:
             raise RequestError("bad_words", "they leave no token that can continue the answer")
+        if (due := self._due_token(tokens)) is not None and mask >> due & 1:
+            return 1 << due
         if answered < request.min_tokens:  # but an answer that can only end, ends
             return mask & ~self._stops or mask
         return mask
+
+    def _due_token(self, tokens: list[int]) -> int | None:
+        if not self._thinking:
+            return None
+        for token in tokens[self._thought :]:
+            self._thinking.follow(token)
+        self._thought = len(tokens)
+        return self._thinking.due_token
 
     def _grammar_mask(self, tokens: list[int]) -> int:
         assert self._matcher
@@ -86,12 +103,14 @@ class GrammarMasks:
         self._bits = 1 << torch.arange(8, dtype=torch.uint8, device=device)
 
     def add(self, sequence: Sequence, compiled: "LLMatcher | None") -> None:
-        if self.masks(sequence):
+        if self.masks(sequence) or sequence.request.thinking_budget:
             self._grammar_masks[sequence] = _SequenceMask(sequence.request, compiled)
 
     def masks(self, sequence: Sequence) -> bool:
         request = sequence.request
         is_early = len(sequence.tokens) - len(request.prompt) < request.min_tokens
+        if request.thinking_budget and (own := self._grammar_masks.get(sequence)):
+            is_early = is_early or own.bounds_thinking
         return bool(is_early or request.grammar or request.allowed_token_ids or request.bad_words)
 
     def apply(self, logits: Tensor, sequences: list[Sequence]) -> dict[str, str]:

@@ -2,25 +2,30 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, lru_cache, partial
 
 from shoal.config import EngineConfig
-from shoal.errors import RequestError, ShoalError
-from shoal.frontend.chat.formats import reasoning_format, tool_call_format
+from shoal.errors import ContextLengthError, RequestError, ShoalError
+from shoal.frontend.chat.blocks import Block, BlockDelta, Kind
+from shoal.frontend.chat.formats import TOOL_CALL_FORMATS, reasoning_format
+from shoal.frontend.chat.markup import ToolCallFormat
 from shoal.frontend.chat.reply_grammar import ReplyGrammar, constrains_calls
-from shoal.frontend.chat.reply_parser import (
-    Block,
-    BlockDelta,
-    Kind,
-    ReasoningSplitter,
-    ReplyFormat,
-    ReplyParser,
-)
+from shoal.frontend.chat.reply_parser import ReasoningSplitter, ReplyFormat, ReplyParser
 from shoal.frontend.chat.request import ChatRequest
-from shoal.frontend.chat.template import ChatTemplate
+from shoal.frontend.chat.template import render_prompt
+from shoal.frontend.chat.template_probe import TemplateProbe
+from shoal.frontend.chat.thinking_budget import ThinkingBudgets
+from shoal.frontend.chat.truncation import truncated
+from shoal.frontend.grammar.lark_text import Speller
 from shoal.frontend.input_processor import InputProcessor
 from shoal.frontend.output_state import Delta, OutputState
 from shoal.frontend.sampling_params import SamplingParams
+
+UNKNOWN_CALL_FORMAT = (
+    "the chat template writes tool calls in a format that Shoal can't parse, so requests with "
+    "tools are refused; --tool-call-parser can name a format"
+)
+_ANSWER_SHARE = 4  # truncation leaves an answer up to a quarter of the context
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,8 @@ class Reply:
 
     def read(self, delta: Delta) -> list[BlockDelta]:
         """Parses the answer's next delta, or else the whole answer at once."""
-        return self.parser.read(delta.text, is_last=delta.finish_reason is not None)
+        reason = delta.finish_reason
+        return self.parser.read(delta.text, is_last=reason is not None, is_cut=reason == "length")
 
     def joined(self, kind: Kind) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
@@ -63,14 +69,27 @@ class Chat:
         self.processor, tokenizer = processor, processor.tokenizer
         self.source = config.chat_template or (tokenizer and tokenizer.chat_template()) or None
         for_tools = config.chat_template or (tokenizer and tokenizer.chat_template(with_tools=True))
-        self._calls = tool_call_format(config.tool_call_parser, for_tools or "")
+        self._parser_name = config.tool_call_parser
         self._reasoning = reasoning_format(config.reasoning_parser, self.source or "")
-        self._templates: dict[bool, ChatTemplate] = {}  # by whether there are tools
+        self._budgets = (
+            self._reasoning and tokenizer and ThinkingBudgets(tokenizer, self._reasoning)
+        )
+        self._tags_in = lru_cache(self._find_tags)
+        self._templates: dict[bool, TemplateProbe] = {}  # by whether there are tools
         if tokenizer and self.source and for_tools:
-            self._templates[False] = ChatTemplate(tokenizer, self.source, self._calls)
-            self._templates[True] = ChatTemplate(tokenizer, for_tools, self._calls)
+            self._templates[False] = TemplateProbe(tokenizer, self.source)
+            self._templates[True] = TemplateProbe(tokenizer, for_tools)
             if config.chat_template and (error := self._templates[False].syntax_error()):
                 raise ShoalError(f"option chat_template: {error}")
+
+    @cached_property
+    def call_format(self) -> ToolCallFormat | None:
+        """None if the template writes calls in a format that isn't known."""
+        if self._parser_name != "auto":
+            return TOOL_CALL_FORMATS[self._parser_name]
+        if not self._templates:
+            return TOOL_CALL_FORMATS["hermes"]
+        return self._templates[True].call_format()
 
     def render(self, request: ChatRequest) -> str:
         """The prompt. Add no special tokens to it: the template writes any BOS itself."""
@@ -78,19 +97,29 @@ class Chat:
         if not self._templates:
             advice = "send a plain prompt, or give it one with --chat-template"
             raise RequestError("messages", f"this model has no chat template; {advice}")
-        return self._templates[bool(request.tools)].render(request)
+        if request.tools and not self.call_format:
+            raise RequestError("tools", UNKNOWN_CALL_FORMAT)
+        calls = self.call_format or TOOL_CALL_FORMATS["hermes"]
+        return render_prompt(request, self._templates[bool(request.tools)], calls)
 
-    def open_replies(
-        self, request: ChatRequest, params: SamplingParams, *, may_shorten: bool = False
-    ) -> list[Reply]:
-        """One reply for each choice. `may_shorten` cuts `max_tokens` to fit the context."""
+    def truncated(self, request: ChatRequest, params: SamplingParams) -> ChatRequest:
+        """Without as many of its oldest turns as leaves room for an answer."""
+        context = self.processor.limits.max_model_len
+        share = context // _ANSWER_SHARE
+        most = context - min(params.max_tokens or share, share)
+
+        def fits(shorter: ChatRequest) -> bool:
+            try:
+                return len(self._encode(self.render(shorter), None)) <= most
+            except ContextLengthError:
+                return False
+
+        return truncated(request, fits)
+
+    def open_replies(self, request: ChatRequest, params: SamplingParams) -> list[Reply]:
+        """One reply for each choice. `max_tokens` is cut to what is left of the context."""
         processor, text = self.processor, self.render(request)
-        prompt = processor.encode_text("messages", text, params, add_special_tokens=False)
-        if may_shorten and params.max_tokens:
-            room = max(processor.limits.max_model_len - len(prompt), 1)
-            params = params.model_copy(update={"max_tokens": min(params.max_tokens, room)})
-
-        expected, tags = self._expected(request, text), processor.tokenizer_for("messages").tags
+        prompt, expected = self._encode(text, params), self._expected(request, text)
         if params.constraint and request.continues:
             raise RequestError(params.constraint, "can't be held to in a message that is continued")
         if params.constraint and (expected.reasoning or expected.calls):
@@ -99,17 +128,44 @@ class Chat:
                 # Where the answer may itself begin with a line break, none can be told from it.
                 gap = 0 if processor.may_begin_with(constraint, "\n") else 2
                 expected = replace(expected, gap=gap)
-        grammar = None
+        markup = " ".join(form.sample for form in (expected.reasoning, expected.calls) if form)
+        tags, grammar, budget = self._tags_in(markup), None, None
         if params.constraint or constrains_calls(request):
             field = params.constraint if params.constraint and not request.forced else "tools"
-            grammar = processor.grammar(field, ReplyGrammar(expected, tags).rules(request, params))
-        forms = [each for each in (expected.reasoning, expected.calls) if each]
-        shown = frozenset(tags[tag] for each in forms for tag in each.tags if tag in tags)
-        splitter = partial(_splitter, expected, params.stop)
+            rules = ReplyGrammar(expected, Speller(tags)).rules(request, params)
+            grammar = processor.grammar(field, rules)
+        if expected.reasoning and self._budgets and params.thinking_token_budget >= 0:
+            budget = self._budgets.of(
+                params.thinking_token_budget, is_thinking=expected.is_thinking
+            )
         answers = processor.open_answers(
-            prompt, params, grammar=grammar, shown_ids=shown, new_splitter=splitter
+            prompt,
+            self._for_the_engine(params, len(prompt), expected.calls),
+            grammar=grammar,
+            thinking_budget=budget,
+            shown_ids=frozenset(tags.values()),
+            new_splitter=partial(_splitter, expected, params.stop),
         )
         return [Reply(answer, ReplyParser(expected)) for answer in answers]
+
+    def _encode(self, text: str, params: SamplingParams | None) -> list[int]:
+        return self.processor.encode_text("messages", text, params, add_special_tokens=False)
+
+    def _find_tags(self, markup: str) -> dict[str, int]:
+        tags = self.processor.tokenizer_for("messages").tags
+        return {tag: token for tag, token in tags.items() if tag in markup}
+
+    def _for_the_engine(
+        self, params: SamplingParams, prompt_length: int, calls: ToolCallFormat | None
+    ) -> SamplingParams:
+        changes: dict[str, object] = {"thinking_token_budget": -1}
+        if params.max_tokens:  # agents choose it for a far longer context
+            room = max(self.processor.limits.max_model_len - prompt_length, 1)
+            changes["max_tokens"] = min(params.max_tokens, room)
+        if calls and calls.end_tag and not params.ignore_eos:
+            ends = self._tags_in(calls.end_tag).values()
+            changes["stop_token_ids"] = [*params.stop_token_ids, *ends]
+        return params.model_copy(update=changes)
 
     def _expected(self, request: ChatRequest, prompt: str) -> ReplyFormat:
         """The prompt's end shows whether the template has opened the reasoning, or skipped it."""
@@ -118,10 +174,12 @@ class Chat:
             end = request.messages[-1]["content"] if request.continues else ""
             is_begun = end.rfind(reasoning.opening) > end.rfind(reasoning.closing)
             is_thinking = is_begun or prompt.rstrip().endswith(reasoning.opening)
-            if not is_thinking and (end or prompt.rstrip().endswith(reasoning.closing)):
+            is_skipped = not reasoning.channels and prompt.rstrip().endswith(reasoning.closing)
+            if not is_thinking and (end or is_skipped):
                 reasoning = None
-        calls = self._calls if request.tools else None
-        return ReplyFormat(reasoning, is_thinking, calls, {tool.name for tool in request.tools})
+        calls = self.call_format if request.tools else None
+        tools = {tool.name: tool.parameters for tool in request.callable_tools}
+        return ReplyFormat(reasoning, is_thinking, calls, tools)
 
 
 def _splitter(expected: ReplyFormat, stops: list[str]) -> ReasoningSplitter | None:

@@ -12,8 +12,6 @@ T = TypeVar("T")
 Step: TypeAlias = Generator[None, None, T]
 Write = Callable[[str], object]
 
-_NOT_JSON = "<`"  # outside a string. A model that has dropped a brace goes on to its closing tag
-
 
 class Cursor:
     """A position in a growing text, with steps that wait for the characters that they need."""
@@ -50,6 +48,31 @@ class Cursor:
             elif not (yield from self.accept(*literals)):
                 return
 
+    def accept_marks(self, marks: Sequence[str]) -> Step[bool]:
+        """Consumes all of these, with any whitespace before each, or else nothing."""
+        start = self.position
+        for mark in marks:
+            yield from self.skip()
+            if not (yield from self.accept(mark)):
+                self.position = start
+                return False
+        return True
+
+    def next_visible(self) -> Step[str]:
+        """The next character that isn't whitespace, or nothing at the end. Consumes nothing."""
+        start = self.position
+        yield from self.skip()
+        character = yield from self.peek()
+        self.position = start
+        return character
+
+    def run(self, characters: re.Pattern[str], most: int) -> Step[str]:
+        """Consumes up to `most` characters, each of which matches, and returns them."""
+        start = self.position
+        while self.position - start < most and characters.fullmatch((yield from self.peek())):
+            self.position += 1
+        return self.text[start : self.position]
+
     def until(self, literals: Sequence[str], write: Write) -> Step[str | None]:
         """Write all before the first of them, and return it. None if the text ends first."""
         initials = re.escape("".join(literal[0] for literal in literals))
@@ -63,21 +86,3 @@ class Cursor:
             self.position = run.end()
             write(run[0])
         return None
-
-    def json_value(self, write: Write) -> Step[bool]:
-        """Write one value as it stands, unchecked. Returns whether it was closed."""
-        depth, is_quoted, is_escaped = 0, False, False
-        while character := (yield from self.peek()):
-            if is_quoted:
-                is_quoted = is_escaped or character != '"'
-                is_escaped = not is_escaped and character == "\\"
-            elif character in _NOT_JSON or (not depth and character in ",}] \t\r\n"):
-                break
-            else:
-                is_quoted = character == '"'
-                depth += (character in "{[") - (character in "}]")
-            self.position += 1
-            write(character)
-            if not depth and not is_quoted and character in '"}]':
-                break
-        return not depth and not is_quoted

@@ -1,100 +1,63 @@
-"""How each family writes its tool calls and its reasoning.
+"""How each family writes its tool calls and its reasoning. The names are vLLM's, if it has one."""
 
-A model's format is the first whose `marker` its chat template holds.
-"""
+from dataclasses import replace
 
-import json
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from shoal.frontend.chat.markup import (
+    BareKeyArguments,
+    Channels,
+    ReasoningFormat,
+    TaggedArguments,
+    ToolCallFormat,
+)
 
-TAG = re.compile(r"(<[^<>]+>|\[/?[A-Z_]+\])")  # a tokenizer may have one token for it
-
-
-@dataclass(frozen=True)
-class ToolCallFormat:
-    """How a model family writes tool calls: the choices of `--tool-call-parser`.
-
-    Calls are: opening, then (before, a call, after) with separators, then closing. A call is a JSON
-    object with its name and arguments or, with `between`, the bare name, that, and the arguments.
-    """
-
-    marker: str
-    opening: str = ""
-    before: str = ""
-    between: str | None = None
-    after: str = ""
-    separator: str = ""
-    closing: str = ""
-    arguments_key: str = "arguments"
-    other_triggers: tuple[str, ...] = ()  # that models write in place of `trigger`
-    other_tags: tuple[str, ...] = ()
-    id_length: int | None = None  # that its template demands
-
-    @cached_property
-    def trigger(self) -> str | None:
-        """The tag that begins the calls. Without one, a reply is all text or all calls."""
-        return match[0] if (match := TAG.match(self.opening + self.before)) else None
-
-    @cached_property
-    def triggers(self) -> tuple[str, ...]:
-        return (self.trigger, *self.other_triggers) if self.trigger else self.other_triggers
-
-    @cached_property
-    def marks(self) -> tuple[str, ...]:
-        """The tags and punctuation that may stand around a call, longest first."""
-        return _marks_in(self.opening, self.before, *self.later_marks, *self.other_triggers)
-
-    @cached_property
-    def later_marks(self) -> tuple[str, ...]:
-        """The marks that end a call, and don't begin the next."""
-        return _marks_in(self.after, self.separator, self.closing)
-
-    @property
-    def tags(self) -> list[str]:
-        return TAG.findall("".join((*self.marks, self.between or "", *self.other_tags)))
-
-    def around_arguments(self, name: str) -> tuple[str, str]:
-        if self.between:
-            return name + self.between, ""
-        return f'{{"name": "{name}", "{self.arguments_key}": ', "}"
-
-    def write(self, functions: Iterable[Mapping[str, Any]]) -> str:
-        """The calls as the model would write them. Each has a `name` and `arguments`."""
-        calls = []
-        for function in functions:
-            head, tail = self.around_arguments(function["name"])
-            arguments = json.dumps(function["arguments"], ensure_ascii=False)
-            calls.append(self.before + head + arguments + tail + self.after)
-        return self.opening + self.separator.join(calls) + self.closing
-
-
-def _marks_in(*texts: str) -> tuple[str, ...]:
-    marks = set(re.findall(rf"{TAG.pattern[1:-1]}|\S+", " ".join(texts)))
-    return tuple(sorted(marks, key=len, reverse=True))
-
-
-@dataclass(frozen=True)
-class ReasoningFormat:
-    """The tags around a model family's reasoning: the choices of `--reasoning-parser`."""
-
-    marker: str
-    opening: str = "<think>"
-    closing: str = "</think>"
-    answer_opening: str | None = None
-    answer_closing: str | None = None
-
-    @property
-    def tags(self) -> list[str]:
-        return TAG.findall(self.opening + self.closing)
-
-
+_HARMONY = Channels()
 _DEEPSEEK_SEP = "<｜tool▁sep｜>"
 _DEEPSEEK_BEGIN, _DEEPSEEK_END = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
 _DEEPSEEK_OPENING, _DEEPSEEK_CLOSING = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 
+_QWEN3_CODER = ToolCallFormat(
+    marker="<parameter=",
+    before="<tool_call>\n<function=",
+    between=">\n",
+    arguments=TaggedArguments("<parameter=", ">", "</parameter>\n", padding="\n"),
+    after="</function>\n</tool_call>",
+    separator="\n",
+    later_triggers=("<function=",),
+)
+
+
+def _dsml(calls: str, space: str = "") -> ToolCallFormat:
+    """DeepSeek's markup, whose outer tag each version renames."""
+    tag = f"｜DSML｜{space}"
+    return ToolCallFormat(
+        marker="DSML",
+        opening=f"<{tag}{calls}>\n",
+        before=f'<{tag}invoke name="',
+        between='">\n',
+        arguments=TaggedArguments(
+            f'<{tag}parameter name="',
+            '" string="true">',
+            f"</{tag}parameter>\n",
+            between_json='" string="false">',
+        ),
+        after=f"</{tag}invoke>\n",
+        closing=f"</{tag}{calls}>",
+    )
+
+
+def _glm(gap: str) -> ToolCallFormat:
+    return ToolCallFormat(
+        marker="<arg_key>",
+        before="<tool_call>",
+        between=gap,
+        arguments=TaggedArguments("<arg_key>", f"</arg_key>{gap}<arg_value>", f"</arg_value>{gap}"),
+        after="</tool_call>",
+        separator=gap,
+        end_tag="<|observation|>",
+    )
+
+
+# Where a template names several markers and writes no call, the first here is its format.
 TOOL_CALL_FORMATS = {
     "granite": ToolCallFormat(
         marker="<|tool_call|>",
@@ -103,6 +66,15 @@ TOOL_CALL_FORMATS = {
         closing="]",
         other_triggers=("<tool_call>",),
     ),
+    "qwen3_coder": _QWEN3_CODER,
+    "seed_oss": replace(
+        _QWEN3_CODER,
+        before="<seed:tool_call>\n<function=",
+        arguments=TaggedArguments("<parameter=", ">", "</parameter>\n"),
+        after="</function>\n</seed:tool_call>",
+    ),
+    "glm45": _glm("\n"),
+    "glm47": _glm(""),
     "hermes": ToolCallFormat(
         marker="<tool_call>", before="<tool_call>\n", after="\n</tool_call>", separator="\n"
     ),
@@ -111,15 +83,20 @@ TOOL_CALL_FORMATS = {
         before="[TOOL_CALLS]",
         between="[ARGS]",
         other_tags=("[CALL_ID]",),
-        id_length=9,
+        call_id="{number:09}",
     ),
     "mistral": ToolCallFormat(
-        marker="[TOOL_CALLS]", opening="[TOOL_CALLS][", separator=", ", closing="]", id_length=9
+        marker="[TOOL_CALLS]",
+        opening="[TOOL_CALLS][",
+        separator=", ",
+        closing="]",
+        call_id="{number:09}",
     ),
     "deepseek_v3": ToolCallFormat(
         marker="```json",
         opening=_DEEPSEEK_OPENING,
-        before=f"{_DEEPSEEK_BEGIN}function{_DEEPSEEK_SEP}",
+        before=_DEEPSEEK_BEGIN,
+        name_prefix=f"function{_DEEPSEEK_SEP}",
         between="\n```json\n",
         after=f"\n```{_DEEPSEEK_END}",
         separator="\n",
@@ -133,6 +110,56 @@ TOOL_CALL_FORMATS = {
         after=_DEEPSEEK_END,
         closing=_DEEPSEEK_CLOSING,
     ),
+    "deepseek_v32": _dsml("function_calls"),
+    "deepseek_v4": _dsml("tool_calls"),
+    "deepseek_v41": _dsml("calls", space=" "),
+    "minimax_m2": ToolCallFormat(
+        marker="<minimax:tool_call>",
+        opening="<minimax:tool_call>\n",
+        before='<invoke name="',
+        between='">\n',
+        arguments=TaggedArguments('<parameter name="', '">', "</parameter>\n"),
+        after="</invoke>\n",
+        closing="</minimax:tool_call>",
+    ),
+    "minimax": ToolCallFormat(
+        marker="<tool_calls>", opening="<tool_calls>\n", separator="\n", closing="\n</tool_calls>"
+    ),
+    "kimi_k2": ToolCallFormat(
+        marker="<|tool_call_argument_begin|>",
+        opening="<|tool_calls_section_begin|>",
+        before="<|tool_call_begin|>",
+        name_prefix="functions.",
+        number_prefix=":",
+        between="<|tool_call_argument_begin|>",
+        after="<|tool_call_end|>",
+        closing="<|tool_calls_section_end|>",
+        later_triggers=("<|tool_call_begin|>",),
+        call_id="functions.{name}:{number}",
+    ),
+    "gemma4": ToolCallFormat(
+        marker="<|tool_call>",
+        before="<|tool_call>",
+        name_prefix="call:",
+        between="",
+        arguments=BareKeyArguments('<|"|>'),
+        after="<tool_call|>",
+        end_tag="<|tool_response>",
+    ),
+    "openai": ToolCallFormat(
+        marker=_HARMONY.message,
+        before=f"{_HARMONY.channel}commentary {_HARMONY.recipient}",
+        between=f" {_HARMONY.constraint}json{_HARMONY.message}",
+        separator=_HARMONY.end + _HARMONY.start,
+        end_tag="<|call|>",
+        channels=_HARMONY,
+    ),
+    "nemotron_json": ToolCallFormat(
+        marker="<TOOLCALL>", opening="<TOOLCALL>[", separator=", ", closing="]</TOOLCALL>"
+    ),
+    "functionary": ToolCallFormat(
+        marker="</function>", before="<function=", between=">", after="</function>"
+    ),
     "llama3_json": ToolCallFormat(
         marker="<|start_header_id|>",
         separator="; ",
@@ -141,31 +168,40 @@ TOOL_CALL_FORMATS = {
     ),
 }
 
+_THINK = ReasoningFormat(marker="</think>")
+
 REASONING_FORMATS = {
     "granite_v33": ReasoningFormat(
-        marker="<response>", answer_opening="<response>", answer_closing="</response>"
+        marker="<response></response>",
+        answer_opening="<response>",
+        answer_closing="</response>",
     ),
     "granite": ReasoningFormat(
         marker="Here is my thought process:",
         opening="Here is my thought process:",
         closing="Here is my response:",
     ),
-    "qwen3": ReasoningFormat(marker="</think>"),
-    "deepseek_r1": ReasoningFormat(marker="<think>"),
-    "mistral": ReasoningFormat(marker="[THINK]", opening="[THINK]", closing="[/THINK]"),
+    "qwen3": _THINK,
+    **dict.fromkeys(("deepseek_r1", "deepseek_v3", "glm45", "kimi_k2", "minimax_m2"), _THINK),
+    "mistral": ReasoningFormat(marker="[/THINK]", opening="[THINK]", closing="[/THINK]"),
+    "gemma4": ReasoningFormat(
+        marker="<channel|>", opening="<|channel>thought", closing="<channel|>"
+    ),
+    "seed_oss": ReasoningFormat(
+        marker="</seed:think>", opening="<seed:think>", closing="</seed:think>"
+    ),
+    "openai_gptoss": ReasoningFormat(
+        marker=_HARMONY.header(_HARMONY.thinking),
+        opening=_HARMONY.header(_HARMONY.thinking),
+        closing=_HARMONY.end + _HARMONY.start,
+        answer_opening=_HARMONY.header("final"),
+        channels=_HARMONY,
+    ),
 }
 
 
-def tool_call_format(name: str, template: str) -> ToolCallFormat:
-    """By name, or from the template. The fallback is Hermes's, which most models have seen."""
-    if name != "auto":
-        return TOOL_CALL_FORMATS[name]
-    marked = (form for form in TOOL_CALL_FORMATS.values() if form.marker in template)
-    return next((f for f in marked if (f.trigger or "") in template), TOOL_CALL_FORMATS["hermes"])
-
-
 def reasoning_format(name: str, template: str) -> ReasoningFormat | None:
+    """By name, or else the first whose marker the template holds."""
     if name != "auto":
         return REASONING_FORMATS.get(name)
-    marked = (form for form in REASONING_FORMATS.values() if form.marker in template)
-    return next((form for form in marked if form.closing in template), None)
+    return next((form for form in REASONING_FORMATS.values() if form.marker in template), None)

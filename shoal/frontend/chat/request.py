@@ -1,36 +1,24 @@
 """The internal form of a chat request, which every protocol and `LLM.chat` convert to."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Self
-
-from pydantic import BaseModel, Field
+from typing import Any, Self
 
 from shoal.errors import RequestError
 from shoal.frontend.bounded_json import parse_json
-from shoal.frontend.sampling_params import validate
+from shoal.frontend.chat.lenient_json import read_object
+from shoal.frontend.chat.tools import Tool, ToolChoice, read_tools
 
 Message = Mapping[str, Any]
 
 MAX_MESSAGES = 10_000  # and as many tool calls in all of them
-MAX_TOOLS = 512
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-
-
-class Tool(BaseModel):
-    """A function that the model may call."""
-
-    name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-    def described(self) -> dict[str, Any]:
-        """The tool in OpenAI's format, which chat templates expect."""
-        parameters = self.parameters or {"type": "object", "properties": {}}
-        function = {"name": self.name, "description": self.description or ""}
-        return {"type": "function", "function": function | {"parameters": parameters}}
+_REWRITTEN = ("tool_calls", "reasoning", "reasoning_content")
+# Claude Code begins its system prompt with this line, which differs in each request.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_MOST_MENDED = 256 << 10  # characters of a request's broken arguments, since mending is slow
 
 
 @dataclass(frozen=True)
@@ -40,10 +28,15 @@ class ChatRequest:
     messages: list[Message]  # each with its content as one string
     tools: list[Tool] = field(default_factory=list)  # that the model is shown
     forced: list[Tool] = field(default_factory=list)  # if any, the reply is calls to these
+    allowed: list[Tool] = field(default_factory=list)  # if any, it may call only these
     is_parallel: bool = True
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     adds_header: bool = True  # whether the prompt ends by opening the assistant's message
     continues: bool = False  # whether the reply goes on with the last message instead
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        return self.forced or self.allowed or self.tools
 
     @classmethod
     def read(
@@ -64,70 +57,79 @@ class ChatRequest:
             raise RequestError("messages", f"there are over {MAX_MESSAGES:,}")
         if sum(len(each) for each in calls if isinstance(each, list)) > MAX_MESSAGES:
             raise RequestError("messages", f"they have over {MAX_MESSAGES:,} tool calls")
-        offered = _read_tools(tools or [])
+        offered = read_tools(tools or [])
+        choice = ToolChoice.read(tool_choice, offered)
         return cls(
-            messages=[_read_message(message, index) for index, message in enumerate(messages)],
-            tools=[] if tool_choice == "none" else offered,
-            forced=_forced_tools(tool_choice, offered),
-            is_parallel=parallel_tool_calls and not isinstance(tool_choice, Mapping),
+            messages=_MessageReader().read_all(messages),
+            tools=[] if choice.mode == "none" else offered,
+            forced=choice.tools if choice.mode == "required" else [],
+            allowed=choice.tools if choice.mode == "auto" else [],
+            is_parallel=parallel_tool_calls and not choice.is_named,
             variables=chat_template_kwargs or {},
             adds_header=add_generation_prompt and not continue_final_message,
             continues=continue_final_message,
         )
 
 
-def _read_tools(entries: Sequence[object]) -> list[Tool]:
-    if len(entries) > MAX_TOOLS:
-        raise RequestError("tools", f"there are over {MAX_TOOLS}")
-    tools: dict[str, Tool] = {}
-    for index, entry in enumerate(entries):
-        if not isinstance(entry, Mapping) or entry.get("type", "function") != "function":
-            raise RequestError("tools", f"tool {index} must be of type 'function'")
-        try:
-            tool = validate(Tool, entry.get("function"))
-        except RequestError as error:
-            raise RequestError("tools", f"tool {index}: {error}") from None
-        if tools.setdefault(tool.name, tool) is not tool:
-            raise RequestError("tools", f"two are called {tool.name!r}")
-    return list(tools.values())
+class _MessageReader:
+    """Brings one request's messages to the form that chat templates expect."""
 
+    def __init__(self) -> None:
+        self._mendable = _MOST_MENDED
+        self._is_after_result = False
 
-def _forced_tools(choice: object, tools: list[Tool]) -> list[Tool]:
-    match choice:
-        case None | "auto" | "none":
-            return []
-        case "required":
-            forced, lack = tools, "a call is required, but there are no tools"
-        case {"function": {"name": str(name)}}:
-            forced = [tool for tool in tools if tool.name == name]
-            lack = f"none of the tools is called {name[:128]!r}"
-        case _:
-            forced, lack = [], "must be 'auto', 'none', 'required', or name a function"
-    if not forced:
-        raise RequestError("tool_choice", lack)
-    return forced
+    def read_all(self, messages: Sequence[object]) -> list[Message]:
+        read = []
+        for index, message in enumerate(messages):
+            try:
+                read.append(self._read(message))
+            except ValueError as error:
+                raise RequestError("messages", f"message {index} {error}") from None
+            self._is_after_result = read[-1]["role"] == "tool"
+        return read
 
-
-def _read_message(message: object, index: int) -> Message:
-    try:
+    def _read(self, message: object) -> Message:
         if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
             raise ValueError(f"needs a role: one of {', '.join(_ROLES)}")
         role, content, calls = message["role"], message.get("content"), message.get("tool_calls")
         # Templates test for a key, not for its value.
-        plain = {k: v for k, v in message.items() if v is not None and k != "tool_calls"}
+        plain = {k: v for k, v in message.items() if v is not None and k not in _REWRITTEN}
         plain["role"] = "system" if role == "developer" else role
-        plain["content"] = "" if content is None and role == "assistant" else _joined(content)
+        # Clients put a tool's images in a user message, where its result can't hold them.
+        is_result = role == "tool" or (role == "user" and self._is_after_result)
+        is_empty = content is None and role == "assistant"
+        plain["content"] = "" if is_empty else _joined(content, has_placeholders=is_result)
+        if plain["role"] == "system":
+            plain["content"] = _BILLING_LINE.sub("", plain["content"])
         if calls:
             listed = calls if isinstance(calls, list) else [None]
-            plain["tool_calls"] = list(map(_read_call, listed))
+            plain["tool_calls"] = list(map(self._read_call, listed))
         if reasoning := message.get("reasoning_content") or message.get("reasoning"):
-            plain["reasoning_content"] = _joined(reasoning)
-    except ValueError as error:
-        raise RequestError("messages", f"message {index} {error}") from None
-    return plain
+            plain["reasoning_content"] = plain["reasoning"] = _joined(reasoning)
+        return plain
+
+    def _read_call(self, call: Any) -> dict[str, Any]:
+        match call:
+            case {"function": {"name": str(name)} as function}:
+                arguments = self._read_arguments(function.get("arguments") or {})
+            case _:
+                raise ValueError("needs tool_calls to be a list, each with a function's name")
+        function = {"name": name, "arguments": arguments}
+        return {"id": str(call.get("id") or ""), "type": "function", "function": function}
+
+    def _read_arguments(self, arguments: object) -> Mapping[str, Any]:
+        """Always an object, as templates need, though the model wrote it badly or was cut off."""
+        if isinstance(text := arguments, str):
+            with suppress(ValueError):
+                arguments = parse_json(text)
+            if arguments is text and len(text) <= self._mendable:
+                self._mendable -= len(text)
+                arguments = read_object(text)
+        return arguments if isinstance(arguments, Mapping) else {"input": arguments}
 
 
-def _joined(content: object) -> str:
+def _joined(content: object, *, has_placeholders: bool = False) -> str:
+    """With `has_placeholders`, a part that isn't text is named, and not refused."""
     if not isinstance(content, str | list):
         raise ValueError("needs content: text, or a list of text parts")
     texts = []
@@ -135,21 +137,13 @@ def _joined(content: object) -> str:
         match part:
             case str(text) | {"type": "text", "text": str(text)} | {"refusal": str(text)}:
                 texts.append(text)
+            case {"type": "tool_reference", "tool_name": str(name)} if has_placeholders:
+                texts.append(f"[The tool {name} is now available.]")
+            case {"type": str(kind)} if kind != "text" and has_placeholders:
+                noun = kind[:40].removeprefix("input_").removesuffix("_url")
+                texts.append(f"[{noun} left out: this model reads only text]")
             case {"type": str(kind)} if kind != "text":
                 raise ValueError(f"has a part of type {kind[:40]!r}, and only text is supported")
             case _:
                 raise ValueError("has a part without text")
     return "\n".join(texts)
-
-
-def _read_call(call: Any) -> dict[str, Any]:
-    match call:
-        case {"function": {"name": str(name)} as function}:
-            arguments = function.get("arguments") or {}
-        case _:
-            raise ValueError("needs tool_calls to be a list, each with a function's name")
-    if isinstance(arguments, str):
-        with suppress(ValueError):  # the model may have written them badly
-            arguments = parse_json(arguments)
-    function = {"name": name, "arguments": arguments}
-    return {"id": str(call.get("id") or ""), "type": "function", "function": function}

@@ -19,6 +19,17 @@ _DATE = f"({_LEAP_YEAR}-02-29|{_YEAR}-((1.|0[^2])-..|02-([01].|2[0-8])))"
 _TIME = "..:..:[0-5]"
 _FORMATS = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}.{_TIME}"}
 
+_DAY = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|[12]\d|30)|(0[13578]|1[02])-31)"
+_CLOCK = r"([01]\d|2[0-3]):[0-5]\d"
+_INSTANT = rf"{_CLOCK}:[0-5]\d(\.\d+)?(Z|[+-]{_CLOCK})"
+# For strings outside JSON, which llguidance holds to no format: patterns that all must match.
+FORMAT_PATTERNS = {
+    "date": (f"^{_DAY}$", _FORMATS["date"]),
+    "time": (f"^{_INSTANT}$",),
+    "date-time": (f"^{_DAY}T{_INSTANT}$", _FORMATS["date-time"]),
+    "uuid": ("^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$",),
+}
+
 
 def prepared(schema: Mapping[str, Any]) -> dict[str, Any]:
     """A rewritten schema that allows nothing new. Raises `ValueError` past a limit."""

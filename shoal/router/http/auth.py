@@ -14,6 +14,7 @@ from shoal.router.http.transport import error_response, route_of
 from shoal.router.page import PAGE_PATHS
 
 _PUBLIC = {"/health", *PAGE_PATHS}  # every other path needs the key
+_CHANGING = ("POST", "DELETE")
 
 
 def cors(config: HttpConfig) -> list[Middleware]:
@@ -23,7 +24,7 @@ def cors(config: HttpConfig) -> list[Middleware]:
         Middleware(
             CORSMiddleware,
             allow_origins=config.allowed_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["x-request-id", "request-id", "retry-after", "x-should-retry"],
         )
@@ -43,7 +44,7 @@ class AuthMiddleware:
             if not self._has_key(request.headers):
                 error = HttpError(401, "the API key is missing or wrong", "invalid_api_key")
                 app = error_response(request, error)
-            elif request.method == "POST" and self._is_from_another_site(request.headers):
+            elif request.method in _CHANGING and self._is_from_another_site(request.headers):
                 error = HttpError(403, "this page's origin is not in --allowed-origins")
                 app = error_response(request, error)
         await app(scope, receive, send)

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from shoal.errors import RequestError, ShoalError
 from shoal.frontend.output_state import Delta
 from shoal.protocols import PROTOCOLS, ApiCall
-from shoal.protocols.errors import HttpError, status_of
+from shoal.protocols.errors import code_of, status_of
 from shoal.protocols.fields import Json
 from shoal.router.http.request_log import RequestLog
 from shoal.router.http.transport import route_of
@@ -104,7 +104,7 @@ class RequestTrackingMiddleware:
             "route": route_of(scope)[:_MOST_QUOTED],
             "model": record.model or None,
             "status": status,
-            "code": error.code if isinstance(error, HttpError) else None,
+            "code": code_of(error) if error else None,
             "param": error.field if isinstance(error, RequestError) else None,
             "seconds": round(seconds, 3),
             "first_token_seconds": record.first_token_seconds,

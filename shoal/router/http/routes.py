@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from functools import partial
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -17,9 +17,12 @@ from starlette.types import Receive, Scope, Send
 
 from shoal.errors import RequestError, ShoalError
 from shoal.frontend.chat.chat import Chat
+from shoal.frontend.output_state import Delta
 from shoal.protocols import PROTOCOLS, ApiCall, tokens
 from shoal.protocols.errors import HttpError
 from shoal.protocols.fields import Json, read_fields
+from shoal.protocols.response_input import not_stored
+from shoal.protocols.responses import ModelResponse
 from shoal.router.config import HttpConfig
 from shoal.router.http import transport
 from shoal.router.http.auth import AuthMiddleware, cors
@@ -29,6 +32,7 @@ from shoal.router.http.transport import error_response, json_response
 from shoal.router.metrics.collector import ClusterMetrics
 from shoal.router.metrics.traffic import GatewayMetrics
 from shoal.router.page import page_routes
+from shoal.router.response_store import SharedResponseStore
 from shoal.router.routing.failover import ResumableRequest
 from shoal.router.served_model import ServedModel
 
@@ -39,7 +43,8 @@ _LAST_LINES_SECONDS = 1
 class Api:
     """Handles every HTTP route, for all of the endpoint's models."""
 
-    def __init__(self, config: HttpConfig, models: Sequence[ServedModel]) -> None:
+    def __init__(self, config: HttpConfig, models: Sequence[ServedModel], application: str) -> None:
+        self.responses = SharedResponseStore(config, application)
         self.models = {model.name: model for model in models}
         self.traffic = GatewayMetrics(list(self.models))
         self._config, self._log = config, RequestLog(config.request_log)
@@ -47,8 +52,10 @@ class Api:
 
     def asgi_app(self) -> Starlette:
         post = partial(Route, methods=["POST"])
+        protocols = PROTOCOLS | {"/v1/responses": partial(ModelResponse, store=self.responses)}
         routes = [
-            *(post(path, partial(self.generate, protocol)) for path, protocol in PROTOCOLS.items()),
+            *(post(path, partial(self.generate, protocol)) for path, protocol in protocols.items()),
+            Route("/v1/responses/{id}", self.stored_response, methods=["GET", "DELETE"]),
             post("/v1/messages/count_tokens", partial(self.on_gateway, tokens.count_tokens)),
             post("/tokenize", partial(self.on_gateway, tokens.tokenize)),
             post("/detokenize", partial(self.on_gateway, tokens.detokenize)),
@@ -76,13 +83,24 @@ class Api:
         await asyncio.gather(*(model.admission.close(seconds) for model in self.models.values()))
         await asyncio.to_thread(self._log.flush, _LAST_LINES_SECONDS)
 
-    async def generate(self, protocol: type[ApiCall], request: Request) -> Response:
+    async def generate(self, protocol: Callable[..., ApiCall], request: Request) -> Response:
         record: RequestRecord = request.scope["record"]
         model, fields = await self._read(request)
         model.admission.check_room()  # before any more work is spent on it
         # Tokenising, or compiling a grammar, takes long enough to hold up other streams.
         call = await asyncio.to_thread(protocol, fields, model.chat, model.name, record.id)
         return transport.WhileConnected(partial(self._respond, model, call))
+
+    async def stored_response(self, request: Request) -> Response:
+        name, store = request.path_params["id"], self.responses
+        if request.method == "DELETE":
+            if await asyncio.to_thread(store.delete, name):
+                return json_response({"id": name, "object": "response", "deleted": True})
+        elif request.query_params.get("stream", "false").lower() != "false":
+            raise RequestError("stream", "a stored response can't be streamed")
+        elif response := await asyncio.to_thread(store.response, name):
+            return json_response(response)
+        raise not_stored(name)
 
     async def on_gateway(self, answer: Callable[[Json, Chat], Json], request: Request) -> Response:
         model, fields = await self._read(request)
@@ -154,6 +172,8 @@ class Api:
         with model.admission.admitting(resumable):
             record.call, record.resumable = call, resumable
             progress = record.timed(resumable.progress(), self.traffic)
+            if isinstance(call, ModelResponse) and call.is_stored:
+                progress = _then_saving(progress, call)
             if call.is_streamed:
                 return await transport.send_events(scope, send, call, progress)
             async for _ in progress:
@@ -185,6 +205,15 @@ class Api:
             "display_name": model.name,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started)),
         }
+
+
+async def _then_saving(
+    progress: AsyncIterator[dict[int, Delta]], call: ModelResponse
+) -> AsyncIterator[dict[int, Delta]]:
+    """Before the client is told that it is complete, since its next request may refer to it."""
+    async for deltas in progress:
+        yield deltas
+    await asyncio.to_thread(call.save)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

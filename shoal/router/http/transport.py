@@ -102,7 +102,7 @@ def error_response(request: Request, error: ShoalError) -> Response:
 async def send_events(
     scope: Scope, send: Send, call: ApiCall, progress: AsyncIterator[dict[int, Delta]]
 ) -> None:
-    """Stream server-sent events, with one write for each advance, and comments in silences."""
+    """Stream server-sent events, with one write for each advance, and keep-alives in silences."""
     written = time.monotonic()
 
     async def write(events: list[Json], tail: bytes = b"", *, is_last: bool = False) -> None:
@@ -118,7 +118,7 @@ async def send_events(
             await asyncio.sleep(written + KEEP_ALIVE_SECONDS - time.monotonic())
             if time.monotonic() >= written + KEEP_ALIVE_SECONDS:
                 with suppress(TimeoutError):
-                    await write([], b": keep-alive\n\n")
+                    await write(call.idle_events(), b": keep-alive\n\n")
 
     await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
     keeping_alive = asyncio.create_task(keep_alive())
@@ -127,7 +127,7 @@ async def send_events(
             await write(call.events(deltas))
         last_events = call.last_events()
     except ShoalError as error:  # clients take a stream that just ends for a success
-        scope["error"], last_events = error, [call.error_event(error)]
+        scope["error"], last_events = error, call.error_events(error)
     finally:
         keeping_alive.cancel()
     await write(last_events, call.ending, is_last=True)

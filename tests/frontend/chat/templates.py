@@ -1,5 +1,7 @@
 """Small chat templates, each with the habits of a family, and a tokenizer that has their tags."""
 
+import re
+
 from transformers import AutoTokenizer
 
 from shoal.frontend.chat.formats import REASONING_FORMATS, TOOL_CALL_FORMATS
@@ -31,9 +33,11 @@ STRICT_IDS = """\
 [TOOL_CALLS]{{ c.id }}{{ c.function.arguments | tojson }}{% endfor %}\
 {% if m.role == 'tool' %}@{{ m.tool_call_id }}{% endif %};{% endfor %}"""
 
-TAGS = sorted(
-    {t for f in (*TOOL_CALL_FORMATS.values(), *REASONING_FORMATS.values()) for t in f.tags}
-)
+FORMATS = (*TOOL_CALL_FORMATS.values(), *REASONING_FORMATS.values())
+# As in the real tokenizers, these tags are text, though DeepSeek's have a token within.
+_TEXT = re.compile("=|DSML|invoke|parameter|function")
+TAGS = sorted({tag for form in FORMATS for tag in form.tags if not _TEXT.search(tag)})
+TAGS += ["｜DSML｜", "<|call|>"]
 
 
 def write_tagged_tokenizer(source, folder):

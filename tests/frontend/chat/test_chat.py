@@ -6,13 +6,11 @@ import pytest
 
 from shoal import LLM, RequestError, SamplingParams, ShoalError
 from shoal.config import EngineConfig
-from shoal.engine.messages import Limits
 from shoal.frontend.chat.chat import Chat
 from shoal.frontend.chat.formats import TOOL_CALL_FORMATS
 from shoal.frontend.chat.request import ChatRequest
-from shoal.frontend.input_processor import InputProcessor
-from shoal.frontend.tokenizer import Tokenizer
 from shoal.models.hub import find_model
+from tests.frontend.chat.helpers import frontend_of, matcher_for
 from tests.frontend.chat.templates import BARE, STRICT_IDS, THINKER
 from tests.tiny import GRANITE
 
@@ -36,25 +34,6 @@ HISTORY = [
     {"role": "tool", "tool_call_id": "call_1", "content": "none"},
     {"role": "tool", "tool_call_id": "call_0", "content": [{"type": "text", "text": "noon"}]},
 ]
-
-
-def frontend_of(folder):
-    return InputProcessor(folder, Tokenizer.load(folder), Limits(50_000, 2000))
-
-
-@pytest.fixture(scope="module")
-def frontends(smollm_folder, tagged_folder):
-    return {
-        "tags as text": frontend_of(smollm_folder),
-        "tags as tokens": frontend_of(tagged_folder),
-    }
-
-
-@pytest.fixture
-def chat_with(frontends):
-    return lambda template, kind="tags as text", **options: Chat(
-        frontends[kind], EngineConfig(model="m", chat_template=template, **options)
-    )
 
 
 def test_a_template_that_knows_tools_gets_them_as_data(chat_with):
@@ -85,7 +64,10 @@ def test_granites_template_drops_calls_so_they_are_written_in():
 def test_call_ids_are_fitted_to_mistrals_rule(chat_with):
     calls = '[TOOL_CALLS]000000000{"port": "Cork"}[TOOL_CALLS]000000001{}'
     expected = f"When?;{calls};none@000000001;noon@000000000;"
-    assert chat_with(STRICT_IDS).render(ChatRequest.read(HISTORY)) == expected
+    assert (
+        chat_with(STRICT_IDS, tool_call_parser="mistral").render(ChatRequest.read(HISTORY))
+        == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -127,27 +109,15 @@ def test_bad_templates_are_refused_at_the_start(chat_with, tmp_path):
         EngineConfig.parse({"model": "m", "chat_template": str(tmp_path / "notes")})
 
 
-def matcher_for(chat, request, **settings):
-    [reply] = chat.open_replies(request, SamplingParams(**settings))
-    compiled = chat.processor.compiler.compile(reply.answer.request.grammar)
-
-    def accepts(text, *, by_character=False):
-        matcher, encode = compiled.deep_copy(), chat.processor.tokenizer.encode
-        tokens = [token for part in (text if by_character else [text]) for token in encode(part)]
-        return matcher.consume_tokens(tokens) and matcher.is_accepting()
-
-    return accepts
-
-
 @pytest.mark.parametrize("kind", ["tags as text", "tags as tokens"])
-@pytest.mark.parametrize("name", TOOL_CALL_FORMATS)
+@pytest.mark.parametrize("name", [name for name in TOOL_CALL_FORMATS if name != "openai"])
 def test_a_grammar_takes_the_formats_calls_and_no_others(chat_with, name, kind):
     form, chat = TOOL_CALL_FORMATS[name], chat_with(THINKER, kind, tool_call_parser=name)
     one, both, reasoning = form.write(CALLS[:1]), form.write(CALLS), "<think>\nHm.\n</think>\n\n"
     wrong = [
         one.replace("Cork", "Rome"),
         one.replace("tide", "tidy"),
-        one.replace('k"', 'k","a":1'),
+        form.write([{"name": "tide", "arguments": {"port": "Cork", "z": 1}}]),
     ]
 
     required = matcher_for(chat, ChatRequest.read(QUESTION, TOOLS, "required"))

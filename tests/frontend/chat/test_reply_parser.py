@@ -4,21 +4,17 @@ import json
 from typing import get_args
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from shoal.config import CallFormatName, ThoughtFormatName
-from shoal.frontend.chat.formats import (
-    REASONING_FORMATS,
-    TOOL_CALL_FORMATS,
-    reasoning_format,
-    tool_call_format,
-)
-from shoal.frontend.chat.reply_parser import ReplyFormat, ReplyParser
+from shoal.frontend.chat.formats import REASONING_FORMATS, TOOL_CALL_FORMATS, reasoning_format
+from shoal.frontend.chat.reply_parser import ReasoningSplitter, ReplyFormat, ReplyParser
 from tests.frontend.chat.templates import TAGS
 
-NAMES = {"tide", "tide_table", "function"}
+NAMES = dict.fromkeys(("tide", "tide_table", "function"))
 THINK = REASONING_FORMATS["qwen3"]
+HARMONY = REASONING_FORMATS["openai_gptoss"]
 TWO_CALLS = [("call", "tide", '{"port": "Brest"}'), ("call", "tide_table", "{}")]
 
 # Written out by hand, so that a mistake in the table of formats can't hide itself.
@@ -69,12 +65,43 @@ SAMPLES = [
         "<｜tool▁call▁end｜><｜tool▁call▁begin｜>tide_table<｜tool▁sep｜>{}<｜tool▁call▁end｜>"
         "<｜tool▁calls▁end｜>",
     ),
+    (
+        "qwen3_coder",
+        "<tool_call><function=tide><parameter=port>Brest</parameter></function></tool_call>"
+        "<tool_call>\n<function=tide_table>\n</function>\n</tool_call>",
+    ),
+    (
+        "qwen3_coder",
+        "<function=tide>\n<parameter=port>\nBrest\n</parameter>\n</function>\n"
+        "<function=tide_table></function>",
+    ),
+    (
+        "glm47",
+        "<tool_call>tide\n<arg_key>port</arg_key>\n<arg_value>Brest</arg_value>\n</tool_call>\n"
+        "<tool_call>tide_table</tool_call>",
+    ),
+    (
+        "minimax_m2",
+        '<minimax:tool_call><invoke name="tide"><parameter name="port">Brest</parameter></invoke>'
+        '<invoke name="tide_table"></invoke></minimax:tool_call>',
+    ),
+    (
+        "kimi_k2",
+        "<|tool_calls_section_begin|>\n<|tool_call_begin|> functions.tide:17 "
+        '<|tool_call_argument_begin|> {"port": "Brest"} <|tool_call_end|>\n<|tool_call_begin|>'
+        "tide_table<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
+    ),
+    (
+        "gemma4",
+        '<|tool_call>call:tide{port: <|"|>Brest<|"|>}<tool_call|>'
+        "<|tool_call>call:tide_table{}<tool_call|>",
+    ),
 ]
 
 
 def read(pieces, **expected):
     """The blocks, as a client would put them together from the stream."""
-    parser, joined = ReplyParser(ReplyFormat(tool_names=NAMES, **expected)), []
+    parser, joined = ReplyParser(ReplyFormat(**{"tools": NAMES} | expected)), []
     for number, text in enumerate([*pieces, ""]):
         for piece in parser.read(text, is_last=number == len(pieces)):
             if piece.is_first:
@@ -121,6 +148,8 @@ def test_each_family(name, text):
         ("llama3_json", 'Say {"name": "tide", "parameters": {}}'),
         ("granite", "<|tool_call|>[1, 2]"),
         ("mistral_v11", "[TOOL_CALLS]tide is {high}"),
+        ("glm47", "<tool_call>tide is high"),
+        ("qwen3_coder", "<tool_call>\n<function=sink>\n</function>\n</tool_call>"),
     ],
 )
 def test_what_is_no_call_stays_text_whole(name, text):
@@ -132,7 +161,12 @@ def test_what_is_no_call_stays_text_whole(name, text):
     [
         ('{"a": "}</tool_call>\\"\\\\"}}</tool_call>', ['{"a": "}</tool_call>\\"\\\\"}']),
         ('{"a": [1, {"b"', ['{"a": [1, {"b"']),
-        ('{"a": 1</tool_call> Done.', ['{"a": 1', "Done."]),
+        ('{"a": 1</tool_call> Done.', ['{"a": 1}', "Done."]),
+        ('{"a": "1\n\t2"}}', ['{"a": "1\\n\\t2"}']),
+        (r'{"a": "C:\users\d \u00e9"}}', [r'{"a": "C:\\users\\d \u00e9"}']),
+        ('{"a": "say "hi" twice"}}', [r'{"a": "say \"hi\" twice"}']),
+        ("""{'a': 'it\\'s "x"', b: True,}}""", [r"""{"a": "it's \"x\"", "b": true}"""]),
+        ('{"a": [1, None, ]}}', ['{"a": [1, null ]}']),
         ("{}}</tool_call>\nDone.\n", ["{}", "Done.\n"]),
     ],
 )
@@ -152,7 +186,7 @@ def test_text_after_a_call_is_whole(name, after):
 
 
 def test_arguments_stream_before_they_end():
-    parser = ReplyParser(ReplyFormat(calls=TOOL_CALL_FORMATS["hermes"], tool_names=NAMES))
+    parser = ReplyParser(ReplyFormat(calls=TOOL_CALL_FORMATS["hermes"], tools=NAMES))
     [piece] = parser.read('<tool_call>\n{"name": "tide", "arguments": {"po', is_last=False)
     assert (piece.block.name, piece.text) == ("tide", '{"po')
 
@@ -185,23 +219,137 @@ def test_reasoning(name, is_thinking, text, reasoning, answer):
 
 json_values = st.recursive(
     st.none() | st.integers() | st.text('ab"\\{}[]<>`, \né🐠') | st.sampled_from(TAGS),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text('a"}'), inner, max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.text("a_ 1").map("k{}k".format), inner, max_size=3)
+    ),
     max_leaves=5,
 )
 functions = st.fixed_dictionaries(
     {
         "name": st.sampled_from(sorted(NAMES)),
-        "arguments": st.dictionaries(st.text("ab"), json_values),
+        "arguments": st.dictionaries(st.text("ab", min_size=1), json_values),
     }
 )
 
 
-@given(
-    st.sampled_from(list(TOOL_CALL_FORMATS.values())), st.lists(functions, min_size=1, max_size=3)
+def schema_of(value):
+    kinds = {str: "string", int: "integer", list: "array", dict: "object", type(None): "null"}
+    return {"type": kinds[type(value)]}
+
+
+@settings(max_examples=1000)
+@given(st.sampled_from(list(TOOL_CALL_FORMATS)), functions, st.integers(1, 3))
+def test_what_a_format_writes_it_reads(name, call, count):
+    form = TOOL_CALL_FORMATS[name]
+    # With nothing escaped, a quote before punctuation does end a string.
+    assume(name != "gemma4" or '<|\\"|>' not in json.dumps(call))
+    schema = {"properties": {key: schema_of(each) for key, each in call["arguments"].items()}}
+    found = read(form.write([call] * count), calls=form, tools={call["name"]: schema})
+    assert [{"name": n, "arguments": json.loads(text)} for _, n, text in found] == [call] * count
+
+
+@given(json_values, st.sampled_from([None, 2]), st.booleans())
+def test_valid_json_passes_unchanged(value, indent, is_ascii):
+    text = json.dumps({"a": value, "b": -1.5e-7}, indent=indent, ensure_ascii=is_ascii)
+    call = f'<tool_call>{{"name": "tide", "arguments": {text}}}</tool_call>'
+    assert read(call, calls=TOOL_CALL_FORMATS["hermes"]) == [("call", "tide", text)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, "7", "7"),
+        ({"type": "string"}, '"a"', '"a"'),
+        ({"type": "string"}, "\n a\n", "\n a\n"),
+        ({"type": "string"}, "a</parameter> b\n</function>\nc", "a</parameter> b\n</function>\nc"),
+        ({"type": "integer"}, " 7 ", 7),
+        ({"type": "integer"}, "seven", "seven"),
+        ({"type": "number"}, "7", 7),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "object"}, "{'a': [None, 'b']}", {"a": [None, "b"]}),
+        ({"type": "array"}, '["a\nb",]', ["a\nb"]),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": ["string", "null"]}, "12", "12"),
+        ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "007", "007"),
+        ({"$ref": "#/$defs/code"}, "12", "12"),
+        ({"allOf": [{"$ref": "#/$defs/code"}]}, "true", "true"),
+        ({"$ref": "#/properties/a"}, "12", 12),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"const": 1}, "1", 1),
+        ({}, "[1]", [1]),
+        ({}, "007", "007"),
+        ({}, "[see] below", "[see] below"),
+        ({}, "[see below]", "[see below]"),
+    ],
 )
-def test_what_a_format_writes_it_reads(form, calls):
-    found = read(form.write(calls), calls=form)
-    assert [{"name": name, "arguments": json.loads(text)} for _, name, text in found] == calls
+def test_a_tagged_value_takes_its_type_from_the_schema(schema, text, value):
+    tools = {"f": {"properties": {"a": schema}, "$defs": {"code": {"type": "string"}}}}
+    call = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>"
+    [(_, _, arguments)] = blocks(call, calls=TOOL_CALL_FORMATS["qwen3_coder"], tools=tools)
+    assert json.dumps(json.loads(arguments)) == json.dumps({"a": value})
+
+
+def test_a_tagged_string_streams_and_may_lack_its_last_closing_tag():
+    expected = {"calls": TOOL_CALL_FORMATS["qwen3_coder"]}
+    expected["tools"] = {"f": {"properties": {"a": {"type": "string"}}}}
+    begun = '<tool_call>\n<function=f>\n<parameter=a>\nsay "h'
+    parser = ReplyParser(ReplyFormat(**expected))
+    assert [piece.text for piece in parser.read(begun, is_last=False)] == [r'{"a": "say \"h']
+    parser.read("", is_last=True)
+    assert parser.blocks[0].is_cut
+    unclosed = begun + "\n</function>\n</tool_call>"
+    assert blocks(unclosed, **expected) == [("call", "f", r'{"a": "say \"h"}')]
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "glm47", "kimi_k2"])
+def test_a_call_within_the_reasoning_counts_if_no_answer_follows(name):
+    expected = {"calls": (form := TOOL_CALL_FORMATS[name]), "reasoning": THINK}
+    call, thought = form.write([{"name": "tide_table", "arguments": {}}]), ("reasoning", "", "Ask.")
+    assert blocks(f"<think>Ask.\n{call}", **expected) == [thought, TWO_CALLS[1]]
+    assert blocks(f"<think>Ask.\n{call}\n</think>\n", **expected) == [thought, TWO_CALLS[1]]
+    drafted = [("reasoning", "", f"Say {call}?"), ("text", "", "No.")]
+    assert blocks(f"<think>Say {call}?</think>No.", **expected) == drafted
+
+    parser = ReplyParser(ReplyFormat(tools=NAMES, **expected))
+    parser.read(f"<think>Say {call}? But", is_last=True, is_cut=True)
+    assert [(block.kind, block.text) for block in parser.blocks] == [
+        ("reasoning", f"Say {call}? But")
+    ]
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=functions.tide <|constrain|>json",
+        "<|channel|>analysis to=functions.tide code",
+        " to=functions.tide<|channel|>commentary json",
+    ],
+)
+def test_harmonys_channels(header):
+    expected = {"calls": TOOL_CALL_FORMATS["openai"], "reasoning": HARMONY}
+    call, then = header + '<|message|>{"port": "Brest"}', "<|end|><|start|>assistant"
+    thought, aside = "<|channel|>analysis<|message|>Ask.", "<|channel|>commentary<|message|>Wait."
+    assert blocks(call, **expected) == TWO_CALLS[:1]
+    assert blocks(then.join([thought, aside, call]), **expected) == [
+        ("reasoning", "", "Ask."),
+        ("text", "", "Wait."),
+        TWO_CALLS[0],
+    ]
+    answered = blocks(f"{thought}{then}<|channel|>final<|message|> Noon.\n", reasoning=HARMONY)
+    assert answered == [("reasoning", "", "Ask."), ("text", "", " Noon.\n")]
+
+
+@pytest.mark.parametrize("name", REASONING_FORMATS)
+def test_the_splitter_gives_out_all_the_text_once(name):
+    form = REASONING_FORMATS[name]
+    text = f"{form.opening}Hm.{form.closing}{form.answer_opening}Yes."
+    split = ReasoningSplitter(ReplyFormat(form))
+    pieces = [split(character, False) for character in text] + [split("", True)]
+    reasoning, answer = map("".join, zip(*pieces, strict=True))
+    assert (reasoning + answer, "Hm." in reasoning, "Yes." in answer) == (text, True, True)
 
 
 FRAGMENTS = [*TAGS, *'{}[]",:; \n\\<', "tide", '{"name": "tide"', '"arguments": ', '{"a": 1}', "é"]
@@ -223,24 +371,9 @@ def test_any_text_reads_the_same_under_any_chunking(sample, reasoning, data):
     assert read(pieces, **expected) == read(text, **expected) == read([text], **expected)
 
 
-@pytest.mark.parametrize(
-    ("template", "calls", "reasoning"),
-    [
-        ("<|im_start|>", "hermes", None),
-        ("<tool_call> ```json <think> </think>", "hermes", "qwen3"),
-        ("<|start_header_id|> <|python_tag|>", "llama3_json", None),
-        ("[TOOL_CALLS]", "mistral", None),
-        ("[TOOL_CALLS] [ARGS] [THINK] [/THINK]", "mistral_v11", "mistral"),
-        ("<|tool_call|> <think></think><response></response>", "granite", "granite_v33"),
-        ("<｜tool▁calls▁begin｜> <｜tool▁sep｜> ```json", "deepseek_v3", None),
-        ("<｜tool▁calls▁begin｜> <｜tool▁sep｜> </think>", "deepseek_v31", "qwen3"),
-        ("Answer within ```json", "hermes", None),
-    ],
-)
-def test_the_template_chooses_the_formats(template, calls, reasoning):
-    assert tool_call_format("auto", template) is TOOL_CALL_FORMATS[calls]
-    assert reasoning_format("auto", template) is REASONING_FORMATS.get(reasoning)
-    assert reasoning_format("none", template) is None
+def test_reasoning_may_be_left_in_the_text():
+    assert reasoning_format("auto", "</think>") is THINK
+    assert reasoning_format("none", "</think>") is None
 
 
 def test_each_format_is_an_option():
