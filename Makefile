@@ -19,9 +19,10 @@ test: $(INSTALLED)
 test-fast: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --fast $(ARGS)
 
-# lm-eval and LangChain, which bring many packages with them.
+# Coding agents, SDKs and lm-eval, which bring many packages with them. It needs npm.
 test-clients: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev,clients]'
+	npm ci --prefix tests/clients --ignore-scripts --no-audit --no-fund
 	$(BIN)/pytest tests/clients $(ARGS)
 
 # The manifests, on a real Kubernetes API server and on real Ray nodes. Linux only.
