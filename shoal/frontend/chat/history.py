@@ -4,7 +4,7 @@ No rewrite of a message depends on those after its turn, so a longer conversatio
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count, groupby
+from itertools import count, groupby, zip_longest
 
 from shoal.frontend.chat.markup import ToolCallFormat
 from shoal.frontend.chat.request import Message
@@ -16,6 +16,7 @@ def fit_history(
 ) -> list[Message]:
     """A probe is rendered only when a conversation needs its result."""
     fitted = list(_with_system_in_place(messages, template))
+    fitted = list(_with_whole_replies(fitted, template))
     if any(_makes_calls(message) or message["role"] == "tool" for message in fitted):
         if calls.call_id:
             fitted = list(_with_numbered_ids(fitted, calls.call_id))
@@ -71,6 +72,24 @@ def _with_system_in_place(
     yield from (*head, *rest)
 
 
+def _with_whole_replies(messages: Sequence[Message], template: TemplateProbe) -> Iterator[Message]:
+    """Templates expect a reply to have a question before it, and its results right after it."""
+    turns: list[list[Message]] = []
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            if turns and turns[-1][0]["role"] == "assistant" and _makes_calls(turns[-1][0]):
+                turns[-1].append(message)
+                continue
+            is_empty = not message["content"] and not _makes_calls(message)
+            if is_empty and index + 1 < len(messages) and not template.takes_empty_answer:
+                continue
+            is_first = not turns or turns[-1][0]["role"] == "system"
+            if is_first and not template.takes_answer_first:
+                turns.append([{"role": "user", "content": "…"}])
+        turns.append([message])
+    return map(_merged, turns)
+
+
 def _with_numbered_ids(messages: Iterable[Message], pattern: str) -> Iterator[Message]:
     """Numbers the calls in order, so that the prompt doesn't depend on random ids."""
     ids, numbers = dict[str, str](), count()
@@ -110,16 +129,21 @@ def _with_one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _with_calls_shown(
-    messages: Iterable[Message], template: TemplateProbe, form: ToolCallFormat
+    messages: Sequence[Message], template: TemplateProbe, form: ToolCallFormat
 ) -> Iterator[Message]:
-    for message in map(dict, messages):
-        if _makes_calls(message) and not template.shows_a_call:
+    for message, after in zip_longest(map(dict, messages), messages[1:]):
+        is_interrupted = _makes_calls(message) and after and after["role"] == "user"
+        is_refused = is_interrupted and not template.takes_call_without_result
+        if _makes_calls(message) and (is_refused or not template.shows_a_call):
             calls = form.write(call["function"] for call in message.pop("tool_calls"))
             message["content"] = "\n".join(filter(None, (message["content"], calls)))
-        elif _makes_calls(message) and (reasoning := message.get("reasoning_content")):
-            if message["content"] and not template.takes_text_with_reasoning:
-                reasoning, message["content"] = f"{reasoning}\n\n{message['content']}", ""
-            message[template.reasoning_key] = reasoning
+        elif _makes_calls(message):
+            reasoning, text = message.get("reasoning_content"), message["content"]
+            is_one_or_other = text and reasoning and not template.takes_text_with_reasoning
+            if is_one_or_other or (text and template.puts_text_after_results):
+                reasoning, message["content"] = "\n\n".join(filter(None, (reasoning, text))), ""
+            if reasoning:
+                message |= dict.fromkeys(("reasoning", template.reasoning_key), reasoning)
         yield message
 
 

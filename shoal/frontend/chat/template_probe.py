@@ -108,6 +108,18 @@ class TemplateProbe:
         return self._shows([_QUESTION, reply, _result(_FIRST), _user(_SECOND)])
 
     @cached_property
+    def takes_call_without_result(self) -> bool:
+        return self._shows([_QUESTION, _calling(_FIRST), _user(_SECOND)])
+
+    @cached_property
+    def takes_empty_answer(self) -> bool:
+        return self._shows([_user(_FIRST), {**_ANSWER, "content": ""}, _user(_SECOND)])
+
+    @cached_property
+    def takes_answer_first(self) -> bool:
+        return self._shows([{**_ANSWER, "content": _FIRST}, _user(_SECOND)])
+
+    @cached_property
     def reasoning_key(self) -> str:
         """Under which a message that makes a call must have its reasoning."""
         for key in ("reasoning_content", "reasoning", "thinking"):
@@ -125,6 +137,11 @@ class TemplateProbe:
         """In a message that makes a call."""
         both = {**_calling("!"), self.reasoning_key: "!", "content": "!"}
         return bool(self._rendered([_QUESTION, both, _result("!")]))
+
+    @cached_property
+    def puts_text_after_results(self) -> bool:
+        """As Gemma 4's does with the text beside a call. It then ends the model's turn."""
+        return self._shows([_QUESTION, {**_calling("!"), "content": _SECOND}, _result(_FIRST)])
 
     def _shows(self, messages: Sequence[Message]) -> bool:
         return _SECOND in self._rendered(messages).partition(_FIRST)[2]

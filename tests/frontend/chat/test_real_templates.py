@@ -263,3 +263,39 @@ def test_an_effort_that_is_refused_becomes_the_nearest(chat_of, name, asked, giv
 
     assert prompt(asked) == prompt(given)
     assert given in prompt(asked)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    "history",
+    [
+        [said("user", "MARK"), calling(CALLS[1]), said("user", "MARK")],
+        [said("user", "MARK"), said("assistant", "", reasoning="Hm"), said("user", "MARK")],
+        [said("system", "Be kind."), said("assistant", "MARK"), said("user", "MARK")],
+    ],
+    ids=["an interrupted call", "only reasoning", "a greeting"],
+)
+def test_an_uneven_history(chat_of, name, history):
+    assert chat_of(name).render(ChatRequest.read(history, TOOLS)).count("MARK") == 2
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_text_after_a_call_is_part_of_the_same_reply(chat_of, name):
+    split, whole = (
+        chat_of(name).render(ChatRequest.read([said("user", "Go."), *reply, result("MARK")], TOOLS))
+        for reply in (
+            [calling(CALLS[1]), said("assistant", "So.")],
+            [calling(CALLS[1], content="So.")],
+        )
+    )
+    assert (split, "MARK" in split) == (whole, True)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_text_beside_a_call_doesnt_change_what_follows_its_result(chat_of, name):
+    histories = (
+        [said("user", "Go."), calling(CALLS[1], content=t), result("MARK")] for t in ("", "So.")
+    )
+    bare, worded = (chat_of(name).render(ChatRequest.read(each, TOOLS)) for each in histories)
+    assert worded.partition("MARK")[2] == bare.partition("MARK")[2]
+    assert "So." in worded or not name.startswith("gemma4")
