@@ -12,6 +12,7 @@ from shoal.errors import ContextLengthError, RequestError, ShoalError
 from shoal.frontend.chat.blocks import Block
 from shoal.frontend.chat.chat import Chat
 from shoal.frontend.chat.request import MAX_MESSAGES, ChatRequest
+from shoal.frontend.chat.tools import INPUT
 from shoal.frontend.output_state import OutputState
 from shoal.frontend.sampling_params import FAIL_FAST, validate
 from shoal.protocols.anthropic_tools import as_function
@@ -208,7 +209,7 @@ def _content(block: Block) -> Json:
         return {"type": "thinking", "thinking": block.text, "signature": block.id}
     if block.kind == "text":
         return {"type": "text", "text": block.text}
-    arguments = None
+    arguments: object = {INPUT: block.text} if block.text else {}  # if it couldn't be mended
     with suppress(ValueError):  # partial, as Anthropic's client reads a stream that was cut short
         arguments = pydantic_core.from_json(block.text, allow_partial=True)
     call = {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name}

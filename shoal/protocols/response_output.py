@@ -1,5 +1,6 @@
 """The Responses API's output: each block of a reply as an item, and as the item's events."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -19,6 +20,8 @@ _SPELLINGS = {
     "function_call": ("fc", "response.function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "response.custom_tool_call_input", "input"),
 }
+_INPUT_START = re.compile(rf'\{{\s*"{INPUT}"\s*:\s*"')
+_IN_A_STRING = re.compile(r'(?:[^"\\]+|\\u....|\\[^u])+')
 
 
 class OutputItem:
@@ -31,7 +34,7 @@ class OutputItem:
             self._type = "custom_tool_call" if tool.is_custom else "function_call"
         prefix, self._events, self._key = _SPELLINGS[self._type]
         self._id = f"{prefix}_{response_id.removeprefix('resp_')}{index}"
-        self._sent = 0  # characters of a custom tool's input
+        self._decoded = self._sent = 0  # characters of a custom tool's arguments, and of its input
 
     def whole(self, status: str) -> Json:
         return self._item(self._text(), status)
@@ -44,13 +47,13 @@ class OutputItem:
 
     def grown(self, text: str) -> Iterator[Json]:
         if self._type == "custom_tool_call":
-            text = self._unsent(_input_so_far(self._block.text))
+            text = self._new_input()
         if text:
             yield self._event(f"{self._events}.delta", delta=text, logprobs=[])
 
     def closed(self, status: str) -> Iterator[Json]:
         text = self._text()
-        if self._type == "custom_tool_call" and (rest := self._unsent(text)):
+        if self._type == "custom_tool_call" and (rest := text[self._sent :]):
             yield self._event(f"{self._events}.delta", delta=rest)
         details: Json = {"name": self._tool.name} if self._tool else {"logprobs": []}
         yield self._event(f"{self._events}.done", **{self._key: text}, **details)
@@ -72,9 +75,17 @@ class OutputItem:
                 return text
         return self._block.text
 
-    def _unsent(self, text: str) -> str:
-        rest, self._sent = text[self._sent :], max(len(text), self._sent)
-        return rest
+    def _new_input(self) -> str:
+        """Decodes only what is new, so that a long input takes linear time."""
+        arguments = self._block.text
+        if not self._decoded and (start := _INPUT_START.match(arguments)):
+            self._decoded = start.end()
+        if self._decoded and (run := _IN_A_STRING.match(arguments, self._decoded)):
+            with suppress(ValueError):  # half of a surrogate pair waits for the other
+                text = str(pydantic_core.from_json(f'"{run[0]}"'))
+                self._decoded, self._sent = run.end(), self._sent + len(text)
+                return text
+        return ""
 
     def _event(self, kind: str, **details: Any) -> Json:
         within = {} if self._tool else {"content_index": 0}

@@ -173,6 +173,15 @@ def test_namespaces_and_custom_tools(client, actor):
         assert shown in actor.last_prompt
 
 
+def test_a_custom_tools_input_streams_in_pieces(client, actor):
+    actor.recite(call("note", input=(text := 'a\\ "é🐠"\n' * 3)))
+    actor.slow_down(0.005)
+    tools = [{"type": "custom", "name": "note"}]
+    events = list(client.responses.create(model="actor", input="a", tools=tools, stream=True))
+    deltas = [e.delta for e in events if e.type == "response.custom_tool_call_input.delta"]
+    assert ("".join(deltas), len(deltas) > 1) == (text, True)
+
+
 def test_tools_that_an_item_adds(client, actor):
     members = [{"type": "function", "name": "tide", "description": "The new one."}]
     tools = [{"type": "namespace", "name": "functions", "description": "", "tools": members}]

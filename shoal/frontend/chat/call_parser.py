@@ -1,14 +1,15 @@
 """Parses a run of tool calls while it streams. In any format, their arguments come out as JSON."""
 
+import json
 import re
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import pydantic_core
 
 from shoal.frontend.chat.blocks import BlockWriter
 from shoal.frontend.chat.cursor import Cursor, Step, Write
-from shoal.frontend.chat.lenient_json import escaped, read_value
+from shoal.frontend.chat.lenient_json import JsonReader, escaped, whole_value
 from shoal.frontend.chat.markup import (
     TAG,
     BareKeyArguments,
@@ -18,6 +19,7 @@ from shoal.frontend.chat.markup import (
     marks_in,
 )
 from shoal.frontend.chat.schema_types import Schema, argument_branches, typed_json
+from shoal.frontend.chat.tools import INPUT
 
 NAME = re.compile(r"[\w.:/-]+")
 _LONGEST_NAME = 256  # with any number
@@ -35,7 +37,7 @@ class CallParser:
         self, cursor: Cursor, form: ToolCallFormat, tools: Tools, writer: BlockWriter
     ) -> None:
         self._cursor, self._form, self._tools, self._writer = cursor, form, tools, writer
-        self._write: Write = partial(writer.append, "call")
+        self._written: list[str] = []  # of the open call's arguments
 
     def calls(self) -> Step[bool]:
         """Parses a run of calls. If there is none, it returns False and the cursor stays put."""
@@ -48,7 +50,7 @@ class CallParser:
             if form.between is None
             else self._named_call(form.between)
         ):
-            yield from cursor.skip(*form.later_marks)
+            yield from self._skip_ending()
             end, is_found = cursor.position, True
             yield from cursor.skip(*form.marks)
             # Else the text after the calls could be taken for one, if it began with a tool's name.
@@ -57,16 +59,51 @@ class CallParser:
         cursor.position = end
         return is_found
 
-    def arguments(self, name: str) -> Step[None]:
+    def _arguments(self, name: str) -> Step[None]:
         """Opens a call, and parses its arguments."""
-        self._writer.open_call(name)
+        self._open(name)
         syntax = self._form.arguments
         if isinstance(syntax, TaggedArguments):
             is_whole = yield from self._tagged_arguments(syntax, self._tools[name])
         else:
-            quote = syntax.quote if isinstance(syntax, BareKeyArguments) else None
-            is_whole = yield from read_value(self._cursor, self._write, quote)
-        self._writer.blocks[-1].is_cut = not is_whole
+            quote = syntax.quote if isinstance(syntax, BareKeyArguments) else ""
+            is_whole = yield from self._json(self._write, quote)
+        self._close(is_whole=is_whole)
+
+    def message(self, name: str, ends: Sequence[str]) -> Step[None]:
+        """A call that is a message of its own. A body that is no object is the tool's input."""
+        yield from self._cursor.skip()
+        if (yield from self._cursor.peek()) in ("{", ""):
+            return (yield from self._arguments(name))
+        self._open(name)
+        self._write(f'{{"{INPUT}": "')
+        yield from self._cursor.until(ends, lambda text: self._write(escaped(text)))
+        self._write('"}')
+
+    def _open(self, name: str) -> None:
+        self._writer.open_call(name)
+        self._written.clear()
+
+    def _write(self, text: str) -> None:
+        self._writer.append("call", text)
+        self._written.append(text)
+
+    def _close(self, *, is_whole: bool) -> None:
+        """Arguments that couldn't be mended are no more use than those that were cut off."""
+        self._writer.blocks[-1].is_cut = True
+        with suppress(ValueError, RecursionError):
+            json.loads("".join(self._written))
+            self._writer.blocks[-1].is_cut = not is_whole
+
+    def _json(self, write: Write, raw_quote: str = "") -> Step[bool]:
+        return JsonReader(self._cursor, write, raw_quote, self._form.marks).value()
+
+    def _skip_ending(self) -> Step[None]:
+        """The marks after a call. Once a tag has closed all calls, they are ordinary text."""
+        cursor, last_tag = self._cursor, TAG.findall(self._form.closing)[-1:]
+        yield from cursor.skip(*(mark for mark in self._form.later_marks if mark not in last_tag))
+        if (yield from cursor.accept(*last_tag)):
+            yield from cursor.skip(*last_tag)
 
     def _named_call(self, between: str) -> Step[bool]:
         """A bare name, and then its arguments."""
@@ -87,7 +124,7 @@ class CallParser:
         else:
             is_call = yield from cursor.sees("{")
         if is_call:
-            yield from self.arguments(name)
+            yield from self._arguments(name)
         return is_call
 
     def _tagged_arguments(self, syntax: TaggedArguments, parameters: Schema | None) -> Step[bool]:
@@ -107,7 +144,7 @@ class CallParser:
             if not (yield from self._tagged_value(syntax, options)):
                 return False
         yield from cursor.skip()
-        if is_whole := (yield from cursor.accept_marks(self._call_end)):
+        if is_whole := (yield from cursor.accept(*self._call_ends)):
             write("}")
         return is_whole
 
@@ -125,7 +162,7 @@ class CallParser:
 
     def _raw_value(self, syntax: TaggedArguments, write: Write) -> Step[bool]:
         """A value may hold tags. Its own closing tag is the one that the format goes on from."""
-        cursor, tags = self._cursor, (syntax.closing_tag, self._call_end[0])
+        cursor, tags = self._cursor, (syntax.closing_tag, self._call_ends[0])
         yield from cursor.accept(syntax.padding)
         endings = [padding + tag for padding in (syntax.padding, "") for tag in tags]
         while found := (yield from cursor.until(endings, write)):
@@ -136,27 +173,33 @@ class CallParser:
                     return True
             else:  # the model may have left the closing tag out of its last argument
                 yield from cursor.skip(*self._form.later_marks)
-                if not (yield from cursor.peek()):
+                if not (yield from cursor.peek()) or (yield from self._accept_next_call()):
                     cursor.position = start
                     return True
             cursor.position = start + len(found)
             write(found)
         return False
 
+    def _accept_next_call(self) -> Step[bool]:
+        is_begun = yield from self._cursor.accept_marks(marks_in(self._form.before))
+        return is_begun and (yield from self._cursor.run(NAME, _LONGEST_NAME)) in self._tools
+
     def _sees_next(self, syntax: TaggedArguments) -> Step[bool]:
         """Whether another argument comes next, or the end of the call or of the text."""
         cursor, start = self._cursor, self._cursor.position
+        yield from cursor.skip()
         is_seen = (
             (yield from cursor.accept_marks(marks_in(syntax.before)))
-            or (yield from cursor.accept_marks(self._call_end))
+            or (yield from cursor.accept(*self._call_ends))
             or not (yield from cursor.next_visible())
         )
         cursor.position = start
         return is_seen
 
     @property
-    def _call_end(self) -> tuple[str, ...]:
-        return marks_in(self._form.after)[:1]
+    def _call_ends(self) -> tuple[str, ...]:
+        """Any of them ends a call, since a model may leave the first out."""
+        return marks_in(self._form.after)
 
     def _json_call(self, *, is_certain: bool) -> Step[bool]:
         """Arguments stream if they are an object that follows the name, and else come whole.
@@ -172,7 +215,7 @@ class CallParser:
             are_arguments = key in _ARGUMENTS_KEYS and not is_open
             if are_arguments and name and (yield from cursor.sees("{")):
                 is_open = True
-                yield from self.arguments(name)
+                yield from self._arguments(name)
                 continue
             if not (is_certain or is_open or are_arguments or key in _KEYS_BESIDE_A_CALL):
                 return False
@@ -187,9 +230,9 @@ class CallParser:
         is_whole = arguments or (is_closed and (is_certain or arguments is not None))
         if is_open or not (is_whole and name):
             return is_open
-        self._writer.open_call(name)
-        self._write(arguments if isinstance(arguments, str) else as_json(arguments or {}))
-        self._writer.blocks[-1].is_cut = not is_closed and isinstance(arguments, str)
+        self._open(name)
+        self._write(_mended(arguments) if isinstance(arguments, str) else as_json(arguments or {}))
+        self._close(is_whole=is_closed or not isinstance(arguments, str))
         return True
 
     def _key(self) -> Step[object]:
@@ -203,9 +246,15 @@ class CallParser:
     def _value(self) -> Step[object]:
         """Decoded or, if it is no JSON, as it stands."""
         parts: list[str] = []
-        yield from read_value(self._cursor, parts.append)
+        yield from self._json(parts.append)
         try:
             value: object = pydantic_core.from_json("".join(parts), allow_inf_nan=False)
         except ValueError:
             return "".join(parts)
         return value
+
+
+def _mended(arguments: str) -> str:
+    with suppress(ValueError):
+        return whole_value(arguments)
+    return arguments

@@ -73,7 +73,8 @@ class ReplyParser:
                 break
             start = cursor.position
             is_call = yield from self._calls(BlockWriter())
-            is_meant = is_call and (yield from self._says_no_more(form))
+            runs_on = form.closing in cursor.text[start : cursor.position]  # as an unfinished draft
+            is_meant = is_call and not runs_on and (yield from self._says_no_more(form))
             cursor.position = start
             if is_meant:
                 self.reasoning_end = start
@@ -116,6 +117,7 @@ class ReplyParser:
     def _messages(self, channels: Channels, *, only_reasoning: bool = False) -> Step[None]:
         """Parses Harmony's messages. Text with no header continues the prompt's last message."""
         cursor, form, tools = self._cursor, self._expected.calls, self._expected.tools
+        ends = [channels.end, channels.start, channels.channel]  # the first may be left out
         while (yield from cursor.next_visible()):
             start = cursor.position
             header = yield from self._header(channels)
@@ -124,29 +126,37 @@ class ReplyParser:
             if only_reasoning and not is_thought:
                 cursor.position = start
                 return
-            if form and called and called[1] in tools:
-                yield from cursor.skip()
-                yield from CallParser(cursor, form, tools, self._writer).arguments(called[1])
-            elif called:
-                self._write("text", f"{called[0]} ")
             kind: Kind = "reasoning" if is_thought and self._expected.reasoning else "text"
+            if form and called and called[1] in tools:
+                yield from CallParser(cursor, form, tools, self._writer).message(called[1], ends)
+            elif self.blocks and self.blocks[-1].kind == kind:
+                self._write(kind, "\n\n")
+            if called and called[1] not in tools:
+                self._write("text", f"{called[0]} ")
             self.reasoning_end = math.inf if is_thought else self.reasoning_end
-            yield from cursor.until([channels.end], partial(self._write, kind))
+            yield from cursor.until(ends, partial(self._write, kind))
             if (yield from cursor.accept(channels.end)) or is_thought:
                 self._writer.drop_spaces()
             self.reasoning_end = cursor.position if is_thought else self.reasoning_end
 
     def _header(self, channels: Channels) -> Step[str]:
-        cursor, parts = self._cursor, list[str]()
-        start = cursor.position
+        """If the model leaves out the tag that ends it, it ends with its channel or recipient."""
+        cursor, start = self._cursor, self._cursor.position
         yield from cursor.skip()
-        if (yield from cursor.accept(channels.start, channels.channel, channels.recipient)):
+        if not (yield from cursor.accept(channels.start, channels.channel, channels.recipient)):
             cursor.position = start
-            yield from cursor.until([channels.message], parts.append)
-            yield from cursor.accept(channels.message)
-        else:
-            cursor.position = start
-        return "".join(parts)
+            return ""
+        yield from cursor.until([channels.message, channels.end], lambda _: None)
+        if not (yield from cursor.accept(channels.message)) and not self._is_cut_here:
+            marks = map(re.escape, (channels.channel, channels.recipient, channels.constraint))
+            fields = rf"(\s*({re.escape(channels.start)}|({'|'.join(marks)})[\w.:/-]*))* ?"
+            header = re.compile(fields).match(cursor.text, start, cursor.position)
+            cursor.position = header.end() if header else cursor.position
+        return cursor.text[start : cursor.position]
+
+    @property
+    def _is_cut_here(self) -> bool:
+        return self._is_cut and self._cursor.position == len(self._cursor.text)
 
     def _write(self, kind: Kind, text: str) -> None:
         if kind == "text" and not self._expected.calls:

@@ -29,6 +29,7 @@ _TOKEN = re.compile(
     re.MULTILINE,
 )
 _IMPORT = re.compile(r"^[ \t]*%import[ \t]+common[ \t]*(?:\.(\w+)|\(([\w, ]+)\))", re.MULTILINE)
+_ALIAS = re.compile(r"^([ \t]*%import[ \t]+common\.(\w+))[ \t]*->[ \t]*(\w+)", re.MULTILINE)
 # Those of Lark's common terminals that match a character which JSON escapes.
 _COMMON = {
     "LF": r"/\n/",
@@ -69,8 +70,9 @@ def input_rules(grammar: InputGrammar, prefix: str, *, is_in_json: bool) -> Inpu
     if grammar.syntax == "regex":
         from llguidance import regex_to_lark
 
-        bare = re.sub(r"^\^|(?<!\\)\$$", "", source)
+        bare = re.sub(r"^(\^|\\A)|(?<!\\)(\$|\\[zZ])$", "", source)
         source = f"start: /{regex_to_lark(bare, 'dw')}/"
+    source = _ALIAS.sub(r"\1\n\3: \2", source)
     imported = re.findall(r"\w+", " ".join(map("".join, _IMPORT.findall(source))))
     own = "".join(f"\n{name}: {_COMMON[name]}" for name in imported if name in _COMMON)
     if "WS" in imported:  # the lexer never backs up, so a run would claim the backslash after it

@@ -132,6 +132,8 @@ def test_all_that_a_grammar_allows_parses_to_valid_arguments(chat_with, name, ki
         ),
         ("lark", SUMS, '(1 "+\n(2"+3))', '(1"+2'),
         ("lark", r"start: /[\s\S]+/", 'a\n"b"\\', ""),
+        ("lark", "start: N\n%import common.NUMBER -> N", "1.5", "a"),
+        ("regex", r"\Aab\z", "ab", "abc"),
         ("regex", r'^"[^"\s]+"\n?\\\d$', '"a\\b"\n\\7', '"a\nb"\\7'),
     ],
 )

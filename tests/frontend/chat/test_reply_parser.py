@@ -177,12 +177,110 @@ def test_awkward_arguments(rest, expected):
 
 @pytest.mark.parametrize(
     ("name", "after"),
-    [("granite", "[1] says so."), ("hermes", '<tool_call>{"name": "sink"}</tool_call>')],
+    [
+        ("granite", "[1] says so."),
+        ("hermes", '<tool_call>{"name": "sink"}</tool_call>'),
+        ("deepseek_v3", "```sh\nls\n```"),
+    ],
 )
 def test_text_after_a_call_is_whole(name, after):
     form = TOOL_CALL_FORMATS[name]
     call = form.write([{"name": "tide_table", "arguments": {}}])
     assert blocks(f"{call}\n{after}", calls=form) == [TWO_CALLS[1], ("text", "", after)]
+
+
+@pytest.mark.parametrize("name", ["hermes", "kimi_k2", "mistral_v11", "deepseek_v3", "openai"])
+@pytest.mark.parametrize("rest", [{}, {"path": "a.py"}])
+@pytest.mark.parametrize(
+    "code",
+    [
+        'x = d["k"]\nprint(x)\n',
+        's = "<b>hi</b>"\nmore',
+        'print("hi", x)',
+        'f("a", "b")',
+        'd = {"a": {"b": "c"}, "e": "f"}',
+        'if a == "b": pass',
+        'a, b = "c", "d"',
+        'run "`pwd`"',
+        '"""A docstring."""\n',
+        'a 5" nail',
+    ],
+)
+def test_code_whose_quotes_arent_escaped(name, rest, code):
+    form = TOOL_CALL_FORMATS[name]
+    text = form.write([{"name": "tide", "arguments": {"code": "CODE"} | rest}])
+    [(_, _, arguments)] = blocks(text.replace("CODE", code), calls=form)
+    assert json.loads(arguments) == {"code": code} | rest
+
+
+@pytest.mark.parametrize(
+    ("written", "is_cut", "arguments"),
+    [
+        ('{"a": "b" "c": "d"}', False, '{"a": "b" , "c": "d"}'),
+        ('"{\\"a\\": \\"b\nc\\"}"', False, r'{"a": "b\nc"}'),
+        ('{"a": 1: 2}', False, '{"a": "1: 2"}'),
+        ('{"a", "b"}', True, '{"a", "b"}'),
+    ],
+)
+def test_a_call_is_whole_only_if_its_arguments_are_json(written, is_cut, arguments):
+    parser = ReplyParser(ReplyFormat(calls=TOOL_CALL_FORMATS["hermes"], tools=NAMES))
+    parser.read(f'<tool_call>{{"name": "tide", "arguments": {written}}}</tool_call>', is_last=True)
+    assert [(call.is_cut, call.text) for call in parser.blocks] == [(is_cut, arguments)]
+
+
+@pytest.mark.parametrize(
+    ("name", "tag"),
+    [
+        ("qwen3_coder", "</parameter>"),
+        ("qwen3_coder", "</function>"),
+        ("glm47", "</arg_value>"),
+        ("minimax_m2", "</parameter>\n"),
+    ],
+)
+def test_a_missing_tag_doesnt_join_two_calls(name, tag):
+    form = TOOL_CALL_FORMATS[name]
+    text = form.write([{"name": "tide", "arguments": {"port": "Brest"}}] * 2)
+    slip = text.replace(tag + "\n" * (name == "qwen3_coder"), "", 1)
+    assert blocks(slip, calls=form) == TWO_CALLS[:1] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "draft"),
+    [
+        ("hermes", '<tool_call>{"name": "tide", "arguments": {"port": "... no.'),
+        ("qwen3_coder", "<function=tide><parameter=port> perhaps."),
+    ],
+)
+def test_an_unfinished_draft_stays_in_the_reasoning(name, draft):
+    expected = {"calls": (form := TOOL_CALL_FORMATS[name]), "reasoning": THINK}
+    thought, call = ("reasoning", "", draft), {"name": "tide", "arguments": {"port": "Brest"}}
+    assert blocks(f"<think>{draft}\n</think>\n\nNo.", **expected) == [thought, ("text", "", "No.")]
+    text = f"<think>{draft}</think>{form.write([call])}"
+    assert blocks(text, **expected) == [thought, TWO_CALLS[0]]
+
+
+CALLED = "<|channel|>commentary to=functions.tide"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("<|channel|>final Hello there", [("text", "", "Hello there")]),
+        (CALLED + ' {"port": "Brest"}', TWO_CALLS[:1]),
+        (
+            "<|channel|>analysis<|message|>Hm.<|start|>assistant"
+            f'{CALLED}<|message|>{{"port": "Brest"}}',
+            [("reasoning", "", "Hm."), TWO_CALLS[0]],
+        ),
+        (CALLED + "<|message|>*** Add\n+a", [("call", "tide", r'{"input": "*** Add\n+a"}')]),
+        (
+            "<|channel|>commentary<|message|>A.<|end|><|start|>assistant<|channel|>final<|message|>B.",
+            [("text", "", "A.\n\nB.")],
+        ),
+    ],
+)
+def test_harmonys_slips(text, expected):
+    assert blocks(text, calls=TOOL_CALL_FORMATS["openai"], reasoning=HARMONY) == expected
 
 
 def test_arguments_stream_before_they_end():
@@ -278,6 +376,7 @@ def test_valid_json_passes_unchanged(value, indent, is_ascii):
         ({"allOf": [{"$ref": "#/$defs/code"}]}, "true", "true"),
         ({"$ref": "#/properties/a"}, "12", 12),
         ({"enum": ["1", "2"]}, "1", "1"),
+        ({"enum": ["1", 2]}, "1", "1"),
         ({"const": 1}, "1", 1),
         ({}, "[1]", [1]),
         ({}, "007", "007"),
