@@ -51,7 +51,7 @@ def test_replies_are_those_of_the_endpoint(bench):
             "d", "chat/completions", messages=HELLO, tools=[tool], tool_choice="required", **some
         ),
         request("e", "chat/completions", messages=HELLO, guided_choice=["yes", "no"], **some),
-        request("f", "responses", input="Hello", **some),
+        request("f", "responses", input="Hello", store=False, **some),  # a job stores none
         request("g", "messages", messages=HELLO, **some),
     ]
     bench.write(rows)
