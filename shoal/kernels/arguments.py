@@ -19,6 +19,7 @@ class Activation(IntEnum):
     RELU2 = 4  # ReLU, squared
     TANH = 5
     ROOT_SIGMOID = 6  # the sigmoid of the square root, which keeps its sign
+    ERF_GELU = 7  # GELU in its exact form
 
 
 @dataclass(frozen=True)

@@ -156,6 +156,22 @@ class Kernels(ABC):
         """
 
     @abstractmethod
+    def add_layer_norm(
+        self, residual: Tensor, update: Tensor, weights: Tensor, epsilon: float
+    ) -> Tensor:
+        """Replace `residual` with the LayerNorm of its sum with `update`, and return that.
+
+        `weights` is [2, width]: the gains, then the biases. The result may be `residual` itself.
+        """
+
+    @abstractmethod
+    def encoder_attention(self, qkv: Tensor, starts: Tensor, scale: float) -> Tensor:
+        """Each token attends to all of its own sequence. The result is [tokens, heads * head_dim].
+
+        `qkv` is [tokens, 3, heads, head_dim], and `starts` is as a batch's `query_starts`.
+        """
+
+    @abstractmethod
     def store_latent(
         self,
         projected: Tensor,

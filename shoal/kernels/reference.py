@@ -36,6 +36,7 @@ _FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.RELU2: lambda x: x.relu().square(),
     Activation.TANH: torch.tanh,
     Activation.ROOT_SIGMOID: lambda x: (x.abs().sqrt() * x.sign()).sigmoid(),
+    Activation.ERF_GELU: F.gelu,
 }
 
 
@@ -97,6 +98,19 @@ class ReferenceKernels(Kernels):
             residual += update.float() * scale
         normed = F.rms_norm(residual.float(), residual.shape[1:], eps=epsilon)
         return (normed.view(-1, *weight.shape) * weight).view_as(normed).to(self.dtype)
+
+    def add_layer_norm(
+        self, residual: Tensor, update: Tensor, weights: Tensor, epsilon: float
+    ) -> Tensor:
+        normed = F.layer_norm(
+            residual + update, residual.shape[1:], weights[0], weights[1], epsilon
+        )
+        return residual.copy_(normed).to(self.dtype)
+
+    def encoder_attention(self, qkv: Tensor, starts: Tensor, scale: float) -> Tensor:
+        sequences = qkv.float().permute(1, 2, 0, 3).split(starts.diff().tolist(), dim=2)
+        mixed = [F.scaled_dot_product_attention(q, k, v, scale=scale) for q, k, v in sequences]
+        return torch.cat(mixed, dim=1).transpose(0, 1).flatten(1).to(self.dtype)
 
     def store_latent(
         self,

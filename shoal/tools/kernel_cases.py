@@ -93,6 +93,18 @@ class KernelCases:
         normed = self.kernels.add_rms_norm(residual, update, self._random(hidden), 0.1)
         return torch.cat([residual, normed.float()])
 
+    def add_layer_norm(self) -> Tensor:
+        hidden = self.sizes.hidden
+        residual, update = self._random(self.sizes.rows, hidden) + 3, self._activations(hidden)
+        normed = self.kernels.add_layer_norm(residual, update, self._random(2, hidden), 0.1)
+        return torch.cat([residual, normed.float()])
+
+    def encoder_attention(self) -> Tensor:
+        heads, dim, lengths = self.sizes.heads, self.sizes.head_dim, (1, self.sizes.context, 7)
+        qkv = self._activations(3 * heads * dim, sum(lengths)).view(-1, 3, heads, dim)
+        starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=qkv.device)
+        return self.kernels.encoder_attention(qkv, starts, dim**-0.5)
+
     def swiglu(self) -> Tensor:
         return self.kernels.swiglu(self._activations(2 * self.sizes.intermediate))
 

@@ -50,6 +50,8 @@ def check_kernels(
         "linear, nvfp4": (partial(KernelCases.linear, packing=NVFP4), narrow),
         "logits": (KernelCases.logits, narrow if kernels.name == "reference" else 1e-4),
         "add_rms_norm": (KernelCases.add_rms_norm, narrow),
+        "add_layer_norm": (KernelCases.add_layer_norm, narrow),
+        "encoder_attention": (KernelCases.encoder_attention, narrow),
         "swiglu": (KernelCases.swiglu, narrow),
         "geglu": (KernelCases.geglu, narrow),
         "clamped_swiglu": (HybridCases.clamped_swiglu, narrow),

@@ -173,6 +173,15 @@ def launch_hybrids(kernels):
     kernels.attention(queries, pages, AttentionPattern.of([0] * 16, 1, "meta"), batch)
 
 
+def launch_encoder(kernels):
+    """At the sizes of MiniLM and XLM-RoBERTa."""
+    for heads, dim in ((12, 32), (16, 64)):
+        qkv, width = empty(99, 3, heads, dim, dtype=kernels.dtype), heads * dim
+        mixed = kernels.encoder_attention(qkv, empty(4), 0.1)
+        residual, weights = (empty(rows, width, dtype=torch.float32) for rows in (99, 2))
+        kernels.add_layer_norm(residual, mixed, weights, 1e-5)
+
+
 def launch_the_rest(platform):
     def kernels(dtype, exact):
         return TritonKernels(platform, Chip.of(platform), dtype, exact=exact, graphs=False)
@@ -189,6 +198,8 @@ def launch_the_rest(platform):
     launch_other_attention(kernels(torch.float16, False), [(9, 3, 64)])
     launch_other_attention(kernels(torch.float32, True), [(32, 4, 128)])
     launch_hybrids(kernels(torch.bfloat16, False))
+    for dtype in (torch.float16, torch.float32):
+        launch_encoder(kernels(dtype, True))
     # DeepSeek-V2-Lite's decode takes a smaller tile.
     fast, batch = (
         kernels(torch.bfloat16, False),

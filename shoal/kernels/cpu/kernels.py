@@ -183,6 +183,18 @@ class CpuKernels(Kernels):
         self.call("add_rms_norm", residual, update, weight, out, *out.shape, groups, *reals)
         return out
 
+    def add_layer_norm(
+        self, residual: Tensor, update: Tensor, weights: Tensor, epsilon: float
+    ) -> Tensor:
+        self.call("add_layer_norm", residual, update, weights, *residual.shape, float(epsilon))
+        return residual
+
+    def encoder_attention(self, qkv: Tensor, starts: Tensor, scale: float) -> Tensor:
+        tokens, _, heads, head_dim = qkv.shape
+        out, sizes = self._empty(tokens, heads * head_dim), (len(starts) - 1, heads, head_dim)
+        self.call("encoder_attention", qkv, starts, out, *sizes, float(scale))
+        return out
+
     def store_latent(
         self,
         projected: Tensor,

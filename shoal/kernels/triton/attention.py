@@ -111,7 +111,7 @@ def attention(
 
 
 @triton.jit
-def _find_tile(
+def find_tile(
     query_starts: tl.tensor, sequences: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """This program's sequence, and which of that sequence's tiles it takes.
@@ -183,7 +183,7 @@ def _attend(
             first_token if blocks is None else sequence_of(first_token, query_starts, sequences)
         )
     else:
-        sequence, tile = _find_tile(query_starts, sequences, GROUP, ROWS)
+        sequence, tile = find_tile(query_starts, sequences, GROUP, ROWS)
         first_token = tl.load(query_starts + sequence)
         tokens = tl.load(query_starts + sequence + 1) - first_token
         if tile * ROWS >= tokens * GROUP:

@@ -65,6 +65,8 @@ def _apply(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
         x = tanh(x)
     elif FUNCTION == "ROOT_SIGMOID":
         x = sigmoid(tl.sqrt(tl.abs(x)) * tl.where(x < 0, -1.0, 1.0))
+    elif FUNCTION == "ERF_GELU":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.70710678)
     return x
 
 

@@ -37,6 +37,7 @@ from shoal.kernels.triton import (
 )
 from shoal.kernels.triton import logits as over_logits
 from shoal.kernels.triton.chip import Chip
+from shoal.kernels.triton.encoder_attention import encoder_attention
 from shoal.kernels.triton.matmul import matmul
 from shoal.kernels.weights import Weight
 
@@ -88,6 +89,14 @@ class TritonKernels(Kernels):
         scale: float = 1,
     ) -> Tensor:
         return rowwise.add_rms_norm(residual, update, weight, epsilon, scale, self.dtype)
+
+    def add_layer_norm(
+        self, residual: Tensor, update: Tensor, weights: Tensor, epsilon: float
+    ) -> Tensor:
+        return rowwise.add_layer_norm(residual, update, weights, epsilon, self.dtype)
+
+    def encoder_attention(self, qkv: Tensor, starts: Tensor, scale: float) -> Tensor:
+        return encoder_attention(qkv, starts, scale, self._chip)
 
     def store_latent(
         self,

@@ -35,6 +35,16 @@ def add_rms_norm(
     return out
 
 
+def add_layer_norm(
+    residual: Tensor, update: Tensor, weights: Tensor, epsilon: float, dtype: torch.dtype
+) -> Tensor:
+    rows, width = residual.shape
+    out, block = torch.empty_like(residual, dtype=dtype), triton.next_power_of_2(width)
+    warps = min(max(block // 256, 1), 16)
+    _add_layer_norm[(rows,)](residual, update, weights, out, epsilon, width, block, num_warps=warps)
+    return out
+
+
 @triton.jit
 def _embed(
     token_ids: tl.tensor,
@@ -76,3 +86,24 @@ def _add_rms_norm(
         x += tl.load(update + offsets, inside, other=0.0).to(tl.float32) * scale
         tl.store(residual + offsets, x, inside)
     tl.store(out + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * gain, inside)
+
+
+@triton.jit
+def _add_layer_norm(
+    residual: tl.tensor,
+    update: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    offsets, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    gain, bias = tl.load(weights + columns, inside), tl.load(weights + WIDTH + columns, inside)
+    x = tl.load(residual + offsets, inside, other=0.0)
+    x += tl.load(update + offsets, inside, other=0.0).to(tl.float32)
+    x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+    x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * gain + bias
+    tl.store(residual + offsets, x, inside)
+    tl.store(out + offsets, x, inside)

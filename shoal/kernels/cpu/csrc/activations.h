@@ -23,6 +23,18 @@ inline Vec gelu(Vec x) {
   return x * sigmoid(x * fma(x * x, splat(0.07135482f), splat(1.5957691f)));
 }
 
+// x times the normal distribution's CDF, by formula 26.2.17 of Abramowitz and Stegun.
+inline Vec erf_gelu(Vec x) {
+  const Vec t = splat(1) / fma(max(-x, x), splat(0.2316419f), splat(1));
+  Vec series = splat(1.330274429f);
+  SHOAL_UNROLL
+  for (float term : {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f}) {
+    series = fma(series, t, splat(term));
+  }
+  const Vec tail = series * t * splat(0.39894228f) * exp_nonpositive(x * x * splat(-0.5f));
+  return x * (x < splat(0) ? tail : splat(1) - tail);
+}
+
 // out[rows, width] = Function(gate) * up, from gate_up[rows, 2 * width].
 template <Vec (*Function)(Vec)>
 void gated(Pool& pool, const float* gate_up, float* out, int64_t rows, int64_t width) {
@@ -52,7 +64,7 @@ inline void clamped_swiglu(Pool& pool, const float* gate_up, float* out, int64_t
 }
 
 // As `Activation` in arguments.py.
-enum Activation { kIdentity, kSigmoid, kSilu, kGelu, kRelu2, kTanh, kRootSigmoid };
+enum Activation { kIdentity, kSigmoid, kSilu, kGelu, kRelu2, kTanh, kRootSigmoid, kErfGelu };
 
 SHOAL_INLINE inline Vec apply(int64_t function, Vec x) {
   switch (function) {
@@ -62,6 +74,7 @@ SHOAL_INLINE inline Vec apply(int64_t function, Vec x) {
     case kRelu2: return max(splat(0), x) * x;
     case kTanh: return tanh(x);
     case kRootSigmoid: return sigmoid(signed_root(x));
+    case kErfGelu: return erf_gelu(x);
     default: return x;
   }
 }

@@ -1,4 +1,4 @@
-// RMSNorm.
+// RMSNorm and LayerNorm.
 #pragma once
 
 #include "simd.h"
@@ -27,6 +27,29 @@ inline void add_rms_norm(Pool& pool, float* residual, const float* update, const
       store_some(stream + i, width - i, load_some(stream + i, width - i) + added);
     }
     rms_norm(stream, weight + row % groups * width, width, epsilon, out + row * width);
+  });
+}
+
+// residual = LayerNorm(residual + update), where weights[2, width] are the gains and the biases.
+inline void add_layer_norm(Pool& pool, float* residual, const float* update, const float* weights,
+                           int64_t rows, int64_t width, float epsilon) {
+  each_row(pool, rows, width, [&](int64_t row) {
+    float* stream = residual + row * width;
+    const auto read = [&](const float* from, int64_t i) { return load_some(from + i, width - i); };
+    Vec sum = splat(0);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec x = read(stream, i) + read(update + row * width, i);
+      store_some(stream + i, width - i, x), sum += x;
+    }
+    const Vec mean = splat(sum_lanes(sum) / width);
+    for (int64_t i = 0; i < width; i += kLanes) {
+      store_some(stream + i, width - i, read(stream, i) - mean);
+    }
+    const Vec scale = splat(1 / std::sqrt(sum_of_squares(stream, width) / width + epsilon));
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec result = fma(read(stream, i) * scale, read(weights, i), read(weights + width, i));
+      store_some(stream + i, width - i, result);
+    }
   });
 }
 

@@ -30,6 +30,7 @@
 #include "blocked.h"
 #include "bytes.h"
 #include "collectives.h"
+#include "encoder_attention.h"
 #include "experts.h"
 #include "fp8.h"
 #include "indexer.h"
@@ -105,6 +106,8 @@ constexpr Op kOps[] = {
     op<round_to_int8>("round_to_int8"),
     op<reorder>("reorder"),
     op<add_rms_norm>("add_rms_norm"),
+    op<add_layer_norm>("add_layer_norm"),
+    op<encoder_attention>("encoder_attention"),
     SHOAL_FOR_EACH_CACHE(rotate_and_store),
     SHOAL_FOR_EACH_CACHE(attention),
     op<rotate_and_store<int16_t>>("rotate_and_store_int16"),
