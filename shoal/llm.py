@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias, cast, overload
 
+import torch
 from torch import Tensor
 
 from shoal.config import EngineConfig
@@ -18,12 +19,14 @@ from shoal.frontend.chat.request import ChatRequest, Message
 from shoal.frontend.input_processor import InputProcessor, Prompt
 from shoal.frontend.llm_engine import LLMEngine
 from shoal.frontend.output_state import OutputState
-from shoal.frontend.sampling_params import SamplingParams
+from shoal.frontend.pooling import PoolingParams, PoolingProcessor
+from shoal.frontend.sampling_params import SamplingParams, validate
 from shoal.frontend.tokenizer import Tokenizer
 from shoal.models.architecture import Architecture
 from shoal.models.hooks import Hooks
 from shoal.models.hub import model_folder, pin_revisions
 from shoal.models.loading.checkpoint import Progress
+from shoal.models.pooling import Task
 from shoal.terminal import progress_bar
 
 if TYPE_CHECKING:
@@ -127,12 +130,28 @@ class LLM:
             answers = self._processor.open_answers(tokens, params)
         return self._open_llm_engine().stream(answers[0])
 
+    def embed(self, texts: Prompt | Sequence[Prompt], **settings: Any) -> Tensor:
+        """Float32 embeddings, [len(texts), width]. `settings` are those of `PoolingParams`."""
+        processor = self._pooling_processor("embed", settings)
+        self._open_llm_engine().finish(answers := processor.open_embeddings(_as_batch(texts)))
+        return torch.from_numpy(processor.embeddings(answers))
+
+    def score(self, query: str, documents: str | Sequence[str], **settings: Any) -> list[float]:
+        """A cross-encoder's score for each document. `settings` are as for `embed`."""
+        processor = self._pooling_processor("score", settings)
+        answers = processor.open_scores(
+            query, [documents] if isinstance(documents, str) else documents
+        )
+        self._open_llm_engine().finish(answers)
+        return processor.scores(answers)
+
     @overload
     def logits(self, prompts: Prompt) -> Tensor: ...  # type: ignore[overload-overlap]
     @overload
     def logits(self, prompts: Sequence[Prompt]) -> list[Tensor]: ...
     def logits(self, prompts: Prompt | Sequence[Prompt]) -> Tensor | list[Tensor]:
         """Float32 logits, [tokens, vocabulary], for a prompt or for each in a list of them."""
+        self._processor.check_task("generate")
         encoded = [self._processor.encode(prompt) for prompt in _as_batch(prompts)]
         with self._open_llm_engine().idle():
             results = [self._open_engine().logits(tokens) for tokens in encoded]
@@ -169,6 +188,12 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _pooling_processor(self, task: Task, settings: dict[str, Any]) -> PoolingProcessor:
+        for name in settings.keys() - PoolingParams.model_fields.keys():
+            raise RequestError(name, f"is not one of {', '.join(PoolingParams.model_fields)}")
+        params = validate(PoolingParams, settings)
+        return PoolingProcessor(self._processor, task, params, is_bounded=False)
 
     def _open_llm_engine(self) -> LLMEngine:
         self._open_engine()

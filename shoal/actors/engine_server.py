@@ -58,7 +58,7 @@ class EngineServer:
         self.shutdown: asyncio.Future[Shutdown] = loop.create_future()
         self._thread = EngineThread(engine, self._post_outputs, self.post_failure)
         is_paged = config.engine.kv_cache == "paged"
-        self._shares_pages = is_paged and config.engine.enable_prefix_caching
+        self._shares_pages = is_paged and engine.spec.caches_prefixes
         self._kv_client: KVStoreClient | None = None
         if store and self._shares_pages:
             self._kv_client = KVStoreClient(config.kv_store, name, store, engine, self._thread)

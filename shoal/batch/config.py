@@ -26,6 +26,7 @@ class BatchConfig(EngineConfig):
     prompt_column: str | None = Field(
         None, min_length=1, description="The column to answer. By default, prompt or messages."
     )
+    embed: bool = Field(False, description="Embed a table's texts. An encoder always does.")
     encoding: str | None = Field(None, description="The input's, if not UTF-8, such as cp1252.")
     overwrite: bool = Field(False, description="Replace an output, or parts, of another job.")
     retry_errors: bool = Field(False, description="Run the rows that failed again.")
@@ -50,6 +51,9 @@ class BatchConfig(EngineConfig):
     min_p: float | None = Field(None, description="Skip tokens this much less likely than the top.")
     repetition_penalty: float | None = Field(None, description="Above 1, discourages repeats.")
     stop: list[str] | None = Field(None, description="End at this text. Repeatable.")
+    truncate_prompt_tokens: int | None = Field(
+        None, description="Cut a prompt to this many tokens, or with -1 to what fits."
+    )
     ignore_eos: bool | None = Field(None, description="Go on to max_tokens.")
 
     @property

@@ -23,7 +23,7 @@ _OF_THE_ENGINE = {
     *("kv_cache_dtype", "exact", "load_format"),
 }
 _OF_THE_CHAT = {"chat_template", "tool_call_parser", "reasoning_parser"}
-_OF_THE_ROWS = {"seed", "chat", "system", "prompt_column"}
+_OF_THE_ROWS = {"seed", "chat", "system", "prompt_column", "embed"}
 # Digests of every version list files in this order.
 CONFIG_FILES = ("config.json", "generation_config.json")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json")
@@ -63,11 +63,25 @@ def settings_of(config: BatchConfig) -> dict[str, Any]:
 
     names = _OF_THE_ENGINE | _OF_THE_CHAT | _OF_THE_ROWS
     chosen = config.model_dump(include=names, exclude_defaults=True)
-    model = Architecture.read(model_folder(config, weights=False)).config
+    architecture = Architecture.read(model_folder(config, weights=False))
+    model, pooling = architecture.config, architecture.pooling
+    if pooling and config.embed:  # which files in folders of their own decide
+        chosen["pooling"] = digest(
+            [pooling, config.truncate_prompt_tokens and config.max_model_len]
+        )
     if model.rope.kind == "longrope":  # there max_model_len decides answers
         is_long = (config.max_model_len or model.max_positions) > model.rope.trained_length
         chosen[ROPE_FACTORS] = "long" if is_long else "short"
     return dict(sorted((chosen | config.sampling).items()))
+
+
+def with_task(config: BatchConfig) -> BatchConfig:
+    """An encoder can't answer a prompt, so its job needs no `embed`."""
+    from shoal.models.architecture import Architecture
+    from shoal.models.hub import model_folder
+
+    is_encoder = Architecture.read(model_folder(config, weights=False)).config.encoder
+    return config.model_copy(update={"embed": True}) if is_encoder else config
 
 
 def pin_model(config: BatchConfig) -> BatchConfig:

@@ -10,7 +10,14 @@ import msgspec
 
 from shoal.batch.committer import Committer
 from shoal.batch.config import BatchConfig
-from shoal.batch.fingerprints import DIGEST_VERSION, Stamper, model_digest, pin_model, settings_of
+from shoal.batch.fingerprints import (
+    DIGEST_VERSION,
+    Stamper,
+    model_digest,
+    pin_model,
+    settings_of,
+    with_task,
+)
 from shoal.batch.messages import Json, RowError
 from shoal.batch.migration import Migration
 from shoal.batch.output import Output
@@ -38,7 +45,7 @@ class _Job:
         self._began = time.monotonic()
         self._output = Output(config.output, config.input)
         _warn_if_temporary(self._output)
-        self._config = config = pin_model(config)
+        self._config = config = with_task(pin_model(config))
         model, settings = model_digest(config), settings_of(config)
         self._source = source = Source(config, Stamper.of(model, settings))
         rows = (str(source.path), source.digest, source.rows)

@@ -15,22 +15,22 @@ from shoal.io.tables import Record, fold, is_blank
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
-_ROUTES = (COMPLETIONS, CHAT, RESPONSES, MESSAGES)
+EMBEDDINGS = "/v1/embeddings"
+_ROUTES = (COMPLETIONS, CHAT, RESPONSES, MESSAGES, EMBEDDINGS, "/v1/rerank", "/v2/rerank")
 # A table's columns that are settings of their row.
 _SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p")
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _STRUCTURED = ("stop", "json_schema", "response_format", "chat_template_kwargs")  # may be JSON text
 _SETTINGS = (*_SAMPLING, *_PENALTIES, "ignore_eos", "seed", "regex", *_STRUCTURED)
 _NUMBERS, _WHOLE_NUMBERS = (*_SAMPLING, *_PENALTIES, "seed"), ("max_tokens", "top_k", "seed")
+_OUTCOME_TYPES = dict.fromkeys(("error", "error_code", "request_id"), pa.string())
 _RESULT_TYPES = {
     "answer": pa.string(),
     "reasoning": pa.string(),
     "finish_reason": pa.string(),
     "prompt_tokens": pa.int64(),
     "completion_tokens": pa.int64(),
-    "error": pa.string(),
-    "error_code": pa.string(),
-    "request_id": pa.string(),
+    **_OUTCOME_TYPES,
 }
 
 
@@ -83,10 +83,12 @@ class OpenAiBatch:
 class Prompts:
     """Reads a table with a prompt in each row, and adds columns for the answer."""
 
+    _types = _RESULT_TYPES
+
     def __init__(self, config: BatchConfig, columns: pa.Schema) -> None:
         self._column, self._is_chat = config.prompt_column, config.chat or bool(config.system)
-        self._names = {name: _unused(name, columns.names) for name in _RESULT_TYPES}
-        ours = [(self._names[name], kind) for name, kind in _RESULT_TYPES.items()]
+        self._names = {name: _unused(name, columns.names) for name in self._types}
+        ours = [(self._names[name], kind) for name, kind in self._types.items()]
         self.schema = pa.schema([*columns, *ours])
 
     def request(self, record: Record) -> tuple[str, Json]:
@@ -104,7 +106,7 @@ class Prompts:
     def success(self, row: RowInfo, reply: Json) -> Json:
         [choice], usage = reply["choices"], reply["usage"]
         message = choice.get("message") or {"content": choice["text"]}
-        return dict.fromkeys(_RESULT_TYPES) | {
+        return dict.fromkeys(self._types) | {
             "answer": message["content"],
             "reasoning": message.get("reasoning"),
             "finish_reason": choice["finish_reason"],
@@ -114,7 +116,7 @@ class Prompts:
         }
 
     def failure(self, row: RowInfo, problem: RowError) -> Json:
-        return dict.fromkeys(_RESULT_TYPES) | {
+        return dict.fromkeys(self._types) | {
             "error": f"line {row.line}: {problem.message}",
             "error_code": problem.code,
             "request_id": row.stamp,
@@ -155,6 +157,23 @@ class Prompts:
                 return list(items)
         wanted = "a list of messages" if is_messages else "text, token ids or messages"
         raise RequestError(name, f"must be {wanted}")
+
+
+class Texts(Prompts):
+    """Reads a table with a text in each row, and adds a column for its embedding."""
+
+    _types = {"embedding": pa.list_(pa.float32()), "prompt_tokens": pa.int64(), **_OUTCOME_TYPES}  # noqa: RUF012
+
+    def request(self, record: Record) -> tuple[str, Json]:
+        text = self._prompt(record)
+        if not isinstance(text, str) and isinstance(text[0], dict):
+            raise RequestError(None, "the row has messages, and only text can be embedded")
+        return EMBEDDINGS, {"input": text}
+
+    def success(self, row: RowInfo, reply: Json) -> Json:
+        vector, tokens = reply["data"][0]["embedding"], reply["usage"]["prompt_tokens"]
+        result = {"embedding": vector, "prompt_tokens": tokens, "request_id": row.stamp}
+        return dict.fromkeys(self._types) | result
 
 
 def prompt_columns(chosen: str | None) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ import msgspec
 from shoal.batch.config import BatchConfig
 from shoal.batch.defaults import Defaults
 from shoal.batch.fingerprints import Stamper
-from shoal.batch.kinds import OpenAiBatch, Prompts, is_openai_batch, prompt_columns
+from shoal.batch.kinds import OpenAiBatch, Prompts, Texts, is_openai_batch, prompt_columns
 from shoal.batch.messages import Json, RowError, RowInfo, Task
 from shoal.errors import RequestError, ShoalError
 from shoal.io.storage_path import StoragePath
@@ -47,7 +47,9 @@ class Source:
         self.kind: OpenAiBatch | Prompts = (
             OpenAiBatch()
             if is_openai_batch(islice(self.records(), _TELLING_ROWS), config)
-            else Prompts(config, self._table.schema() or types.schema())
+            else (Texts if config.embed else Prompts)(
+                config, self._table.schema() or types.schema()
+            )
         )
         self._check_for_a_request()
 

@@ -52,12 +52,14 @@ class Summary:
             "Replicas lost": self.replicas_lost,
         }
         if self.resumed < self.rows:
+            counted = work.completion_tokens or work.prompt_tokens  # an embedding has no output
+            kind = "output" if work.completion_tokens else "prompt"
             rows |= {
                 "Prompt tokens": f"{work.prompt_tokens:,} ({work.cached_tokens:,} cached)",
                 "Output tokens": f"{work.completion_tokens:,}",
                 "Cut short": work.cut_short and f"{work.cut_short:,} answers, by --max-tokens",
                 "Time": f"{self.seconds:.1f} s, after {self.startup_seconds:.1f} s to start",
-                "Throughput": f"{self._rate(work.completion_tokens):,.1f} output tokens/s",
+                "Throughput": f"{self._rate(counted):,.1f} {kind} tokens/s",
             }
         lines = (f"{label:<15}{value}" for label, value in rows.items() if value)
         return "\n".join(line.replace("\n", "\n" + " " * 15) for line in lines)

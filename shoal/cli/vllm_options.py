@@ -91,9 +91,9 @@ _USUAL_VALUES = {
     "nnodes": ("1",),
     "pipeline_parallel_size": ("1",),
     "response_role": ("assistant",),
-    "runner": ("auto", "generate"),
+    "runner": ("auto", "generate", "pooling"),
     "scheduling_policy": ("fcfs",),
-    "task": ("auto", "generate"),
+    "task": ("auto", "generate", "embed", "score"),
     "tokenizer_mode": ("auto", "hf"),
 }
 # Values that only vLLM gives to an option that both have. The checkpoint's files say as much.

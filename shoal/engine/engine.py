@@ -75,7 +75,8 @@ class Engine:
             self._balancer = ExpertBalancer(
                 self._model, self.executor if config.redundant_experts else None
             )
-        self.limits = Limits(spec.model.vocab_size, self.pool.max_model_len)
+        sizes = (spec.model.vocab_size, self.pool.max_model_len)
+        self.limits = Limits(*sizes, spec.tasks, spec.architecture.pooling)
 
     @property
     def has_work(self) -> bool:
@@ -88,7 +89,7 @@ class Engine:
     @property
     def _shares(self) -> bool:
         """A hook must see every position, and may change what is cached. So none is shared."""
-        return self.spec.config.enable_prefix_caching and not (self.hooks or self._is_profiling)
+        return self.spec.caches_prefixes and not (self.hooks or self._is_profiling)
 
     def reset_cache(self) -> None:
         self._cache.pool.withdraw_all()
@@ -176,7 +177,7 @@ class Engine:
             self._model = self._worker.model
             self._sampler = Sampler(spec)
             with executor.guard(START_SECONDS):
-                if spec.platform.is_accelerator:
+                if spec.platform.is_accelerator and spec.cache_groups:
                     self.pool = self._profile()
                 self._init_cache(self.pool)
         except torch.OutOfMemoryError as error:
@@ -212,7 +213,10 @@ class Engine:
         for index in range(count):
             prompt = [index % spec.model.vocab_size] * length
             scored = None if index else 1
-            self.add(Request(f"profile {index}", prompt, 1, sampling, frozenset(), 1, scored))
+            request = Request(f"profile {index}", prompt, 1, sampling, frozenset(), 1, scored)
+            self.add(
+                request if "generate" in spec.tasks else Request(request.id, prompt, 0, pools=True)
+            )
         while self.has_work:
             with self._scheduled() as chunks:
                 self._run_step(chunks)
@@ -233,7 +237,7 @@ class Engine:
             raise
 
     def _advance(self, chunks: list[Chunk]) -> list[Update]:
-        if not self._spec_decoder or not chunks or self.hooks:
+        if not self._spec_decoder or not chunks or self.hooks or any(c.pools for c in chunks):
             return self._run_step(chunks)
         step = self._spec_decoder.begin(chunks, self._scheduler)
         updates = self._verify(step, chunks) if step.drafted else self._run_step(chunks)

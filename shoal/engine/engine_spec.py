@@ -29,11 +29,13 @@ from shoal.models.loading.checkpoint import Checkpoint, Progress
 from shoal.models.loading.matrices import Source
 from shoal.models.loading.random_weights import RandomWeights
 from shoal.models.meta_model import MetaModel
+from shoal.models.pooling import Task
 from shoal.models.quantization.quantise import PACKINGS
 from shoal.models.quantization.schemes import Scheme
 
 # (sequences, tokens) in a step. A CPU is busy at sizes that would leave an accelerator idle.
 _CPU_STEP, _ACCELERATOR_STEP = (64, 192), (256, 4096)
+_CPU_ENCODER_TOKENS = 512  # no stream waits on an encoder's step
 
 
 @dataclass(frozen=True)
@@ -84,11 +86,15 @@ class EngineSpec:
             )
 
         sequences, tokens = _ACCELERATOR_STEP if platform.is_accelerator else _CPU_STEP
+        if architecture.config.encoder:
+            tokens = max(tokens, _CPU_ENCODER_TOKENS)
         tokens = config.max_num_batched_tokens or tokens
         sequences = min(config.max_num_seqs or sequences, tokens)  # each has a token in each step
         is_cpp = platform.kernel_sets[0] == "cpu" and config.kernels in ("auto", "cpu")
         layout = ParallelPlan(config, architecture, source, is_cpp and machine() == "x86_64")
         spec = cls(config, platform, folder, layout, parallel, weights, sequences, tokens)
+        if config.speculate and "generate" not in spec.tasks:
+            raise ShoalError(f"{config.model} doesn't generate text: leave out speculate")
         if isinstance(weights, Checkpoint):
             unused = architecture.unused_prefixes(source.spell)
             weights.check(spec.meta_model.slots, unused, bool(architecture.scheme))
@@ -105,6 +111,21 @@ class EngineSpec:
     @property
     def source(self) -> Source:
         return self.layout.source
+
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        return self.architecture.tasks(is_bare=not self.source.spell.root)
+
+    @property
+    def usual_length(self) -> int:
+        """The longest sequence, unless `max_model_len` says otherwise."""
+        pooling, positions = self.architecture.pooling, self.model.max_positions
+        trained = pooling.max_tokens if pooling and self.model.encoder else None
+        return min(trained or positions, positions)
+
+    @property
+    def caches_prefixes(self) -> bool:
+        return self.config.enable_prefix_caching and not self.model.encoder
 
     @cached_property
     def meta_model(self) -> MetaModel:
@@ -147,7 +168,7 @@ class EngineSpec:
         """The most that one sequence of this length holds at once, in the average group."""
         sizes = (length, self.config.page_size, self.step_tokens)
         pages = sum(kind.most_pages(*sizes) for kind in self.cache_groups) + 2 * self.state_pages
-        return math.ceil(pages / len(self.cache_groups))
+        return math.ceil(pages / max(len(self.cache_groups), 1))
 
     @property
     def weight_bytes(self) -> int:
@@ -202,6 +223,8 @@ def _source(
     config: EngineConfig, architecture: Architecture, weights: Checkpoint | RandomWeights
 ) -> Source:
     dtype = weights.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+    if config.dtype == "auto" and dtype == torch.float32 and architecture.config.encoder:
+        dtype = torch.float16  # most are published in fp32, and need no more digits than this
     packing, scheme = PACKINGS.get(str(config.quantization)), architecture.scheme
     if isinstance(weights, Checkpoint):
         return Source(dtype, weights.files, scheme, packing, architecture.spelling(weights.files))

@@ -68,9 +68,10 @@ class MemoryProfiler:
 def size_pool(spec: EngineSpec, budgets: Sequence[MemoryBudget]) -> PoolSize:
     """The one size for every rank's pool, given each worker's budget."""
     config = spec.config
-    length = config.max_model_len or spec.model.max_positions
+    length = config.max_model_len or spec.usual_length
     merged = _merged(budgets)
-    pages = min(_wanted_pages(spec, budget, length) for budget in merged if budget.token_bytes)
+    wanted = (_wanted_pages(spec, budget, length) for budget in merged if budget.token_bytes)
+    pages = min(wanted, default=0)  # an encoder has no cache
     tokens = pages * config.page_size
     for budget in merged:
         if tokens * budget.token_bytes > _spare_bytes(budget):

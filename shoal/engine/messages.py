@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from shoal.models.pooling import Pooling
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -71,6 +73,8 @@ class Request:
     allowed_token_ids: list[int] | None = None
     bad_words: list[list[int]] = field(default_factory=list)  # no answer holds one of these runs
     thinking_budget: ThinkingBudget | None = None
+    pools: bool = False  # if so, its answer is the prompt's embedding or score, and has no tokens
+    token_types: bytes = b""  # for an encoder, one for each token
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,7 @@ class Update:
     finish_reason: FinishReason | None = None
     error: str | None = None
     is_refusal: bool = False  # whether the error is the request's fault, not the engine's
+    pooled: bytes = b""  # in fp32
 
     @property
     def is_last(self) -> bool:
@@ -109,6 +114,8 @@ class Limits:
 
     vocab_size: int
     max_model_len: int
+    tasks: tuple[str, ...] = ("generate",)
+    pooling: Pooling | None = None
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,9 @@ class Scheduler:
         prefills.sort(key=by_deadline, reverse=True)
         while budget and (prefill := self._next_prefill(prefills, shares)):
             cost = self._cost(prefill, slowness) if chunks and chunks[0].samples else 1
-            chunks.append(self._next_chunk(prefill, math.ceil(budget / cost)))
+            # With no cache, as in an encoder, a prompt can't be continued in a later step.
+            most = math.ceil(budget / cost) if self._cache.groups else prefill.length
+            chunks.append(self._next_chunk(prefill, most))
             budget = max(budget - math.ceil(len(chunks[-1].token_ids) * cost), 0)
         self._advance(chunks)
         return chunks
@@ -105,7 +107,7 @@ class Scheduler:
         if token is not None:
             sequence.tokens.append(token)
             sequence.awaited -= 1
-        stopped = token in sequence.request.stop_token_ids
+        stopped = token in sequence.request.stop_token_ids or chunk.pools
         if not stopped and not chunk.is_last:
             return None
         self.remove(chunk.request_id)
@@ -280,7 +282,10 @@ class Scheduler:
         samples = end == length and request.max_tokens > 0
         is_last = end + samples == prompt + request.max_tokens
         assert row is not None
-        return Chunk(request.id, row, start, end, token_ids, new_pages, scored, samples, is_last)
+        chunk = Chunk(request.id, row, start, end, token_ids, new_pages, scored, samples, is_last)
+        if request.pools:
+            chunk.pools, chunk.token_types = is_last, request.token_types
+        return chunk
 
     def _advance(self, chunks: list[Chunk]) -> None:
         sampled = tokens = 0

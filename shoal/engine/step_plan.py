@@ -30,6 +30,8 @@ class Chunk:
     scored: range  # the positions whose logits give the next prompt token's logprob
     samples: bool  # whether the last position's logits give a new token
     is_last: bool  # whether the answer then has its full length
+    pools: bool = False  # whether its hidden states give the answer
+    token_types: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,13 @@ class StepPlan:
     # The sequences, by their place here, that leave their recurrent state as it was.
     tentative: list[int] = field(default_factory=list)
     mode: Mode = "step"
+    pooled: list[tuple[int, int]] = field(default_factory=list)  # each one's first row, and its end
+    token_types: bytes = b""
 
     @classmethod
     def of(cls, chunks: list[Chunk], logit_rows: list[list[int]], mode: Mode = "step") -> Self:
+        spans = zip(chunks, accumulate(chunk.end - chunk.start for chunk in chunks), strict=True)
+        is_pooling = any(chunk.pools for chunk in chunks)
         return cls(
             [chunk.row for chunk in chunks],
             [chunk.start for chunk in chunks],
@@ -59,6 +65,10 @@ class StepPlan:
             [(c.row, run.group, run.first, *run.pages) for c in chunks for run in c.new_pages],
             logit_rows,
             mode=mode,
+            pooled=[(end - len(c.token_ids), end) for c, end in spans if c.pools]
+            if is_pooling
+            else [],
+            token_types=b"".join([chunk.token_types for chunk in chunks]) if is_pooling else b"",
         )
 
     @property

@@ -16,6 +16,7 @@ from shoal.frontend.output_state import OutputState, Splitter
 from shoal.frontend.sampling_params import SamplingParams
 from shoal.frontend.tokenizer import Tokenizer
 from shoal.models.files import read_json
+from shoal.models.pooling import Task
 
 Prompt = str | Sequence[int]
 
@@ -26,6 +27,7 @@ _USUAL_TOKEN_LENGTH = 4  # in characters
 _MAX_TEXT_BYTES = 2 << 20
 _TEXT_BYTES_PER_TOKEN = 8  # of a long context, which raises that limit
 _KEPT_WORD_LISTS = 8  # since each of a request's prompts needs the same
+_TASKS = {"generate": "generate text", "embed": "embed", "score": "rerank"}
 _NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 
@@ -47,6 +49,11 @@ class InputProcessor:
         if self.tokenizer and self.tokenizer.eos_id is not None:
             self._eos_ids.add(self.tokenizer.eos_id)
 
+    def check_task(self, task: Task) -> None:
+        if task not in self.limits.tasks:
+            can = " and ".join(_TASKS[each] for each in self.limits.tasks)
+            raise RequestError("model", f"this model can't {_TASKS[task]}; it can only {can}")
+
     def encode(self, prompt: Prompt, params: SamplingParams | None = None) -> list[int]:
         if isinstance(prompt, str):
             return self.encode_text("prompt", prompt, params, add_special_tokens=True)
@@ -57,6 +64,14 @@ class InputProcessor:
         except TypeError:
             raise RequestError("prompt", "must be text or a list of token ids") from None
         self.check_ids("prompt", tokens)
+        return tokens
+
+    def read_ids(self, field: str, given: Any) -> list[int]:
+        try:
+            tokens = list(map(operator.index, given))
+        except TypeError:
+            raise RequestError(field, "must be text or a list of token ids") from None
+        self.check_ids(field, tokens)
         return tokens
 
     def encode_text(
@@ -102,6 +117,7 @@ class InputProcessor:
         tokens, or else to the end of the context. A `grammar` replaces that of `params`.
         `shown_ids` and the splitters are each `OutputState`'s.
         """
+        self.check_task("generate")
         self.check_ids("logit_bias", params.logit_bias)
         self.check_ids("stop_token_ids", params.stop_token_ids)
         self.check_ids("allowed_token_ids", params.allowed_token_ids or ())
@@ -179,7 +195,11 @@ class InputProcessor:
     def check_text(self, field: str, texts: Iterable[str]) -> None:
         """Bounds the text that a request has tokenised, where the context doesn't bound it."""
         most = max(_MAX_TEXT_BYTES, self.limits.max_model_len * _TEXT_BYTES_PER_TOKEN)
-        if sum(len(text.encode()) for text in texts) > most:
+        try:
+            size = sum(len(text.encode()) for text in texts)
+        except UnicodeEncodeError as error:
+            raise RequestError(field, f"character {error.start} is not valid Unicode") from None
+        if size > most:
             raise RequestError(field, f"a request may have at most {most:,} bytes of text")
 
     def check_ids(self, field: str, tokens: Iterable[int]) -> None:
@@ -211,12 +231,12 @@ class InputProcessor:
         tokenizer, most = self.tokenizer_for(field), self.limits.max_model_len
         detail = f"the prompt has {len(text)} characters"
         if len(text) > most * tokenizer.longest_token:
-            raise self._too_long(field, detail)
+            raise self.too_long(field, detail)
         size = 2 * _USUAL_TOKEN_LENGTH * most
         while 2 * size < len(text):
             # A word that is cut may take a token for each of its bytes, of which UTF-8 has up to 4.
             if len(tokenizer.encode(text[:size])) > most + 4 * tokenizer.longest_token:
-                raise self._too_long(field, detail)
+                raise self.too_long(field, detail)
             size *= 2
 
     def _sampling(self, params: SamplingParams, seed: int, choice: int) -> Sampling:
@@ -242,16 +262,16 @@ class InputProcessor:
             return min(room, self._defaults.max_tokens or default or room)
         if asked is None or asked > room:
             detail = f"the prompt has {prompt_length} and the answer needs {asked or 1}"
-            raise self._too_long("max_tokens", detail, prompt_length + (asked or 1))
+            raise self.too_long("max_tokens", detail, prompt_length + (asked or 1))
         return asked
 
     def _check_length(self, field: str, length: int) -> None:
         if not length:
             raise RequestError(field, "must not be empty")
         if length > self.limits.max_model_len:
-            raise self._too_long(field, f"the prompt has {length}", length)
+            raise self.too_long(field, f"the prompt has {length}", length)
 
-    def _too_long(self, field: str, detail: str, needed: int | None = None) -> RequestError:
+    def too_long(self, field: str, detail: str, needed: int | None = None) -> RequestError:
         limit = f"{_TOO_LONG} is {self.limits.max_model_len} tokens"
         error = ContextLengthError(field, f"{limit}, but {detail}")
         error.needed, error.limit = needed, self.limits.max_model_len

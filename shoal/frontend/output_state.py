@@ -90,6 +90,7 @@ class OutputState:
         self.whole = Delta(logprobs=PackedLogprobs())
         self.prompt_logprobs = PackedLogprobs()
         self.cached_tokens = 0
+        self.pooled = b""
         self._stops = StopStrings(params.stop, includes_stop=params.include_stop_str_in_output)
         self._split_reasoning = split_reasoning
         self._tokenizer, self._decoder = tokenizer, Detokenizer(tokenizer)
@@ -120,6 +121,7 @@ class OutputState:
         if not self.whole.token_ids:
             self.cached_tokens = update.cached_tokens
         self.prompt_logprobs.extend(update.prompt_logprobs)
+        self.pooled = update.pooled
         delta = Delta()
         for token in update.token_ids:
             delta.token_ids.append(token)

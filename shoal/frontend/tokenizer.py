@@ -4,11 +4,11 @@ import inspect
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import tokenizers
 
-from shoal.errors import ShoalError, first_line
+from shoal.errors import RequestError, ShoalError, first_line
 from shoal.models.files import read_json
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -24,6 +24,14 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF = _byte_level_alphabet()
+
+
+class Piece(NamedTuple):
+    """A part of an input: a special token, or all the tokens of one of its texts."""
+
+    text: int | None  # which, if it is one
+    token: int
+    token_type: int
 
 
 class Tokenizer:
@@ -102,6 +110,25 @@ class Tokenizer:
         # The batch methods release the GIL, so that other threads run meanwhile.
         [encoding] = self._from_file.encode_batch_fast([text], False, add_special_tokens)
         return [*(self._bos if add_special_tokens else ()), *encoding.ids]
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        """With no special tokens."""
+        if not self._from_file:
+            return [self.encode(text, add_special_tokens=False) for text in texts]
+        return [each.ids for each in self._from_file.encode_batch_fast(texts, False, False)]
+
+    def layout(self, texts: int) -> list[Piece]:
+        """How it joins one text, or two, with its special tokens."""
+        if not self._backend:
+            raise RequestError(
+                "input", "this model's tokenizer is code, so it takes token ids only"
+            )
+        sample = self._backend.encode(*["a"] * texts)
+        pieces = [Piece(None, token, 0) for token in self._bos]
+        for text, token, kind in zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True):
+            if text is None or not pieces or pieces[-1].text != text:
+                pieces.append(Piece(text, token, kind))
+        return pieces
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The tokens as a text of their own, whereas `token_bytes` continues a text."""

@@ -91,7 +91,7 @@ class KVCacheManager:
                 pages += new
         if state_pages:
             self._states.set_live(table, list(rest))
-        table.capacity = min(map(len, table.pages)) * self.page_size
+        table.capacity = min(map(len, table.pages), default=length) * self.page_size
         return True
 
     def plan_snapshots(self, table: PageTable, computed: int, length: int) -> None:

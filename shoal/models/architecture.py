@@ -13,13 +13,15 @@ from shoal.models.files import read_json
 from shoal.models.keys import Keys
 from shoal.models.layers.decoder_layer import LayerSpec, is_built_in
 from shoal.models.loading.spelling import HEADS_BY_ROOT, Spelling
+from shoal.models.pooling import Pooling, Task
+from shoal.models.pooling_files import read_pooling
 from shoal.models.quantization.schemes import Scheme, read_scheme
 from shoal.models.wrappers import TOWER_PREFIXES, WRAPPERS, Wrapper, text_keys
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """All that a folder's `config.json` says."""
+    """All that a folder's `config.json` says, with any files of sentence-transformers."""
 
     family: Family
     config: ModelConfig
@@ -28,6 +30,7 @@ class Architecture:
     model_type: str = ""
     wrapper: Wrapper | None = None
     mtp: LayerSpec | None = None  # the multi-token prediction layer, if that is to run
+    pooling: Pooling | None = None
 
     @property
     def has_own_layers(self) -> bool:
@@ -51,8 +54,15 @@ class Architecture:
             raise ShoalError(f"{path}: its family's `describe` must return a ModelConfig")
         _check_rope(keys, config, family)
         layers, scheme = family.layer_specs(keys, config), read_scheme(keys, folder)
+        pooling = read_pooling(folder, keys, config)
         keys.check_the_rest()
-        return cls(family, config, layers, scheme, model_type, wrapper)
+        return cls(family, config, layers, scheme, model_type, wrapper, pooling=pooling)
+
+    def tasks(self, *, is_bare: bool) -> tuple[Task, ...]:
+        """What it can do. A checkpoint that `is_bare` has no head to generate with."""
+        if not self.pooling:
+            return ("generate",)
+        return (self.pooling.task,) if is_bare or self.config.encoder else ("generate", "embed")
 
     def with_mtp(self) -> Self:
         """Its MTP layer follows the others, and is like the last of them that has attention."""
@@ -71,7 +81,8 @@ class Architecture:
         """As in a checkpoint that has these tensors, or else as its type is published."""
         usual = self.wrapper.root if self.wrapper else self.family.root
         parts = {**self.family.tensors, **self.config.tensors}
-        found = [Spelling(parts, root) for root in (usual, *HEADS_BY_ROOT)]
+        roots = (usual, *HEADS_BY_ROOT, *([""] if self.pooling else []))
+        found = [Spelling(parts, root) for root in roots]
         marks = ("model.embed_tokens.weight", "model.norm.weight")
         return next((spell for spell in found if any(spell(m) in names for m in marks)), found[0])
 

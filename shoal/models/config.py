@@ -61,6 +61,14 @@ class Streams:
     ngrams: Ngrams | None = None
 
 
+@dataclass(frozen=True)
+class Encoder:
+    """What an encoder adds to each token's embedding: those of its position and its type."""
+
+    token_types: int
+    first_position: int = 0  # the row of the table that a sequence begins at
+
+
 class Clamp(NamedTuple):
     """The settings of `Kernels.clamped_swiglu`."""
 
@@ -68,7 +76,7 @@ class Clamp(NamedTuple):
     limit: float
 
 
-Nonlinearity = Literal["silu", "gelu", "relu2"] | Clamp
+Nonlinearity = Literal["silu", "gelu", "relu2", "erf_gelu"] | Clamp
 
 
 @dataclass(frozen=True)
@@ -127,6 +135,7 @@ class ModelConfig:
     latent: Latent | None = None
     recurrent: Recurrent | None = None
     streams: Streams | None = None
+    encoder: Encoder | None = None
     layer_inputs: tuple[int, int] | None = None  # per-layer embeddings' vocabulary and width
     has_mtp: bool = False  # a multi-token prediction layer, numbered after the others
     tensors: Mapping[str, str] = field(default_factory=dict)  # as in `Family`, which these join
@@ -162,4 +171,6 @@ class ModelConfig:
 
     @property
     def max_positions(self) -> int:
+        if self.encoder:
+            return self.max_position_embeddings - self.encoder.first_position
         return max(self.max_position_embeddings, self.rope.reach)

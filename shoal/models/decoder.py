@@ -1,4 +1,4 @@
-"""The decoder-only transformer, which every family shares."""
+"""The transformer that every family shares. An encoder differs only in its layers."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -15,6 +15,7 @@ from shoal.models.forward_context import ForwardContext
 from shoal.models.layers.builder import LayerBuilder
 from shoal.models.layers.experts import ParallelExperts
 from shoal.models.layers.mtp import MtpLayer
+from shoal.models.layers.pooler import Pooler
 from shoal.models.layers.recurrent import StatefulLayer
 
 # Plug-ins import the first three from here.
@@ -28,6 +29,7 @@ class Model(ABC):
         self.config, self.kernels, self.hooks = architecture.config, build.kernels, build.hooks
         self.collectives, self.real_tokens = build.collectives, build.real_tokens
         self.tallies, self.spread = build.tallies, build.spread
+        self.pooler: Pooler | None = None
         self.mixers: dict[int, Any] = {}  # those that have a cache, by its number
         self._can_record = architecture.family.only_calls_kernels or not architecture.has_own_layers
 
@@ -117,8 +119,10 @@ class Decoder(Model):
         has_head = not config.tie_word_embeddings
         if config.trusts_tensors and has_own:
             has_head = build.has("lm_head.weight", usually=has_head)
+        generates = "generate" in architecture.tasks(is_bare=build.is_bare)
+        has_head &= generates
         table = ("model.embed_tokens" if has_own else "lm_head", vocabulary, hidden)
-        rounded = None if has_head else build.matrices.rounded_head(*table)
+        rounded = None if has_head or not generates else build.matrices.rounded_head(*table)
         self.embedding = rounded or build.matrices.embedding(*table)
         self.after_embedding = build.hooks.point("model.embed_tokens")
         form = architecture.layers[0].form
@@ -130,6 +134,8 @@ class Decoder(Model):
             self.mixers |= block.cached_layers()
         self.head = build.head("lm_head", vocabulary, hidden) if has_head else self.embedding
         self.after_head = build.hooks.point("lm_head")
+        if architecture.pooling:
+            self.pooler = Pooler(architecture.pooling, config, build)
 
     def __call__(self, context: ForwardContext) -> Tensor:
         residual, context = self.entry(self.after_embedding(self._embed(context)), context)

@@ -11,17 +11,20 @@ TEMPLATES_FOLDER = "additional_chat_templates"  # named ones, such as tool_use.j
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if not isinstance(content := read_json_value(path, optional=optional), dict):
+        raise ShoalError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_json_value(path: Path, *, optional: bool = False) -> object:
     try:
-        content = json.loads(path.read_bytes())  # as bytes, so that a BOM or UTF-16 is understood
+        return json.loads(path.read_bytes())  # as bytes, so that a BOM or UTF-16 is understood
     except OSError as error:
         if optional and isinstance(error, FileNotFoundError):
             return {}
         raise ShoalError(f"can't read {path}: {error.strerror}") from None
     except ValueError as error:
         raise ShoalError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ShoalError(f"{path} must hold a JSON object")
-    return content
 
 
 def weight_files(folder: Path) -> list[Path]:

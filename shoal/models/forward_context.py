@@ -19,3 +19,6 @@ class ForwardContext:
     # In a step, the tokens whose inputs recurrent layers keep. In a replay, places among those.
     kept_tokens: Tensor | None = None
     layer_inputs: Tensor | None = None  # [tokens, layers, width]: Gemma's per-layer embeddings
+    # For an encoder, which has no cache: where its tokens lie, and each one's type in int32.
+    batch: Batch | None = None
+    token_types: Tensor | None = None

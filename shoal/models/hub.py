@@ -26,6 +26,7 @@ DIGEST_PREFIX = "sha256:"  # a folder has no commits, so its revision is its wei
 # Python files may be a tokenizer's, and run only with trust_remote_code.
 _SMALL_FILE = re.compile(
     rf"[^/]+\.(json|jinja|py|model)|merges\.txt|vocab\.txt|{TEMPLATES_FOLDER}/[^/]+\.jinja"
+    r"|\d+_Pooling/config\.json"
 )
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _LISTING_SECONDS = 10

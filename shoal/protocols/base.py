@@ -12,6 +12,7 @@ import msgspec
 from shoal.errors import RequestError, ShoalError
 from shoal.frontend.chat.chat import Chat
 from shoal.frontend.output_state import Delta, OutputState
+from shoal.models.pooling import Task
 from shoal.protocols.errors import HttpError, code_of, status_of
 from shoal.protocols.fields import Json
 
@@ -29,6 +30,7 @@ class ApiCall(ABC):
     """One API call, from its request to its response. Each protocol is a subclass."""
 
     id_prefix: ClassVar[str] = "req_"
+    task: ClassVar[Task] = "generate"
     aliases: Mapping[str, str] = {}  # the client's name for each field that ours differs from
     ending = b""  # of a stream
 

@@ -4,13 +4,12 @@ from itertools import accumulate
 from typing import Any
 
 from shoal.engine.messages import TokenLogprob
-from shoal.errors import RequestError
 from shoal.frontend.chat.chat import Chat
 from shoal.frontend.input_processor import Prompt
 from shoal.frontend.output_state import Delta, Detokenizer, OutputState
 from shoal.frontend.sampling_params import TopCount, validate
 from shoal.protocols.choices import ChoicesBody, ChoicesCall, as_json, finite
-from shoal.protocols.fields import Json, refuse
+from shoal.protocols.fields import Json, as_prompts, refuse
 from shoal.protocols.limits import check_answers, check_grammar, check_prompts
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -35,7 +34,7 @@ class Completion(ChoicesCall):
         tops = (body.prompt_logprobs, body.logprobs if body.echo else None)
         scored = max((top for top in tops if top is not None), default=None)
         params = self._read_shared(body, fields, chat, body.logprobs, scored)
-        prompts, processor = _as_prompts(body.prompt), chat.processor
+        prompts, processor = as_prompts("prompt", body.prompt), chat.processor
         check_answers(params, len(prompts))
         if len(prompts) > 1:
             processor.check_text("prompt", (each for each in prompts if isinstance(each, str)))
@@ -90,11 +89,3 @@ class Completion(ChoicesCall):
         for token, logprob in (*entry.top[:count], (entry.token_id, entry.logprob)):
             top.setdefault(self._text(token), finite(logprob))  # of look-alikes, the likeliest
         return top
-
-
-def _as_prompts(prompt: Any) -> list[Prompt]:
-    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    prompts = prompt if is_batch else [prompt]
-    if not all(isinstance(each, str | list) for each in prompts):
-        raise RequestError("prompt", "must be text, a list of token ids, or a list of either")
-    return list(prompts)

@@ -5,6 +5,7 @@ from typing import Any
 
 from shoal.errors import RequestError
 from shoal.frontend.bounded_json import JsonLimitError, parse_json
+from shoal.frontend.input_processor import Prompt
 from shoal.frontend.sampling_params import SamplingParams
 from shoal.protocols.limits import check_answers
 
@@ -53,6 +54,14 @@ def sampling_params(fields: Json, **overrides: Any) -> SamplingParams:
     params = SamplingParams(**settings | {"logprobs": None, "prompt_logprobs": None} | overrides)
     check_answers(params, prompts=1)
     return params
+
+
+def as_prompts(field: str, given: Any) -> list[Prompt]:
+    is_batch = isinstance(given, list) and given and isinstance(given[0], str | list)
+    prompts = given if is_batch else [given]
+    if not all(isinstance(each, str | list) for each in prompts):
+        raise RequestError(field, "must be text, a list of token ids, or a list of either")
+    return list(prompts)
 
 
 def schema_of(form: object, field: str) -> Json | None:

@@ -43,6 +43,8 @@ def convert(
     if calibration and config.quantization != "int4":
         raise ShoalError("calibration is only for --quantization int4")
     spec = EngineSpec.resolve(pin_revisions(config))
+    if calibration and "generate" not in spec.tasks:
+        raise ShoalError("calibration is only for a model that generates text")
     folder = folder.expanduser().resolve()
     if folder.is_relative_to(spec.folder.resolve()):
         raise ShoalError(f"{folder} is the model's own folder, or inside it: name another")
@@ -55,10 +57,10 @@ def convert(
         for file in spec.folder.iterdir():
             if file.is_file() and not file.name.endswith(_WEIGHT_ENDINGS):
                 shutil.copyfile(file, staging / file.name)
-        if (templates := spec.folder / TEMPLATES_FOLDER).is_dir():
-            (staging / TEMPLATES_FOLDER).mkdir()
-            for file in templates.glob("*.jinja"):
-                shutil.copyfile(file, staging / TEMPLATES_FOLDER / file.name)
+        for pattern in (f"{TEMPLATES_FOLDER}/*.jinja", "*_Pooling/config.json"):
+            for file in spec.folder.glob(pattern):
+                (staging / file.parent.name).mkdir(exist_ok=True)
+                shutil.copyfile(file, staging / file.parent.name / file.name)
         (staging / "config.json").write_text(json.dumps(_config(spec, rounded), indent=2) + "\n")
     return size
 

@@ -120,7 +120,7 @@ def _describe_needs(spec: EngineSpec) -> Iterator[Finding]:
     yield Finding(
         "Family", "ok", detail + ", wrapped: only its text model runs" * bool(architecture.wrapper)
     )
-    length = spec.config.max_model_len or spec.model.max_positions
+    length = spec.config.max_model_len or spec.usual_length
     detail = (
         f"{spec.weight_bytes / GIB:.2f} GiB of weights, and "
         f"{spec.pages_to_run(length) * size / GIB:.2f} GiB of cache for a sequence of "

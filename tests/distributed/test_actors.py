@@ -10,6 +10,7 @@ import torch
 from shoal import LLM, SamplingParams, firing_rank
 from shoal.models.hub import find_model
 from shoal.tools.compare import compare
+from tests.encoders import write_base_model
 from tests.engine.test_model_runner import bits, varied_requests
 from tests.models.packers import FORMATS, quantise_checkpoint
 from tests.models.zoo import build, save, with_mtp
@@ -224,6 +225,13 @@ def test_mtp_and_recurrent_state_on_several_workers(spread, tmp_path, shape):
     llm = spread(tmp_path, speculate="mtp", **shape)
     assert bits(llm.generate(PROMPT, params)) == expected
     assert llm.stats().accepted_tokens
+
+
+def test_an_encoder_on_several_ranks(spread, tmp_path):
+    write_base_model(tmp_path, "bert", num_attention_heads=5)
+    inputs = [random_tokens(count) for count in (40, 1, 9)]
+    shared, single = (llm.embed(inputs) for llm in (spread(tmp_path, tp=2), LLM(tmp_path)))
+    assert logit_error(shared, single) < 0.005
 
 
 def test_more_ranks_than_experts(spread, tmp_path):

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import struct
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -45,7 +46,7 @@ class SamplerOutput:
         """One for each chunk. This is the engine's only wait for the device."""
         tables = self.wait()
         tokens, scores = iter(tables.get("tokens", [])), iter(tables.get("scores", []))
-        updates = []
+        updates, pooled = [], iter(tables.get("pooled", []))
         for chunk, request in zip(self.chunks, self.requests, strict=True):
             update = Update(request.id)
             rows = tables.get(f"prompt {request.id}", [])
@@ -56,7 +57,13 @@ class SamplerOutput:
                 update.token_ids = [token := int(next(tokens))]
                 if request.logprobs is not None:
                     update.logprobs = [_entry(token, next(scores), request.logprobs, request)]
-            if -1 in update.token_ids or any(math.isnan(e.logprob) for e in update.prompt_logprobs):
+            vector = next(pooled) if chunk.pools else ()
+            update.pooled = array("f", vector).tobytes() if vector else b""
+            if not math.isfinite(sum(vector)):
+                update = Update(request.id, error="the model produced values that are not finite")
+            elif -1 in update.token_ids or any(
+                math.isnan(e.logprob) for e in update.prompt_logprobs
+            ):
                 update = Update(request.id, error=_NOT_FINITE)
             elif cause := self.dead_ends.get(request.id):
                 update = Update(request.id, error=cause, is_refusal=True)
@@ -76,8 +83,10 @@ class Sampler:
     def launch(
         self, chunks: list[Chunk], sequences: list[Sequence], logits: Iterator[Tensor]
     ) -> SamplerOutput:
-        """`logits` are those of `rows_to_sample(chunks)`."""
+        """`logits` are those of `rows_to_sample(chunks)`, after any pooled results."""
         tables, sampling, dead_ends = {}, [], dict[str, str]()
+        if any(chunk.pools for chunk in chunks):
+            tables["pooled"] = next(logits)
         for chunk, sequence in zip(chunks, sequences, strict=True):
             if chunk.scored:
                 tables[f"prompt {chunk.request_id}"] = self._score_prompt(chunk, sequence, logits)

@@ -22,8 +22,11 @@ class InputBatch:
         groups, width = len(spec.cache_groups), math.ceil(max_model_len / self._page_size)
         self._pages = np.zeros((groups, spec.max_sequences + 1, width), np.int32)
         self._pages[:, self._padding_row] = spare_page
+        # An encoder's prompts are never split, so the last one in a step may overrun the budget.
+        tokens = spec.step_tokens + (0 if groups else max_model_len)
         # Token ids, positions, and then each group's slots.
-        self._per_token = InputBuffer(spec.platform, 2 + groups, spec.step_tokens)
+        self._per_token = InputBuffer(spec.platform, 2 + groups, tokens)
+        self._token_types = InputBuffer(spec.platform, 0 if groups else tokens)
         self._query_starts = InputBuffer(spec.platform, spec.max_sequences + 1)
         self._page_tables = InputBuffer(spec.platform, groups, spec.max_sequences, width)
         # As `StatePages` reads it. The padding row writes no state.
@@ -50,6 +53,8 @@ class InputBatch:
             self._write_one_token(plan.rows[0], plan.starts[0], plan.token_ids[0])
         else:
             self._write_tokens(plan)
+        if types := plan.token_types:
+            self._token_types.write(np.s_[: len(types)], np.frombuffer(types, np.uint8))
         if self._has_state:
             states = self._states[plan.rows]
             states[plan.tentative, 1] = -1
@@ -80,6 +85,9 @@ class InputBatch:
 
     def token_ids(self, plan: StepPlan) -> Tensor:
         return self._per_token.tensor[0, : len(plan.token_ids)]
+
+    def token_types(self, plan: StepPlan) -> Tensor:
+        return self._token_types.tensor[: len(plan.token_ids)]
 
     def batches(self, plan: StepPlan, skew: float) -> list[Batch]:
         """For each cache group and then for states, the parts of the buffers that hold the plan."""

@@ -124,7 +124,8 @@ class ModelRunner:
     def _forward(self, plan: StepPlan, skew: float, kept: Tensor | None) -> Callable[[], Tensor]:
         batches = self._inputs.batches(plan, skew)
         caches = {layer: (pages, batches[group]) for layer, pages, group in self._layer_caches}
-        context = ForwardContext(batches[0].token_ids, caches, kept)
+        batch, types = batches[0], self._inputs.token_types(plan)
+        context = ForwardContext(batch.token_ids, caches, kept, batch=batch, token_types=types)
         if self._hidden and plan.mode == "draft":
             return partial(self._model.draft, context, self._hidden.tensor[: len(plan.token_ids)])
         return partial(self._model.replay if plan.mode == "replay" else self._model, context)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Concatenate, ParamSpec, TypeVar
 
 from torch import Tensor
@@ -66,10 +67,14 @@ class Worker:
     def execute(self, plan: StepPlan, sampled: Tensor | None = None) -> Iterator[Tensor]:
         """Run a step. The logits for each of `plan.logit_rows` are computed as they are read.
 
-        Every worker must read them all before its next call. Only rank 0's are whole.
+        Any pooled results come before them. Every worker must read them all before its next call.
+        Only rank 0's are whole.
         """
         hidden = self.runner.run(plan, sampled)
-        return (self.model.logits(self._take(hidden, rows)) for rows in plan.logit_rows)
+        logits = (self.model.logits(self._take(hidden, rows)) for rows in plan.logit_rows)
+        if plan.pooled and self.model.pooler:
+            return chain([self.model.pooler(hidden, plan.pooled)], logits)
+        return logits
 
     def _take(self, hidden: Tensor, rows: list[int]) -> Tensor:
         if len(rows) == hidden.shape[0]:

@@ -93,6 +93,7 @@ class Chat:
 
     def render(self, request: ChatRequest) -> str:
         """The prompt. Add no special tokens to it: the template writes any BOS itself."""
+        self.processor.check_task("generate")
         self.processor.tokenizer_for("messages")
         if not self._templates:
             advice = "send a plain prompt, or give it one with --chat-template"

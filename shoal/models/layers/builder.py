@@ -18,6 +18,8 @@ from shoal.models.rope import Rope
 from shoal.models.sharding import Shard
 from shoal.models.weight_slots import Slot, Spec
 
+UNGATED = {"relu2": Activation.RELU2, "erf_gelu": Activation.ERF_GELU}
+
 
 class LayerBuilder:
     """Makes a worker's weights. A size is a `Shard` to split it among the ranks, or else an int."""
@@ -45,6 +47,11 @@ class LayerBuilder:
     @property
     def slots(self) -> list[Slot]:
         return self.matrices.slots
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether the checkpoint is of a base model, which was saved with no head."""
+        return not self._source.spell.root
 
     def has(self, name: str, *, usually: bool) -> bool:
         """Whether the checkpoint has this tensor."""
@@ -115,8 +122,8 @@ class LayerBuilder:
         """What an MLP does between its two matmuls."""
         if isinstance(kind, Clamp):
             return partial(self.kernels.clamped_swiglu, alpha=kind.alpha, limit=kind.limit)
-        if kind == "relu2":
-            return partial(self.kernels.activate, function=Activation.RELU2)
+        if kind in UNGATED:
+            return partial(self.kernels.activate, function=UNGATED[kind])
         return self.kernels.geglu if kind == "gelu" else self.kernels.swiglu
 
     def add_norm(

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from shoal.kernels import Activation
 from shoal.models.config import ModelConfig
-from shoal.models.layers.builder import LayerBuilder
+from shoal.models.layers.builder import UNGATED, LayerBuilder
 from shoal.models.layers.experts import ExpertHost, LocalExperts, ParallelExperts, as_stored
 
 
 class MLP:
-    """An MLP with the model's activation. All have a gate, but for the squared ReLU."""
+    """An MLP with the model's activation. Most have a gate."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class MLP:
         hidden, bias = config.hidden_size, config.mlp_bias
         inner = build.share(width or config.intermediate_size)
         self.gate = build.activation(config.activation)
-        parts = ["up_proj"] if config.activation == "relu2" else ["gate_proj", "up_proj"]
+        parts = ["up_proj"] if config.activation in UNGATED else ["gate_proj", "up_proj"]
         self.gate_up = build.linear(hidden, {f"{name}.{part}": inner for part in parts}, bias=bias)
         self.activation = build.hooks.point(f"{name}.activation")
         self.down = build.linear(inner, {f"{name}.down_proj": hidden}, bias=bias)

@@ -19,14 +19,13 @@ class Spelling:
     """Renames a module or a tensor. Of the `parts` that match between dots, the longest wins."""
 
     parts: Mapping[str, str] = field(default_factory=dict)
-    root: str = "model"
+    root: str = "model"  # empty in a base model's checkpoint
 
     def __call__(self, name: str) -> str:
         name = self._pattern.sub(lambda part: self.parts[part[0]], name) if self.parts else name
         first, dot, rest = name.partition(".")
-        return (
-            {"model": self.root, "lm_head": HEADS_BY_ROOT[self.root]}.get(first, first) + dot + rest
-        )
+        renamed = {"model": self.root, "lm_head": HEADS_BY_ROOT.get(self.root, "lm_head")}
+        return (renamed.get(first, first) + dot + rest).removeprefix(".")
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:

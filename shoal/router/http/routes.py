@@ -160,7 +160,7 @@ class Api:
         is_small = len(raw) <= _SMALL_BODY_BYTES
         fields = read_fields(raw) if is_small else await asyncio.to_thread(read_fields, raw)
         record.body = fields if self._config.log_prompts else None
-        model = self._choose(fields)
+        model = self._choose(fields, PROTOCOLS.get(transport.route_of(request.scope), ApiCall).task)
         record.model = model.name
         return model, fields
 
@@ -181,9 +181,10 @@ class Api:
             response = await asyncio.to_thread(lambda: json_response(call.whole()))
             return await response(scope, receive, send)
 
-    def _choose(self, fields: Mapping[str, object]) -> ServedModel:
-        """A request that names no model is for the first."""
-        name = fields.get("model") or next(iter(self.models))
+    def _choose(self, fields: Mapping[str, object], task: str = "generate") -> ServedModel:
+        """A request that names no model is for the first that can do its task."""
+        able = (name for name, each in self.models.items() if task in each.replicas.limits.tasks)
+        name = fields.get("model") or next(able, next(iter(self.models)))
         if not isinstance(name, str):
             raise RequestError("model", "must be text")
         if name not in self.models:

@@ -22,7 +22,10 @@ _GAUGES: dict[str, tuple[str, Callable[[Stats], float]]] = {
     "waiting_sequences": ("Sequences in the queue.", lambda s: s.waiting),
     "kv_pages_used": ("KV pages that sequences hold.", lambda s: s.kv_pages_used),
     "kv_pages": ("The size of the KV pool.", lambda s: s.kv_pages_total),
-    "kv_usage_ratio": ("The share of it in use.", lambda s: s.kv_pages_used / s.kv_pages_total),
+    "kv_usage_ratio": (
+        "The share of it in use.",
+        lambda s: s.kv_pages_used / (s.kv_pages_total or 1),
+    ),
 }
 _COUNTERS: dict[str, tuple[str, Callable[[Stats], float]]] = {
     "steps": ("Steps of the engine.", lambda s: s.steps),

@@ -77,7 +77,7 @@ function showReplicas(replicas, store) {
 function replicaRow(replica) {
   const { kv_pages_used: used, kv_pages_total: total } = replica;
   const fill = element("i");
-  fill.style.width = `${(100 * used) / total}%`;
+  fill.style.width = `${(100 * used) / (total || 1)}%`;
   const chip = ({ name, pid, node }) =>
     element("span", "chip", element("b", "", name), ` pid ${pid} · node ${node.slice(0, 6)}`);
   const kind = `${replica.device}, ${size(replica.weight_bytes)} of weights`;
