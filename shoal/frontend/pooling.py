@@ -62,13 +62,14 @@ class PoolingProcessor:
         return answers
 
     def open_scores(self, query: str, documents: Sequence[str]) -> list[OutputState]:
-        [asked], layout = self._tokenise("query", [query]), self._layout("query", 2)
+        prefixed = self._prefix() + query if isinstance(query, str) else query
+        [asked], layout = self._tokenise("query", [prefixed]), self._layout("query", 2)
         encoded = enumerate(self._tokenise("documents", documents))
         return [self._open("documents", index, [asked, each], layout) for index, each in encoded]
 
     def embeddings(self, answers: Sequence[OutputState]) -> np.ndarray:
         """[answers, dimensions] in fp32. A shortened one is normalised after it is cut."""
-        vectors = self._rows(answers)[:, : self._params.dimensions]
+        vectors = self._rows(answers)[:, : self._params.dimensions or self._pooling.dimensions]
         if self._pooling.normalises:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors.astype(np.float32)
@@ -105,9 +106,9 @@ class PoolingProcessor:
     ) -> OutputState:
         limit, specials = self._processor.limits.max_model_len, len(layout) - len(texts)
         if most := self._params.truncate_prompt_tokens:
-            texts = _truncated(
-                texts, max((limit if most == -1 else min(most, limit)) - specials, 0)
-            )
+            if (room := (limit if most == -1 else min(most, limit)) - specials) < len(texts):
+                raise RequestError("truncate_prompt_tokens", "leaves no room for the text")
+            texts = _truncated(texts, room)
         length = specials + sum(map(len, texts))
         if not length:
             raise RequestError(field, f"item {index} is empty")

@@ -19,4 +19,5 @@ class Pooling:
     lowercases: bool = False
     prompts: Mapping[str, str] = field(default_factory=dict)  # prefixes for a text, by name
     default_prompt: str = ""
+    dimensions: int | None = None  # that an embedding keeps, by default
     token_types: int = 0  # that an encoder tells apart

@@ -37,6 +37,7 @@ def read_pooling(folder: Path, keys: Keys, config: ModelConfig) -> Pooling | Non
         return replace(pooling, token_types=config.encoder.token_types)
     if (folder / "modules.json").exists():
         try:
+            keys.choose("is_causal", (True,), True)
             return _embedding(folder, config, ("lasttoken",))
         except ShoalError as error:
             logger.warning("This model can't embed: %s", error)
@@ -46,7 +47,7 @@ def read_pooling(folder: Path, keys: Keys, config: ModelConfig) -> Pooling | Non
 def _embedding(folder: Path, config: ModelConfig, modes: tuple[str, ...]) -> Pooling:
     paths, mode = _module_paths(folder, ("Transformer", "Pooling", "Normalize")), "mean"
     text, own = _keys(folder / "sentence_bert_config.json"), _own_keys(folder)
-    prompts = own.read("prompts", dict[str, str], {})
+    prompts, default_prompt = _prompts(own)
     if "Pooling" in paths or mode not in modes:
         pooler = _keys(folder / paths.get("Pooling", "1_Pooling") / "config.json", optional=False)
         flags = (key for key, is_on in pooler.raw.items() if is_on is True)
@@ -64,7 +65,8 @@ def _embedding(folder: Path, config: ModelConfig, modes: tuple[str, ...]) -> Poo
         max_tokens=text.read("max_seq_length", PositiveInt, _tokenizers_limit(folder)),
         lowercases=text.read("do_lower_case", bool, False),
         prompts=prompts,
-        default_prompt=prompts.get(own.choose("default_prompt_name", (None, *prompts), None), ""),
+        default_prompt=default_prompt,
+        dimensions=own.read("truncate_dim", PositiveInt, None),
     )
 
 
@@ -78,7 +80,15 @@ def _scoring(folder: Path, keys: Keys) -> Pooling:
         function = newer.read("activation_fn", str, function)
     if (name := function.rpartition(".")[2]) not in ("Sigmoid", "Identity"):
         raise keys.error("activation_fn", f"{name} is not supported; only Sigmoid, Identity")
-    return Pooling("score", "cls", 1, name == "Sigmoid", _tokenizers_limit(folder))
+    pooling = Pooling("score", "cls", 1, name == "Sigmoid", _tokenizers_limit(folder))
+    prompts, default_prompt = _prompts(_own_keys(folder))
+    return replace(pooling, prompts=prompts, default_prompt=default_prompt)
+
+
+def _prompts(own: Keys) -> tuple[dict[str, str], str]:
+    """All of them by name, and the default one."""
+    prompts = own.read("prompts", dict[str, str], {})
+    return prompts, prompts.get(own.choose("default_prompt_name", (None, *prompts), None), "")
 
 
 def _module_paths(folder: Path, supported: tuple[str, ...]) -> dict[str, str]:

@@ -54,7 +54,8 @@ class Embeddings(PoolingCall):
     task = "embed"
 
     def _read(self, fields: Json, chat: Chat) -> list[OutputState]:
-        refuse(fields, {"messages": (), "add_special_tokens": (True,), "stream": (False,)})
+        refuse(fields, {"messages": (), "stream": (False,)})
+        refuse(fields, {"add_special_tokens": (True,), "normalize": ()})
         body = validate(EmbeddingBody, fields)
         self._is_packed = body.encoding_format == "base64"
         self._processor = PoolingProcessor(chat.processor, self.task, body, is_bounded=True)
@@ -76,7 +77,7 @@ class Rerank(PoolingCall):
     task = "score"
 
     def _read(self, fields: Json, chat: Chat) -> list[OutputState]:
-        refuse(fields, {"max_tokens_per_doc": (), "stream": (False,)})
+        refuse(fields, {"max_tokens_per_doc": (), "dimensions": (), "stream": (False,)})
         self._body = body = validate(RerankBody, fields)
         self._texts: list[Any] = [
             d.get("text") if isinstance(d, dict) else d for d in body.documents

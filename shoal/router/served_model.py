@@ -54,6 +54,7 @@ class ServedModel:
         return {
             "name": self.name,
             "max_model_len": replicas.limits.max_model_len,
+            "tasks": replicas.limits.tasks,
             "least_replicas": self.config.min_replicas,
             "kv_store": store,
             "replicas": [self._replica_status(replica) for replica in replicas.ready.values()],

@@ -120,6 +120,9 @@ def _describe_needs(spec: EngineSpec) -> Iterator[Finding]:
     yield Finding(
         "Family", "ok", detail + ", wrapped: only its text model runs" * bool(architecture.wrapper)
     )
+    if pooling := architecture.pooling:
+        result = f"vectors of {pooling.width}" if pooling.task == "embed" else "a score"
+        yield Finding("Tasks", "", f"{', '.join(spec.tasks)}: {pooling.mode} pooling, for {result}")
     length = spec.config.max_model_len or spec.usual_length
     detail = (
         f"{spec.weight_bytes / GIB:.2f} GiB of weights, and "

@@ -13,7 +13,7 @@ from shoal import LLM, RequestError, SamplingParams, ShoalError
 from shoal.config import EngineConfig
 from shoal.models.hub import find_model
 from shoal.tools.convert import convert
-from tests.encoders import MINILM, write_base_model, write_modules
+from tests.encoders import MINILM, RERANKER, write_base_model, write_modules
 from tests.gpu.plugins import needs_triton
 from tests.tiny import VOCABULARY, write_llama
 
@@ -207,3 +207,21 @@ def test_a_prompt_is_put_before_a_text(tmp_path):
         assert torch.equal(ours, plain.embed(["passage: cod", "query: cod"]))
         with pytest.raises(RequestError, match="prompt_name: this model's are: query, page"):
             llm.embed("cod", prompt_name="title")
+
+
+def test_a_rerankers_prompt_and_an_embedders_own_dimensions(tmp_path):
+    settings = {"prompts": {"q": "find: "}, "default_prompt_name": "q", "truncate_dim": 64}
+    for name, model in (("reranker", RERANKER), ("embedder", MINILM)):
+        folder = shutil.copytree(find_model(model), tmp_path / name)
+        (folder / "config_sentence_transformers.json").write_text(json.dumps(settings))
+    with LLM(tmp_path / "reranker") as llm, LLM(RERANKER) as plain:
+        assert llm.score("cod", "Cod swim.") == plain.score("find: cod", "Cod swim.")
+    with LLM(tmp_path / "embedder") as llm:
+        assert llm.embed("cod").shape == (1, 64)
+
+
+def test_a_decoder_that_attends_both_ways_doesnt_embed(tmp_path, caplog):
+    write_modules(write_llama(tmp_path, is_causal=False), {"pooling_mode": "lasttoken"})
+    with LLM(tmp_path) as llm, pytest.raises(RequestError, match="can't embed"):
+        llm.embed([5])
+    assert "is_causal: False is not supported" in caplog.text

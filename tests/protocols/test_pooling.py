@@ -1,6 +1,7 @@
 """Embeddings and reranking over HTTP, with real models beside one that chats."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shoal import LLM
+from tests.cluster.helpers import eventually
 from tests.encoders import MINILM, RERANKER
 from tests.in_process import in_process_cluster
 from tests.protocols.test_properties import spoilt
@@ -82,6 +84,9 @@ def test_reranking(served, path):
         ("embeddings", {"input": [10**6]}, "input: token id 1000000 is outside"),
         ("embeddings", {"dimensions": 385}, "dimensions: this model has only 384"),
         ("embeddings", {"encoding_format": "int8"}, "encoding_format: "),
+        ("embeddings", {"truncate_prompt_tokens": 2}, "leaves no room for the text"),
+        ("embeddings", {"normalize": False}, "normalize: is not supported"),
+        ("rerank", {"prompt_name": "a"}, "prompt_name: this model's are: none"),
         ("rerank", {"documents": []}, "documents: "),
         ("rerank", {"documents": [{"title": "a"}]}, "documents: must be text"),
     ],
@@ -98,7 +103,20 @@ def test_a_request_with_no_model_goes_to_one_that_can_answer(served):
         served.http.post(f"/v1/{p}", json=body) for p in ("embeddings", "rerank", "completions")
     )
     assert [reply.json()["model"] for reply in replies] == ["embedder", "reranker", "chat"]
+    listed = served.http.get("/v1/models").json()["data"]
+    assert [model["tasks"] for model in listed] == [["embed"], ["score"], ["generate"]]
     assert [served.http.get(path).status_code for path in ("/metrics", "/status")] == [200, 200]
+
+
+def test_the_largest_request_leaves_room_for_others(served):
+    replica, body = served.replicas[0], {"input": ["a"] * 2048}
+    replica.slow_down(0.1)
+    with ThreadPoolExecutor(1) as thread:
+        large = thread.submit(served.http.post, "/v1/embeddings", json=body)
+        eventually(lambda: replica.engine.stats().waiting > 1200, 20)
+        small = served.http.post("/v1/embeddings", json={"input": "b"})
+        replica.slow_down(0)
+    assert (small.status_code, large.result().status_code) == (200, 200)
 
 
 @settings(max_examples=300)

@@ -201,6 +201,7 @@ class Api:
             "created": self._started,
             "owned_by": "shoal",
             "max_model_len": model.replicas.limits.max_model_len,
+            "tasks": model.replicas.limits.tasks,
             "type": "model",
             "lifecycle": "active",
             "display_name": model.name,

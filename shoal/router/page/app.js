@@ -17,7 +17,8 @@ async function poll() {
   try {
     if (document.hidden) return;
     const status = await (await call("status")).json();
-    listModels(status.models.map((model) => model.name));
+    const chats = (model) => model.tasks.includes("generate"); // the first is chosen at first
+    listModels(status.models.toSorted((a, b) => chats(b) - chats(a)).map((model) => model.name));
     record(status);
     showCluster();
   } catch {

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from shoal.protocols.errors import HttpError
+from shoal.protocols.limits import MAX_ANSWERS
 from shoal.router.routing.failover import ResumableRequest
 from shoal.router.routing.replica_set import ReplicaSet
 
@@ -34,7 +35,8 @@ class Admission:
         )
         if not ready:  # they can wait for a replacement
             room = self._replicas.newest.max_num_seqs + self._max_queue
-        if sum(request.unfinished for request in self._requests) >= room:
+        # A request to embed may have more inputs, and mustn't fill the queue alone.
+        if sum(min(request.unfinished, MAX_ANSWERS) for request in self._requests) >= room:
             self.refused += 1
             raise HttpError(429, "the queue is full; try again shortly", "queue_full")
 
