@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -165,8 +166,16 @@ def test_a_job_outlives_a_node_and_then_a_worker(job, cluster):
         cluster.second_node() as node,
         job.start(cluster.environment, "--address", cluster.address, "--replicas", 2) as driver,
     ):
-        eventually(lambda: actors(node, "BatchReplica.process"))
+        here, there = (
+            partial(actors, each, "BatchReplica.process") for each in (cluster.head, node)
+        )
+        eventually(lambda: here() or there())
+        for replica in (early := here()):  # or it could finish the job before the other has loaded
+            replica.suspend()
+        eventually(there)
         kill(node)
+        for replica in early:
+            replica.resume()
         job.wait_for_a_commit(driver)
         [worker] = actors(cluster.head, "BatchReplica")
         worker.kill()
