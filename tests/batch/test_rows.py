@@ -74,7 +74,7 @@ def test_bad_rows_get_their_line_and_cause_and_the_rest_are_answered(ids_bench):
             request("007", prompt=[6]),
             request("long", prompt=[5] * 300),
             request("hot", prompt=[5], temperature=-1),
-            request("route", "embeddings"),
+            request("route", "moderations"),
             request(None, prompt=[5]),
             request("body") | {"body": 3},
             request("7", prompt=[5]),

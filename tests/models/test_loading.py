@@ -73,7 +73,7 @@ def test_a_missing_shard(tmp_path):
     [
         (
             {"model_type": "gpt2"},
-            "'gpt2' is not supported; Shoal runs these model types: deepseek_v2, ",
+            "'gpt2' is not supported; Shoal runs these model types: bert, deepseek_v2, ",
         ),
         ({"hidden_act": "gelu"}, "gelu"),
         (
