@@ -193,7 +193,7 @@ class LLM:
         for name in settings.keys() - PoolingParams.model_fields.keys():
             raise RequestError(name, f"is not one of {', '.join(PoolingParams.model_fields)}")
         params = validate(PoolingParams, settings)
-        return PoolingProcessor(self._processor, task, params, is_bounded=False)
+        return PoolingProcessor(self._processor, task, params, most_tokens=None)
 
     def _open_llm_engine(self) -> LLMEngine:
         self._open_engine()

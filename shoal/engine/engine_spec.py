@@ -114,7 +114,7 @@ class EngineSpec:
 
     @property
     def tasks(self) -> tuple[Task, ...]:
-        return self.architecture.tasks(is_bare=not self.source.spell.root)
+        return self.architecture.tasks(is_bare=self.source.spell.is_bare)
 
     @property
     def usual_length(self) -> int:

@@ -55,8 +55,6 @@ class StepPlan:
 
     @classmethod
     def of(cls, chunks: list[Chunk], logit_rows: list[list[int]], mode: Mode = "step") -> Self:
-        spans = zip(chunks, accumulate(chunk.end - chunk.start for chunk in chunks), strict=True)
-        is_pooling = any(chunk.pools for chunk in chunks)
         return cls(
             [chunk.row for chunk in chunks],
             [chunk.start for chunk in chunks],
@@ -65,16 +63,19 @@ class StepPlan:
             [(c.row, run.group, run.first, *run.pages) for c in chunks for run in c.new_pages],
             logit_rows,
             mode=mode,
-            pooled=[(end - len(c.token_ids), end) for c, end in spans if c.pools]
-            if is_pooling
-            else [],
-            token_types=b"".join([chunk.token_types for chunk in chunks]) if is_pooling else b"",
+            pooled=_pooled_spans(chunks),
+            token_types=b"".join([chunk.token_types for chunk in chunks]),
         )
 
     @property
     def decodes(self) -> int:
         """How many of the first sequences have one token each."""
         return next((i for i, count in enumerate(self.counts) if count > 1), len(self.counts))
+
+
+def _pooled_spans(chunks: list[Chunk]) -> list[tuple[int, int]]:
+    ends = accumulate([len(chunk.token_ids) for chunk in chunks])
+    return [(end - len(c.token_ids), end) for c, end in zip(chunks, ends, strict=True) if c.pools]
 
 
 def rows_to_sample(chunks: list[Chunk]) -> list[list[int]]:

@@ -22,6 +22,7 @@ Prompt = str | Sequence[int]
 
 # Clients such as LiteLLM recognise this error by its opening words.
 _TOO_LONG = "This model's maximum context length"
+_NOT_A_PROMPT = "must be text or a list of token ids"
 _GREEDY_BELOW = 1e-5  # temperature
 _USUAL_TOKEN_LENGTH = 4  # in characters
 _MAX_TEXT_BYTES = 2 << 20
@@ -60,17 +61,15 @@ class InputProcessor:
         try:
             prompt = self._truncated(prompt, params)
             self._check_length("prompt", len(prompt))
-            tokens = list(map(operator.index, prompt))
         except TypeError:
-            raise RequestError("prompt", "must be text or a list of token ids") from None
-        self.check_ids("prompt", tokens)
-        return tokens
+            raise RequestError("prompt", _NOT_A_PROMPT) from None
+        return self.read_ids("prompt", prompt)
 
     def read_ids(self, field: str, given: Any) -> list[int]:
         try:
             tokens = list(map(operator.index, given))
         except TypeError:
-            raise RequestError(field, "must be text or a list of token ids") from None
+            raise RequestError(field, _NOT_A_PROMPT) from None
         self.check_ids(field, tokens)
         return tokens
 
@@ -81,10 +80,7 @@ class InputProcessor:
         tokenizer = self.tokenizer_for(field)
         if not text:
             raise RequestError(field, "must not be empty")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(field, f"character {error.start} is not valid Unicode") from None
+        _as_utf8(field, text)
         if params and params.add_special_tokens is not None:
             add_special_tokens = params.add_special_tokens
         if params and params.truncate_prompt_tokens:
@@ -195,11 +191,7 @@ class InputProcessor:
     def check_text(self, field: str, texts: Iterable[str]) -> None:
         """Bounds the text that a request has tokenised, where the context doesn't bound it."""
         most = max(_MAX_TEXT_BYTES, self.limits.max_model_len * _TEXT_BYTES_PER_TOKEN)
-        try:
-            size = sum(len(text.encode()) for text in texts)
-        except UnicodeEncodeError as error:
-            raise RequestError(field, f"character {error.start} is not valid Unicode") from None
-        if size > most:
+        if sum(len(_as_utf8(field, text)) for text in texts) > most:
             raise RequestError(field, f"a request may have at most {most:,} bytes of text")
 
     def check_ids(self, field: str, tokens: Iterable[int]) -> None:
@@ -276,6 +268,13 @@ class InputProcessor:
         error = ContextLengthError(field, f"{limit}, but {detail}")
         error.needed, error.limit = needed, self.limits.max_model_len
         return error
+
+
+def _as_utf8(field: str, text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(field, f"character {error.start} is not valid Unicode") from None
 
 
 def _read_defaults(generation: dict[str, Any], folder: Path) -> SamplingParams:

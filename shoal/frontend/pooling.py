@@ -16,7 +16,6 @@ from shoal.frontend.sampling_params import SamplingParams
 from shoal.frontend.tokenizer import Piece
 from shoal.models.pooling import Task
 
-_MAX_TOKENS = 1 << 22
 _NO_SAMPLING = SamplingParams()
 
 
@@ -33,13 +32,13 @@ class PoolingProcessor:
     """Validates and tokenises one request's inputs. A bad one raises `RequestError`."""
 
     def __init__(
-        self, processor: InputProcessor, task: Task, params: PoolingParams, *, is_bounded: bool
+        self, processor: InputProcessor, task: Task, params: PoolingParams, most_tokens: int | None
     ) -> None:
-        """A request that `is_bounded` has the limits on its whole size that hold over HTTP."""
+        """With `most_tokens`, as over HTTP, the tokens and the text of all inputs are bounded."""
         processor.check_task(task)
         assert processor.limits.pooling
         self._processor, self._params, self._pooling = processor, params, processor.limits.pooling
-        self._is_bounded, self._tokens = is_bounded, 0
+        self._most_tokens, self._tokens = most_tokens, 0
         if (params.dimensions or 0) > self._pooling.width:
             raise RequestError("dimensions", f"this model has only {self._pooling.width}")
         if params.truncate_prompt_tokens == 0:
@@ -96,7 +95,7 @@ class PoolingProcessor:
             return []
         if not all(isinstance(text, str) for text in texts):
             raise RequestError(field, "must be text")
-        for together in [texts] if self._is_bounded else zip(texts):
+        for together in [texts] if self._most_tokens else zip(texts):
             self._processor.check_text(field, together)
         texts = [text.lower() for text in texts] if self._pooling.lowercases else list(texts)
         return self._processor.tokenizer_for(field).encode_all(texts)
@@ -116,8 +115,8 @@ class PoolingProcessor:
             detail = f"item {index} has {length}; truncate_prompt_tokens: -1 would cut it"
             raise self._processor.too_long(field, detail, length)
         self._tokens += length
-        if self._is_bounded and self._tokens > _MAX_TOKENS:
-            raise RequestError(field, f"all items together are over {_MAX_TOKENS:,} tokens")
+        if self._most_tokens and self._tokens > self._most_tokens:
+            raise RequestError(field, f"all items together are over {self._most_tokens:,} tokens")
         tokens, types = list[int](), b""
         for piece in layout:
             own = [piece.token] if piece.text is None else texts[piece.text]

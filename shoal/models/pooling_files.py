@@ -76,12 +76,13 @@ def _scoring(folder: Path, keys: Keys) -> Pooling:
     if labels != 1:
         raise keys.error("id2label", f"has {labels} labels, and only a reranker's one is supported")
     function = keys.read("sbert_ce_default_activation_function", str, "Sigmoid")  # the oldest name
-    for newer in (keys.within("sentence_transformers"), _own_keys(folder)):
+    own = _own_keys(folder)
+    for newer in (keys.within("sentence_transformers"), own):
         function = newer.read("activation_fn", str, function)
     if (name := function.rpartition(".")[2]) not in ("Sigmoid", "Identity"):
         raise keys.error("activation_fn", f"{name} is not supported; only Sigmoid, Identity")
     pooling = Pooling("score", "cls", 1, name == "Sigmoid", _tokenizers_limit(folder))
-    prompts, default_prompt = _prompts(_own_keys(folder))
+    prompts, default_prompt = _prompts(own)
     return replace(pooling, prompts=prompts, default_prompt=default_prompt)
 
 

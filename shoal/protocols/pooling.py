@@ -12,6 +12,7 @@ from shoal.frontend.pooling import PoolingParams, PoolingProcessor
 from shoal.frontend.sampling_params import validate
 from shoal.protocols.base import ApiCall
 from shoal.protocols.fields import Json, as_prompts, refuse
+from shoal.protocols.limits import MAX_PROMPT_TOKENS
 
 MAX_INPUTS = 2048
 
@@ -58,7 +59,7 @@ class Embeddings(PoolingCall):
         refuse(fields, {"add_special_tokens": (True,), "normalize": ()})
         body = validate(EmbeddingBody, fields)
         self._is_packed = body.encoding_format == "base64"
-        self._processor = PoolingProcessor(chat.processor, self.task, body, is_bounded=True)
+        self._processor = PoolingProcessor(chat.processor, self.task, body, MAX_PROMPT_TOKENS)
         if len(inputs := as_prompts("input", body.input)) > MAX_INPUTS:
             raise RequestError("input", f"there are over {MAX_INPUTS:,} items")
         return self._processor.open_embeddings(inputs)
@@ -82,14 +83,13 @@ class Rerank(PoolingCall):
         self._texts: list[Any] = [
             d.get("text") if isinstance(d, dict) else d for d in body.documents
         ]
-        self._processor = PoolingProcessor(chat.processor, self.task, body, is_bounded=True)
+        self._processor = PoolingProcessor(chat.processor, self.task, body, MAX_PROMPT_TOKENS)
         return self._processor.open_scores(body.query, self._texts)
 
     def whole(self) -> Json:
         scores, results = self._processor.scores(self.answers), []
-        for index in sorted(range(len(scores)), key=lambda i: -scores[i])[
-            : self._body.top_n or None
-        ]:
+        ranked = sorted(range(len(scores)), key=lambda index: -scores[index])
+        for index in ranked[: self._body.top_n or None]:
             result: Json = {"index": index, "relevance_score": scores[index]}
             document = {"document": {"text": self._texts[index]}}
             results.append(result | document if self._body.return_documents else result)

@@ -24,6 +24,7 @@ from shoal.kernels import SamplingRow
 from shoal.kernels.transfers import Download, download, upload
 
 _NOT_FINITE = "the model produced logits that are not finite"
+_VECTOR_NOT_FINITE = "the model produced values that are not finite"
 
 
 def draw(seed: int, choice: int, position: int) -> float:
@@ -57,13 +58,11 @@ class SamplerOutput:
                 update.token_ids = [token := int(next(tokens))]
                 if request.logprobs is not None:
                     update.logprobs = [_entry(token, next(scores), request.logprobs, request)]
-            vector = next(pooled) if chunk.pools else ()
-            update.pooled = array("f", vector).tobytes() if vector else b""
-            if not math.isfinite(sum(vector)):
-                update = Update(request.id, error="the model produced values that are not finite")
-            elif -1 in update.token_ids or any(
-                math.isnan(e.logprob) for e in update.prompt_logprobs
-            ):
+            if chunk.pools:
+                update.pooled = array("f", vector := next(pooled)).tobytes()
+                if not math.isfinite(sum(vector)):
+                    update = Update(request.id, error=_VECTOR_NOT_FINITE)
+            if -1 in update.token_ids or any(math.isnan(e.logprob) for e in update.prompt_logprobs):
                 update = Update(request.id, error=_NOT_FINITE)
             elif cause := self.dead_ends.get(request.id):
                 update = Update(request.id, error=cause, is_refusal=True)

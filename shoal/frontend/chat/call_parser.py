@@ -102,8 +102,7 @@ class CallParser:
         """The marks after a call. Once a tag has closed all calls, they are ordinary text."""
         cursor, last_tag = self._cursor, TAG.findall(self._form.closing)[-1:]
         yield from cursor.skip(*(mark for mark in self._form.later_marks if mark not in last_tag))
-        if (yield from cursor.accept(*last_tag)):
-            yield from cursor.skip(*last_tag)
+        yield from cursor.skip(*last_tag)
 
     def _named_call(self, between: str) -> Step[bool]:
         """A bare name, and then its arguments."""

@@ -50,8 +50,7 @@ class LayerBuilder:
 
     @property
     def is_bare(self) -> bool:
-        """Whether the checkpoint is of a base model, which was saved with no head."""
-        return not self._source.spell.root
+        return self._source.spell.is_bare
 
     def has(self, name: str, *, usually: bool) -> bool:
         """Whether the checkpoint has this tensor."""
