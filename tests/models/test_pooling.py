@@ -110,7 +110,7 @@ def test_a_converted_model_keeps_its_pooling(tmp_path):
         assert error(llm.embed(INPUTS), expected(model, "cls_token")) < 0.05
 
 
-@pytest.mark.parametrize("model_type", ["bert", "xlm-roberta"])
+@pytest.mark.parametrize("model_type", ["bert", "roberta", "xlm-roberta"])
 @pytest.mark.parametrize("most", [None, 16, 17])
 def test_scores_match_transformers(tmp_path, model_type, most):
     model = write_base_model(tmp_path, model_type, scores=True, vocab_size=30_522)
