@@ -24,7 +24,10 @@ class Activation(IntEnum):
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's tokens, sequence after sequence. All tensors are int32."""
+    """One step's tokens, sequence after sequence. All tensors are int32.
+
+    In a step that is padded to fit a graph, the last sequences may have no tokens.
+    """
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens], consecutive within a sequence
@@ -32,7 +35,6 @@ class Batch:
     query_starts: Tensor  # [sequences + 1]: each sequence's first token, then the total
     page_table: Tensor  # [sequences, pages]; a row's unused tail is never read
     decodes: int = 0  # this many of the first sequences are known to have one token each
-    skew: float = 1  # their longest context over their mean, for sharing out the work
 
 
 @dataclass(frozen=True)

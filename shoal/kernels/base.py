@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.kernels.arguments import (
@@ -24,7 +25,7 @@ from shoal.kernels.arguments import (
 )
 from shoal.kernels.pages import KV_DTYPE, KVPages, StatePages
 from shoal.kernels.platforms import Platform
-from shoal.kernels.weights import Format, Packing, Quantised, Weight, join_nibbles
+from shoal.kernels.weights import Format, Packing, Quantised, Weight
 
 
 class Kernels(ABC):
@@ -64,13 +65,20 @@ class Kernels(ABC):
         """The room that each of those weights takes."""
         return 8 * self.resident_dtype(dtype).itemsize
 
+    def held_as(self, packing: Packing, inputs: int) -> Packing:
+        """With any rounding of activations that this set chooses for such a weight."""
+        return packing
+
     def new_weight(self, outputs: int, inputs: int, form: Format, count: int = 1) -> Weight:
-        """By default in rows, with two nibbles to a byte, and with scales as [groups, rows]."""
+        """By default in rows, as `Packing.pack` has them, and with scales as [words, rows]."""
         rows = count * outputs
         if not isinstance(form, Packing):
             return Weight(self._new(self.dtype, rows, inputs), outputs, inputs, count)
-        codes = self._new(torch.uint8, rows, math.ceil(inputs * form.bits / 8))
-        scales = self._new(form.scale_dtype, form.groups(inputs), rows)
+        form = self.held_as(form, inputs)
+        codes = self._new(torch.uint8, rows, form.packed_bytes(inputs))
+        scales = self._new(
+            torch.int32, math.ceil(form.groups(inputs) * form.scale_dtype.itemsize / 4), rows
+        )
         order = self._new(torch.int32, count, inputs) if form.is_reordered else None
         row_scales = self._new(torch.float32, rows) if form.kind == "nvfp4" else None
         return Weight(codes, outputs, inputs, count, form, scales, order, row_scales)
@@ -81,11 +89,14 @@ class Kernels(ABC):
         """Fill some of a matrix's rows, once. The caller writes `weight.order` itself."""
         first = matrix * weight.outputs + first_row
         if isinstance(rows, Quantised):
+            assert weight.packing
             assert weight.scales is not None
-            weight.scales[:, first : first + len(rows.codes)] = rows.scale_words().T
+            words = rows.scale_words()
+            words = F.pad(words, (0, -words.shape[1] % (4 // words.itemsize)))  # bytes go in fours
+            weight.scales[:, first : first + len(rows.codes)] = words.view(torch.int32).T
             if weight.row_scales is not None and rows.row_scales is not None:
                 weight.row_scales[first : first + len(rows.codes)] = rows.row_scales
-            rows = join_nibbles(rows.codes) if rows.packing.bits == 4 else rows.codes
+            rows = weight.packing.pack(rows.codes)
         weight.data[first : first + len(rows)] = rows
 
     def matrix_memory(self, weight: Weight, matrix: int) -> list[Tensor]:

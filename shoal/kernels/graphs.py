@@ -1,7 +1,9 @@
 """Recording a step as a CUDA graph."""
 
+import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -32,7 +34,8 @@ class GraphRecorder:
         # A pool can't be named again once its last graph has gone, so ask one that is alive.
         pool = next((graph.pool() for graph in self._graphs), None)
         graph = self._module.CUDAGraph()
-        with self._module.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+        capture = self._module.graph(graph, pool, self._stream, capture_error_mode="thread_local")
+        with _without_collection(), capture:
             result = step()
         self._graphs.add(graph)
 
@@ -41,3 +44,15 @@ class GraphRecorder:
             return result
 
         return replay
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The garbage collector could destroy an old graph, which would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

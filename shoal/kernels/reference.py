@@ -24,7 +24,7 @@ from shoal.kernels.arguments import (
 from shoal.kernels.base import Kernels
 from shoal.kernels.pages import KVPages, StatePages, saturate
 from shoal.kernels.platforms import CPU, Platform
-from shoal.kernels.weights import BYTE_BLOCK, INT8_COMPUTE_KINDS, Quantised, Weight, split_nibbles
+from shoal.kernels.weights import BYTE_BLOCK, INT8_COMPUTE_KINDS, Quantised, Weight
 
 # Attention takes its queries in slabs, and the grouped matmul its matrices, to bound memory.
 _MOST_SCORES, _MOST_WEIGHTS = 1 << 26, 1 << 22
@@ -53,7 +53,8 @@ class ReferenceKernels(Kernels):
         rows = (token_ids - first).clamp(0, weight.outputs - 1)
         values = F.embedding(rows, weight.data)
         if weight.packing and weight.scales is not None:  # an int8 head that is tied
-            values = Quantised.from_words(weight.packing, values, weight.scales.T[rows]).values()
+            codes = weight.packing.unpack(values, weight.inputs)
+            values = Quantised.from_words(weight.packing, codes, weight.scales.T[rows]).values()
         values = values.float() * scale
         return values.where((rows == token_ids - first)[:, None], 0)
 
@@ -353,9 +354,7 @@ def _multiply(x: Tensor, weight: Weight, matrices: Tensor | slice) -> Tensor:
     data, packing = weight.data.unflatten(0, (weight.count, -1))[matrices], weight.packing
     if packing is None or weight.scales is None:
         return torch.bmm(x, data.mT)
-    codes, x = data.flatten(0, 1), x.float()
-    if packing.bits == 4:
-        codes = split_nibbles(codes)[:, : weight.inputs]
+    codes, x = packing.unpack(data.flatten(0, 1), weight.inputs), x.float()
     words = weight.scales.T.unflatten(0, (weight.count, -1))[matrices].flatten(0, 1)
     values = Quantised.from_words(packing, codes, words).values().unflatten(0, (len(x), -1))
     if weight.row_scales is not None:
@@ -365,6 +364,9 @@ def _multiply(x: Tensor, weight: Weight, matrices: Tensor | slice) -> Tensor:
     if packing.kind == "w8a8":
         step = x.abs().amax(dim=2, keepdim=True).clamp(min=1e-30) / 127
         x = (x / step).round() * step
+    if packing.fp8_activations:
+        gain = x.new_full((), 448) / x.abs().amax(dim=2, keepdim=True).clamp(min=1e-30)
+        x = (x * gain).to(torch.float8_e4m3fn).float() / gain
     return torch.bmm(_in_byte_blocks(x) if packing.int8_activations else x, values.mT)
 
 

@@ -44,6 +44,7 @@ class Packing:
     int8_activations: bool = False  # whether they are rounded to int8, in blocks of BYTE_BLOCK
     # With those, for int4 whose scales are bf16: the C++ kernels hold `Quantised.short_words`.
     has_short_scales: bool = False
+    fp8_activations: bool = False  # for fp8: whether each row of them is rounded to e4m3 too
 
     @property
     def bits(self) -> int:
@@ -52,6 +53,11 @@ class Packing:
     @property
     def is_fp4(self) -> bool:
         return self.kind in ("mxfp4", "nvfp4")
+
+    @property
+    def is_widened(self) -> bool:
+        """Whether a GPU turns the codes into 16-bit floats, or else multiplies them as they are."""
+        return not (self.kind == "w8a8" or self.fp8_activations)
 
     @property
     def scale_dtype(self) -> torch.dtype:
@@ -68,6 +74,27 @@ class Packing:
         """The same, with them if it can: it must be int4 or int8, in whole blocks."""
         fits = not (inputs % BYTE_BLOCK or self.group_size(inputs) % BYTE_BLOCK)
         return replace(self, int8_activations=fits and self.kind in INT8_COMPUTE_KINDS)
+
+    def pack(self, codes: Tensor) -> Tensor:
+        """Rows of codes as bytes. Those to be widened are padded, and interleaved in blocks.
+
+        A block is four 32-bit words. Word w has the inputs 8 * i + 2 * w in its low half, and those
+        that follow them in its high half: what one thread of a tensor core takes, pair by pair.
+        """
+        if not self.is_widened:
+            return codes
+        codes = F.pad(codes, (0, -codes.shape[1] % (128 // self.bits)))
+        codes = codes.unflatten(1, (-1, 16 // self.bits, 8)).mT.flatten(1)
+        return join_nibbles(codes) if self.bits == 4 else codes
+
+    def unpack(self, octets: Tensor, inputs: int) -> Tensor:
+        if not self.is_widened:
+            return octets
+        codes = split_nibbles(octets) if self.bits == 4 else octets
+        return codes.unflatten(1, (-1, 8, 16 // self.bits)).mT.flatten(1)[:, :inputs]
+
+    def packed_bytes(self, inputs: int) -> int:
+        return math.ceil(inputs * self.bits / 128) * 16 if self.is_widened else inputs
 
     def row_bytes(self, inputs: int) -> int:
         word = 2 if self.has_short_scales else self.scale_dtype.itemsize
@@ -93,7 +120,9 @@ class Quantised:
     @classmethod
     def from_words(cls, packing: Packing, codes: Tensor, words: Tensor) -> Self:
         if packing.is_fp4:
-            return cls(packing, codes, words)
+            return cls(
+                packing, codes, words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+            )
         if packing.kind != "int4":
             return cls(packing, codes, words.view(torch.float32))
         scales = (words & ~_ZERO_POINT_MASK).view(torch.float32)

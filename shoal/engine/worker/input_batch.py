@@ -27,13 +27,13 @@ class InputBatch:
         # Token ids, positions, and then each group's slots.
         self._per_token = InputBuffer(spec.platform, 2 + groups, tokens)
         self._token_types = InputBuffer(spec.platform, 0 if groups else tokens)
-        self._query_starts = InputBuffer(spec.platform, spec.max_sequences + 1)
-        self._page_tables = InputBuffer(spec.platform, groups, spec.max_sequences, width)
+        self._query_starts = InputBuffer(spec.platform, spec.max_sequences + 2)
+        self._page_tables = InputBuffer(spec.platform, groups, spec.max_sequences + 1, width)
         # As `StatePages` reads it. The padding row writes no state.
         columns, self._has_state = HEADER_COLUMNS + 2 * spec.state_pages, spec.state_pages > 0
         self._states = np.zeros((spec.max_sequences + 1, columns), np.int32)
         self._states[self._padding_row, :HEADER_COLUMNS] = HEADER_COLUMNS, -1
-        self._state_table = InputBuffer(spec.platform, spec.max_sequences, columns)
+        self._state_table = InputBuffer(spec.platform, spec.max_sequences + 1, columns)
         self._tables = [*self._pages, self._states]
 
     def padded(self, plan: StepPlan, sequences: int, tokens_each: int = 1) -> StepPlan:
@@ -45,6 +45,11 @@ class InputBatch:
             counts=plan.counts + [tokens_each] * extra,
             token_ids=plan.token_ids + [0] * (extra * tokens_each),
         )
+
+    def padded_to_tokens(self, plan: StepPlan, tokens: int) -> StepPlan:
+        """One sequence takes the spare tokens. Empty ones follow, as many as any such plan needs."""
+        plan = self.padded(plan, len(plan.rows) + 1, tokens - len(plan.token_ids))
+        return self.padded(plan, min(tokens, self._padding_row) + 1, 0)
 
     def write(self, plan: StepPlan) -> None:
         for row, group, first, *pages in plan.new_pages:
@@ -64,7 +69,7 @@ class InputBatch:
         rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
         tokens, ends, size = len(plan.token_ids), counts.cumsum(), self._page_size
         positions, token_rows = starts, rows
-        if tokens > len(rows):
+        if counts.max() > 1:
             positions = np.arange(tokens) + (starts + counts - ends).repeat(counts)
             token_rows = rows.repeat(counts)
         indices, places = np.divmod(positions, size)
@@ -72,6 +77,7 @@ class InputBatch:
 
         self._per_token.write(np.s_[:, :tokens], np.vstack([plan.token_ids, positions, slots]))
         self._query_starts.write(np.s_[1 : len(rows) + 1], ends)
+        rows = rows[counts > 0]
         self._page_tables.write(np.s_[:, : len(rows), :width], self._pages[:, rows, :width])
 
     def _write_one_token(self, row: int, position: int, token_id: int) -> None:
@@ -89,12 +95,12 @@ class InputBatch:
     def token_types(self, plan: StepPlan) -> Tensor:
         return self._token_types.tensor[: len(plan.token_ids)]
 
-    def batches(self, plan: StepPlan, skew: float) -> list[Batch]:
+    def batches(self, plan: StepPlan) -> list[Batch]:
         """For each cache group and then for states, the parts of the buffers that hold the plan."""
         token_ids, positions, *slots = self._per_token.tensor[:, : len(plan.token_ids)]
         starts, decodes = self._query_starts.tensor[: len(plan.rows) + 1], plan.decodes
         tables = [*self._page_tables.tensor, self._state_table.tensor]
         return [
-            Batch(token_ids, positions, own_slots, starts, table[: len(plan.rows)], decodes, skew)
+            Batch(token_ids, positions, own_slots, starts, table[: len(plan.rows)], decodes)
             for own_slots, table in zip([*slots, positions], tables, strict=True)
         ]

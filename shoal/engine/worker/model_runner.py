@@ -15,7 +15,7 @@ from shoal.engine.worker.input_batch import InputBatch
 from shoal.models.decoder import Model
 from shoal.models.forward_context import ForwardContext
 
-_LONG_CONTEXT_TOKENS, _MOST_SKEW = 8192, 4
+_MOST_GRAPH_TOKENS = 2048  # a longer step outlasts the launching of its kernels
 _SMALL_STEP_TOKENS = 24
 _EMPTY = StepPlan([], [], [], [])
 
@@ -30,6 +30,21 @@ def graph_sizes(max_sequences: int) -> list[int]:
     return sizes
 
 
+def mixed_graph_sizes(most_tokens: int) -> list[int]:
+    """The lengths that other steps are padded to. Their padding costs arithmetic, so is slight."""
+    sizes = [
+        8,
+        16,
+        32,
+        48,
+        64,
+        96,
+        *range(128, 1024, 64),
+        *range(1024, _MOST_GRAPH_TOKENS + 1, 128),
+    ]
+    return [size for size in sizes if size <= most_tokens]
+
+
 class ModelRunner:
     """Owns a worker's KV cache, and runs each step eagerly or from a recording or graph."""
 
@@ -40,6 +55,7 @@ class ModelRunner:
         if self._platform.is_accelerator and len(spec.cache_groups) > 1:
             for part in (part for buffer in self.cache for part in buffer.parts):
                 part.zero_()  # a page is sent whole, though its group may not fill it
+        self._generates = "generate" in spec.tasks
         self._layer_caches = model.layer_caches(self.cache)
         self._inputs = InputBatch(spec, pool.max_model_len, spare_page=pages)
         self._tentative = TentativeTokens(spec)
@@ -48,11 +64,18 @@ class ModelRunner:
         self._recordings: dict[Hashable, Callable[[], Tensor]] = {}
         has_graphs = model.kernels.captures_graphs and model.can_record
         self._sizes = graph_sizes(spec.max_sequences) if has_graphs else []
-        for size in reversed(self._sizes):  # the smaller then fit in the memory of the largest
-            self._inputs.write(plan := self._inputs.padded(_EMPTY, size))
+        longest = min(spec.step_tokens, pool.max_model_len)
+        # In a graph, an exchange with experts sends as much as any routing could need.
+        most_tokens = min(longest, spec.max_sequences) if model.spread else longest
+        self._mixed_sizes = mixed_graph_sizes(most_tokens) if has_graphs else []
+        plans = [self._inputs.padded(_EMPTY, size) for size in self._sizes]
+        plans += [self._inputs.padded_to_tokens(_EMPTY, size) for size in self._mixed_sizes]
+        # The smaller then fit in the memory of the largest.
+        for plan in sorted(plans, key=lambda plan: -len(plan.token_ids)):
+            self._inputs.write(plan)
             self._recording(plan, None)
         if self._platform.is_accelerator:
-            self._warm_up(spec.max_sequences, min(spec.step_tokens, pool.max_model_len))
+            self._warm_up(spec.max_sequences, longest)
 
     def run(self, plan: StepPlan, sampled: Tensor | None) -> Tensor:
         """Hidden states for the plan's tokens, in order. They are good until the next run.
@@ -72,57 +95,58 @@ class ModelRunner:
         return hidden
 
     def _run_pass(self, plan: StepPlan, sampled: Tensor | None) -> Tensor:
-        tokens, is_recorded = len(plan.token_ids), self._is_worth_recording(plan)
+        tokens, recorded = len(plan.token_ids), self._as_recorded(plan)
         if self._sizes and self._model.tallies:
             self._model.real_tokens.fill_(tokens)
-        if self._sizes and is_recorded:
-            plan = self._inputs.padded(plan, self._sizes[bisect_left(self._sizes, tokens)])
-        self._inputs.write(plan)
+        self._inputs.write(plan := recorded or plan)
         kept = self._tentative.write(plan)
         if self._platform.is_accelerator and min(plan.token_ids) < 0:
             if sampled is not None:
                 _replace_placeholders(self._inputs.token_ids(plan), sampled)
             self._model.collectives.broadcast(self._inputs.token_ids(plan))
-        hidden = (
-            self._recording(plan, kept)()
-            if is_recorded
-            else self._run_once(plan, _skew(plan), kept)
-        )
+        hidden = self._recording(plan, kept)() if recorded else self._run_once(plan, kept)
         return hidden[:tokens] if len(plan.token_ids) > tokens else hidden
 
     def _warm_up(self, max_sequences: int, longest_chunk: int) -> None:
-        """Meet each form of attention on this pool, for whose size AMD's kernels are compiled."""
-        self._inputs.write(full_batch := self._inputs.padded(_EMPTY, max_sequences))
-        for skew in (1, max_sequences):
-            self._run_once(full_batch, skew)
-        for tokens in range(min(longest_chunk, 2), 0, -1):
+        """Meet every tile, on this pool, for whose size AMD's kernels are compiled."""
+        for tokens in _halvings(longest_chunk):
             self.run(self._inputs.padded(_EMPTY, 1, tokens), None)
+        for sequences in _halvings(max_sequences):
+            hidden = self.run(self._inputs.padded(_EMPTY, sequences), None)
+            if self._generates:
+                self._model.logits(hidden)
 
-    def _is_worth_recording(self, plan: StepPlan) -> bool:
-        """Decodes recur. So do steps with a few draft tokens, and a long prompt's full ones."""
-        if not self._model.can_record or (self._sizes and plan.mode != "step"):
-            return False
-        if (tokens := len(plan.token_ids)) == len(plan.rows):
-            # A graph shares out attention evenly, and would leave all waiting on one long context.
-            is_long = bool(self._sizes) and max(plan.starts) >= _LONG_CONTEXT_TOKENS
-            return not (is_long and _skew(plan) > _MOST_SKEW)
-        recurs = tokens <= _SMALL_STEP_TOKENS or tokens == self._step_tokens
-        return recurs and self._model.kernels.records_any_step and not self._sizes
+    def _as_recorded(self, plan: StepPlan) -> StepPlan | None:
+        """The plan, with any padding that a graph needs. None if it is to run eagerly."""
+        if not self._model.can_record:
+            return None
+        tokens, only_decodes = len(plan.token_ids), len(plan.token_ids) == len(plan.rows)
+        if not self._sizes:
+            # Decodes recur. So do steps with a few draft tokens, and a long prompt's full ones.
+            recurs = tokens <= _SMALL_STEP_TOKENS or tokens == self._step_tokens
+            return (
+                plan if only_decodes or (recurs and self._model.kernels.records_any_step) else None
+            )
+        sizes = self._sizes if only_decodes else self._mixed_sizes
+        if plan.mode != "step" or plan.tentative or tokens > max(sizes, default=0):
+            return None
+        pad = self._inputs.padded if only_decodes else self._inputs.padded_to_tokens
+        return pad(plan, sizes[bisect_left(sizes, tokens)])
 
-    def _run_once(self, plan: StepPlan, skew: float, kept: Tensor | None = None) -> Tensor:
-        forward = self._forward(plan, skew, kept)
+    def _run_once(self, plan: StepPlan, kept: Tensor | None) -> Tensor:
+        forward = self._forward(plan, kept)
         return self._model.kernels.run(forward) if self._model.can_record else forward()
 
     def _recording(self, plan: StepPlan, kept: Tensor | None) -> Callable[[], Tensor]:
         shape = (plan.mode, len(plan.rows), len(plan.token_ids), 0 if kept is None else len(kept))
         if shape not in self._recordings:
             self._model.collectives.is_capturing = self._model.kernels.captures_graphs
-            self._recordings[shape] = self._model.kernels.record(self._forward(plan, 1, kept))
+            self._recordings[shape] = self._model.kernels.record(self._forward(plan, kept))
             self._model.collectives.is_capturing = False
         return self._recordings[shape]
 
-    def _forward(self, plan: StepPlan, skew: float, kept: Tensor | None) -> Callable[[], Tensor]:
-        batches = self._inputs.batches(plan, skew)
+    def _forward(self, plan: StepPlan, kept: Tensor | None) -> Callable[[], Tensor]:
+        batches = self._inputs.batches(plan)
         caches = {layer: (pages, batches[group]) for layer, pages, group in self._layer_caches}
         batch, types = batches[0], self._inputs.token_types(plan)
         context = ForwardContext(batch.token_ids, caches, kept, batch=batch, token_types=types)
@@ -131,10 +155,8 @@ class ModelRunner:
         return partial(self._model.replay if plan.mode == "replay" else self._model, context)
 
 
-def _skew(plan: StepPlan) -> float:
-    """The longest decoding context over the mean."""
-    starts = plan.starts[: plan.decodes] or [0]
-    return (max(starts) + 1) * len(starts) / (sum(starts) + len(starts))
+def _halvings(most: int) -> list[int]:
+    return [most >> shift for shift in range(most.bit_length())]
 
 
 def _replace_placeholders(token_ids: Tensor, sampled: Tensor) -> None:

@@ -5,6 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shoal.kernels.triton.chip import early_launch, wait_for_inputs
+from shoal.kernels.triton.narrow_floats import encode_e4m3
+
 _BLOCK = 1024
 
 
@@ -16,13 +19,14 @@ def reorder(x: Tensor, order: Tensor, starts: Tensor | None) -> Tensor:
     return out
 
 
-def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row in int8, and its scale."""
+def round_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each row in int8 or e4m3, and its scale."""
     rows, width = x.shape
-    out, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
+    out, scales = torch.empty_like(x, dtype=torch.uint8), x.new_empty(rows, dtype=torch.float32)
     block = triton.next_power_of_2(width)
-    _round_rows[(rows,)](x, out, scales, width, block, num_warps=min(max(block // 256, 1), 16))
-    return out, scales
+    options = {"num_warps": min(max(block // 512, 1), 16), **early_launch()}
+    _round_rows[(rows,)](x, out, scales, width, block, dtype != torch.int8, **options)
+    return out.view(dtype), scales
 
 
 @triton.jit
@@ -48,13 +52,23 @@ def _reorder(
 
 @triton.jit
 def _round_rows(
-    x: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    IS_FP8: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     columns = tl.arange(0, BLOCK)
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     values = tl.load(x + offsets, columns < WIDTH, other=0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values)), 1e-30) / 127
-    # Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
-    shifted = (values / scale + 12582912.0).to(tl.int32, bitcast=True)
-    tl.store(out + offsets, shifted.to(tl.int8), columns < WIDTH)
-    tl.store(scales + tl.program_id(0), scale + tl.sum(values * 0))  # NaN, if any isn't finite
+    size = tl.maximum(tl.max(tl.where(values == values, tl.abs(values), float("inf"))), 1e-30)
+    scale = size / (448 if IS_FP8 else 127)
+    if IS_FP8:
+        codes = encode_e4m3(values * tl.div_rn(448.0, size))
+    else:
+        # Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
+        codes = (values / scale + 12582912.0).to(tl.int32, bitcast=True).to(tl.uint8)
+    tl.store(out + offsets, codes, columns < WIDTH)
+    tl.store(scales + tl.program_id(0), scale + size * 0)  # NaN, if any isn't finite

@@ -3,13 +3,14 @@
 A row is one query head of one token. A program takes a tile of rows that share a sequence and a
 KV head, so that a group's heads share one read of the cache. Products are fp16, and sums fp32.
 
-When too few sequences decode to fill the chip, or one is far longer than the rest, a context's
-splits are dealt out to several programs, and a second kernel merges them. When exact, every other
-program splits in the same places, and merges in the same order, with the same tile. So all give
-the same bits. In sparse attention, every token has its own tiles, and none is split.
+The schedule may split a tile's context among several programs, of which the last to finish merges
+their results. When exact, all programs split in the same places, and merge in the same order, with
+the same tile. So all give the same bits. In sparse attention, every token has its own tiles, and
+none is split.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import triton
@@ -18,19 +19,21 @@ from torch import Tensor
 
 from shoal.kernels.arguments import AttentionPattern, Batch
 from shoal.kernels.pages import KVPages
-from shoal.kernels.triton.chip import Chip
+from shoal.kernels.triton.attention_schedule import FIELDS, Share
+from shoal.kernels.triton.chip import Chip, early_launch, is_last_of, wait_for_inputs
 from shoal.kernels.triton.indexer import sequence_of
 from shoal.kernels.triton.softmax import (
     attend_span,
-    count_splits,
     empty_state,
     mean,
     merge,
     split_of,
     split_start,
+    window_start,
 )
+from shoal.kernels.triton.tiles import AttentionTile, attention_tiles
 
-_PROGRAMS_PER_MULTIPROCESSOR = 2
+_EXACT_PARTIALS = 4  # for each program, since exact splits are more than the programs need
 
 
 def attention(
@@ -41,32 +44,27 @@ def attention(
     blocks: Tensor | None,
     out: Tensor,
     chip: Chip,
+    counters: Tensor,
+    schedule: Callable[[Batch, Share], Tensor],
     *,
     exact: bool,
 ) -> None:
     tokens, heads, key_dim = queries.shape
     _, kv_heads, page_size, head_dim = pages.values.shape
-    (sequences, table_width), decodes = batch.page_table.shape, batch.decodes
     group, padded_dim = pattern.largest_group, max(16, triton.next_power_of_2(head_dim))
-    middling = 64 if padded_dim <= 256 else 32  # rows in a tile, whose sums must fit in registers
-    block = 64 if padded_dim <= 128 else 32  # positions at a time, which must fit in shared memory
-    if padded_dim > 256 and not (pages.is_latent and pages.key_scales is None):
-        block = 16
-    max_splits = count_splits(table_width * page_size)
-    sizes = {"HEADS": heads, "DIM": head_dim, "PADDED_DIM": padded_dim, "WINDOW": pattern.window}
 
-    def launch(
-        tiles: int, rows: int, lanes: int, is_decode: bool, parts: tuple[Tensor | None, ...]
-    ) -> None:
-        # Page ids take half the stages, so to fetch a block while using another takes five.
-        is_roomy = chip.shared_bytes >= 160 << 10 or (rows == 16 and padded_dim <= 256)
-        warps, stages = 8 if rows * padded_dim > 64 * 128 else 4, 5 if is_roomy else 3
-        _attend[tiles, kv_heads, lanes](
+    def launch(tile: AttentionTile, count: int, items: Tensor | None, room: int) -> None:
+        shape = (room, kv_heads, tile.rows, padded_dim + 4)
+        _attend[(count * kv_heads,)](
             *(queries, pages.keys, pages.values, pages.key_scales, pages.value_scales),
             *(pattern.kv_head_of, pattern.sinks, blocks, batch.positions),
-            *(batch.query_starts, batch.page_table, out, *parts),
-            *(sequences, table_width, max_splits, pattern.scale * math.log2(math.e)),
-            **sizes,
+            *(batch.query_starts, batch.page_table, out, items),
+            *(out.new_empty(shape, dtype=torch.float32) if room else None, counters),
+            *(*batch.page_table.shape, pattern.scale * math.log2(math.e)),
+            HEADS=heads,
+            DIM=head_dim,
+            PADDED_DIM=padded_dim,
+            WINDOW=pattern.window,
             TAIL=key_dim - head_dim,
             PADDED_TAIL=max(16, triton.next_power_of_2(key_dim - head_dim)),
             PADDED_HEADS=triton.next_power_of_2(heads),
@@ -75,68 +73,46 @@ def attention(
             PAGE=page_size,
             PAGE_STRIDE=pages.page_strides[0],
             SCALES_STRIDE=pages.page_strides[1],
-            ROWS=rows,
-            BLOCK=block,
-            IS_DECODE=is_decode,
-            SPLITS=blocks is None and (exact or lanes > 1),
+            ROWS=tile.rows,
+            BLOCK=tile.positions,
+            IS_EXACT=exact and blocks is None,
             SPARSE_BLOCK=pattern.block_size,
             SPARSE_COUNT=0 if blocks is None else blocks.shape[1],
             CAP=pattern.soft_cap and pattern.soft_cap * math.log2(math.e),
+            AHEAD=tile.ahead,
             enable_fp_fusion=not exact,
-            **chip.options(warps, stages),
+            **chip.options(tile.warps, tile.stages),
+            **early_launch(),
         )
 
+    def launch_for(tile: AttentionTile, fewest_rows: int, most_rows: int) -> None:
+        programs = triton.cdiv(tile.occupancy * chip.multiprocessors, kv_heads)
+        room = programs * (_EXACT_PARTIALS if exact else 1)
+        sizes = (group, fewest_rows, most_rows, tile.rows, pattern.window, tile.least_span)
+        items = schedule(batch, Share(*sizes, programs, room, exact))
+        launch(tile, len(items), items, room)
+
+    few, many = attention_tiles(chip, pages, group, exact=exact, is_sparse=blocks is not None)
+    few_rows = 1 << 30 if few == many else max(few.rows, group)
     if blocks is not None:
-        launch(tokens * triton.cdiv(group, 16), 16, 1, True, (None, None))
-        return
-    if decodes:
-        rows = middling if exact or group > 16 else 16
-        tiles = decodes * triton.cdiv(group, rows)
-        wanted = _PROGRAMS_PER_MULTIPROCESSOR * chip.multiprocessors * batch.skew
-        lanes = min(math.ceil(wanted / (tiles * kv_heads)), max_splits)
-        if lanes == 1:
-            launch(tiles, rows, lanes, True, (None, None))
-        else:
-            sums, mixes = (
-                out.new_empty(decodes, heads, max_splits, width, dtype=torch.float32)
-                for width in (2, padded_dim)
-            )
-            launch(tiles, rows, lanes, True, (sums, mixes))
-            inputs = (batch.positions, pattern.sinks, sums, mixes, out, max_splits)
-            _merge_splits[decodes, heads](*inputs, **sizes, num_warps=1, enable_fp_fusion=False)
-    if decodes < sequences:
-        rows = middling if exact or padded_dim > 128 else 128
-        tiles = tokens * group // rows - decodes * group // rows + sequences - decodes
-        launch(tiles, rows, 1, False, (None, None))
+        return launch(few, tokens * triton.cdiv(group, few.rows), None, 0)
+    launch_for(few, group, few_rows)
+    if few != many and batch.decodes < len(batch.page_table):
+        launch_for(many, few_rows + 1, 1 << 30)
+    return None
 
 
 @triton.jit
-def find_tile(
-    query_starts: tl.tensor, sequences: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """This program's sequence, and which of that sequence's tiles it takes.
-
-    Sequence s numbers its tiles from query_starts[s] * GROUP // ROWS + s, which leaves each enough
-    and needs no table. Programs count down from the end, so that long contexts start first, and
-    the grid can stop short of the decoding sequences.
-    """
-    tile = tl.load(query_starts + sequences) * GROUP // ROWS + sequences - 1 - tl.program_id(0)
-    sequence = -1
-    for first in range(0, sequences, 256):
-        each = first + tl.arange(0, 256)
-        starts = tl.load(query_starts + each, each < sequences, other=0)
-        sequence += tl.sum(
-            ((each < sequences) & (starts * GROUP // ROWS + each <= tile)).to(tl.int32)
-        )
-    return sequence, tile - (tl.load(query_starts + sequence) * GROUP // ROWS + sequence)
+def _keep(
+    cells: tl.tensor, is_real: tl.tensor, peak: tl.tensor, total: tl.tensor, mixed: tl.tensor
+) -> None:
+    """A partial result's row is its mixed values, then its peak and its total."""
+    tl.store(cells[:, None] + tl.arange(0, mixed.shape[1]), mixed, is_real[:, None])
+    tl.store(cells + mixed.shape[1], peak, is_real)
+    tl.store(cells + mixed.shape[1] + 1, total, is_real)
 
 
-@triton.jit
-def _window_start(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    return position * 0 if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0)
-
-
-@triton.jit(do_not_specialize=["sequences", "table_width", "max_splits"])
+@triton.jit(do_not_specialize=["sequences", "table_width"])
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -150,11 +126,11 @@ def _attend(
     query_starts: tl.tensor,
     page_table: tl.tensor,
     out: tl.tensor,
-    split_sums: tl.tensor,  # [tokens, HEADS, max_splits, (peak, total)]; None to merge here
-    split_mixes: tl.tensor,  # [tokens, HEADS, max_splits, PADDED_DIM]
+    items: tl.tensor,
+    partials: tl.tensor,  # [any, KV_HEADS, ROWS, PADDED_DIM + 4]
+    counters: tl.tensor,
     sequences: tl.tensor,
     table_width: tl.tensor,
-    max_splits: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -170,31 +146,38 @@ def _attend(
     SCALES_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    IS_DECODE: tl.constexpr,
-    SPLITS: tl.constexpr,
+    IS_EXACT: tl.constexpr,
     SPARSE_BLOCK: tl.constexpr,
     SPARSE_COUNT: tl.constexpr,
     CAP: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
-    if IS_DECODE:
-        tiles = tl.cdiv(GROUP, ROWS)
-        first_token, tile, tokens = tl.program_id(0) // tiles, tl.program_id(0) % tiles, 1
-        sequence = (
-            first_token if blocks is None else sequence_of(first_token, query_starts, sequences)
-        )
-    else:
-        sequence, tile = find_tile(query_starts, sequences, GROUP, ROWS)
-        first_token = tl.load(query_starts + sequence)
-        tokens = tl.load(query_starts + sequence + 1) - first_token
-        if tile * ROWS >= tokens * GROUP:
-            return
-
-    kv_head, every_head = tl.program_id(1), tl.arange(0, PADDED_HEADS)
+    item, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    every_head = tl.arange(0, PADDED_HEADS)
     owners = tl.load(kv_head_of + every_head, every_head < HEADS, other=KV_HEADS)
+    first_head, members = (
+        tl.sum((owners < kv_head).to(tl.int32)),
+        tl.sum((owners == kv_head).to(tl.int32)),
+    )
+    wait_for_inputs()
+    if blocks is None:
+        items += item * FIELDS
+        sequence, first_token, tokens = tl.load(items), tl.load(items + 1), tl.load(items + 2)
+        first_position, tile = tl.load(items + 3), tl.load(items + 4)
+        lane, lanes, first_partial = tl.load(items + 5), tl.load(items + 6), tl.load(items + 7)
+        if tokens == 0:
+            return
+    else:
+        first_token, tile = item // tl.cdiv(GROUP, ROWS), item % tl.cdiv(GROUP, ROWS)
+        sequence, tokens, lane, lanes = sequence_of(first_token, query_starts, sequences), 1, 0, 1
+        blocks += first_token.to(tl.int64) * SPARSE_COUNT
+        first_position = tl.load(positions + first_token)
+        skipped = tl.maximum((first_position + 1) // SPARSE_BLOCK - (SPARSE_COUNT - 1), 0)
+        first_position -= skipped * SPARSE_BLOCK
+
     row, dim = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
-    token, member = row // GROUP, row % GROUP
-    is_real = (token < tokens) & (member < tl.sum((owners == kv_head).to(tl.int32)))
-    head = tl.sum((owners < kv_head).to(tl.int32)) + member
+    token, head = row // GROUP, first_head + row % GROUP
+    is_real = (token < tokens) & (row % GROUP < members)
     index = (first_token + token).to(tl.int64) * HEADS + head
     queries += index[:, None] * (DIM + TAIL)
     inside = is_real[:, None] & (dim < DIM)
@@ -204,69 +187,54 @@ def _attend(
         tail = tl.arange(0, PADDED_TAIL)[None, :]
         query_tail = tl.load(queries + DIM + tail, is_real[:, None] & (tail < TAIL), other=0.0)
 
-    first_position = tl.load(positions + first_token)
-    if blocks is not None:
-        blocks += first_token.to(tl.int64) * SPARSE_COUNT
-        skipped = tl.maximum((first_position + 1) // SPARSE_BLOCK - (SPARSE_COUNT - 1), 0)
-        first_position -= skipped * SPARSE_BLOCK
-    position = first_position + token[:, None]
-    start = _window_start(first_position + tile * ROWS // GROUP, WINDOW) // BLOCK * BLOCK
+    position, earliest = first_position + token[:, None], first_position + tile * ROWS // GROUP
+    start = window_start(earliest, WINDOW) // BLOCK * BLOCK
     end = first_position + tl.minimum((tile * ROWS + ROWS - 1) // GROUP + 1, tokens)
     page_ids = page_table + sequence.to(tl.int64) * table_width
+    PARTIAL: tl.constexpr = KV_HEADS * ROWS * (PADDED_DIM + 4)
+    if partials is not None:
+        partials += first_partial * PARTIAL + (kv_head * ROWS + tl.arange(0, ROWS)) * (
+            PADDED_DIM + 4
+        )
 
     # fmt: off
-    if SPLITS:
+    if IS_EXACT:
         peak, total, mixed = empty_state(ROWS, PADDED_DIM)
-        lane, lanes = tl.program_id(2), tl.num_programs(2)
-        for split in range(split_of(start) + lane, split_of(end - 1) + 1, lanes):
-            low = tl.maximum(start, split_start(split))
-            high = tl.minimum(end, split_start(split + 1))
+        first_split = split_of(start)
+        splits = split_of(end - 1) + 1 - first_split
+        for split in range(lane, splits, lanes):
+            low = tl.maximum(start, split_start(first_split + split))
+            high = tl.minimum(end, split_start(first_split + split + 1))
             span_peak, span_total, span_mixed = attend_span(
-                query, query_tail, position, keys, values, key_scales, value_scales, kv_head,
-                page_ids, blocks, low, high, scale,
-                PAGE_STRIDE, SCALES_STRIDE, DIM, TAIL, PAGE, WINDOW, BLOCK, SPARSE_BLOCK, CAP,
+                query, query_tail, position, earliest, keys, values, key_scales, value_scales,
+                kv_head, page_ids, blocks, low, high, scale,
+                PAGE_STRIDE, SCALES_STRIDE, DIM, TAIL, PAGE, WINDOW, BLOCK, SPARSE_BLOCK, CAP, AHEAD,
             )
-            if split_sums is None:
-                peak, total, mixed = merge(peak, total, mixed, span_peak, span_total, span_mixed)
+            if lanes > 1:
+                _keep(partials + split * PARTIAL, is_real, span_peak, span_total, span_mixed)
             else:
-                part = index * max_splits + split
-                tl.store(split_sums + part * 2, span_peak, is_real)
-                tl.store(split_sums + part * 2 + 1, span_total, is_real)
-                cells = part[:, None] * PADDED_DIM + dim
-                tl.store(split_mixes + cells, span_mixed, is_real[:, None])
+                peak, total, mixed = merge(peak, total, mixed, span_peak, span_total, span_mixed)
     else:
+        count, splits = tl.cdiv(end - start, BLOCK), lanes
+        low = start + count * lane // lanes * BLOCK
+        high = tl.minimum(end, start + count * (lane + 1) // lanes * BLOCK)
         peak, total, mixed = attend_span(
-            query, query_tail, position, keys, values, key_scales, value_scales, kv_head,
-            page_ids, blocks, start, end, scale,
-            PAGE_STRIDE, SCALES_STRIDE, DIM, TAIL, PAGE, WINDOW, BLOCK, SPARSE_BLOCK, CAP,
+            query, query_tail, position, earliest, keys, values, key_scales, value_scales,
+            kv_head, page_ids, blocks, low, high, scale,
+            PAGE_STRIDE, SCALES_STRIDE, DIM, TAIL, PAGE, WINDOW, BLOCK, SPARSE_BLOCK, CAP, AHEAD,
         )
     # fmt: on
-    if split_sums is None:
-        result = mean(peak, tl.where(is_real, total, 1.0), mixed, sinks, tl.where(is_real, head, 0))
-        tl.store(out + index[:, None] * DIM + dim, result, inside)
-
-
-@triton.jit(do_not_specialize=["max_splits"])
-def _merge_splits(
-    positions: tl.tensor,
-    sinks: tl.tensor,
-    split_sums: tl.tensor,
-    split_mixes: tl.tensor,
-    out: tl.tensor,
-    max_splits: tl.tensor,
-    HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    WINDOW: tl.constexpr,
-) -> None:
-    position, dim = tl.load(positions + tl.program_id(0)), tl.arange(0, PADDED_DIM)[None, :]
-    index = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1) + tl.arange(0, 1)
-    peak, total, mixed = empty_state(1, PADDED_DIM)
-    first = split_of(_window_start(position, WINDOW))
-    for split in tl.range(first, split_of(position) + 1, num_stages=4):
-        part = index * max_splits + split
-        span_peak, span_total = tl.load(split_sums + part * 2), tl.load(split_sums + part * 2 + 1)
-        span_mixed = tl.load(split_mixes + part[:, None] * PADDED_DIM + dim)
-        peak, total, mixed = merge(peak, total, mixed, span_peak, span_total, span_mixed)
-    result = mean(peak, total, mixed, sinks, tl.program_id(1))
-    tl.store(out + index[:, None] * DIM + dim, result, dim < DIM)
+    if partials is not None and lanes > 1:
+        if not IS_EXACT:
+            _keep(partials + lane * PARTIAL, is_real, peak, total, mixed)
+        if not is_last_of(counters + first_partial * KV_HEADS + kv_head, lanes):
+            return
+        peak, total, mixed = empty_state(ROWS, PADDED_DIM)
+        for part in tl.range(splits, loop_unroll_factor=4 if ROWS * PADDED_DIM <= 2048 else 1):
+            cells = partials + part * PARTIAL
+            part_peak = tl.load(cells + PADDED_DIM, is_real, other=0.0)
+            part_total = tl.load(cells + PADDED_DIM + 1, is_real, other=0.0)
+            part_mixed = tl.load(cells[:, None] + dim, is_real[:, None], other=0.0)
+            peak, total, mixed = merge(peak, total, mixed, part_peak, part_total, part_mixed)
+    result = mean(peak, tl.where(is_real, total, 1.0), mixed, sinks, tl.where(is_real, head, 0))
+    tl.store(out + index[:, None] * DIM + dim, result, inside)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shoal.kernels.arguments import Batch, HeadNorm, LatentKeys
 from shoal.kernels.pages import KV_DTYPE, KVPages
+from shoal.kernels.triton.chip import early_launch, wait_for_inputs
 from shoal.kernels.triton.elementwise import with_strides
 from shoal.kernels.triton.narrow_floats import encode_e4m3, saturate
 
@@ -42,6 +43,7 @@ def rotate_and_store(
         NORMALISES_VALUES=bool(norm and norm.normalises_values),
         BLOCK_HEADS=_HEADS_PER_PROGRAM,
         BLOCK_DIM=triton.next_power_of_2(head_dim),
+        **early_launch(),
     )
     return out
 
@@ -68,6 +70,7 @@ def store_latent(
         BLOCK_LATENT=triton.next_power_of_2(latent),
         BLOCK_PAIRS=triton.next_power_of_2(rotary // 2),
         num_warps=1,
+        **early_launch(),
     )
     return queries
 
@@ -189,6 +192,7 @@ def _rotate_and_store(
     BLOCK_DIM: tl.constexpr,
 ) -> None:
     """A program takes some of one token's query heads, or else some of its KV heads."""
+    wait_for_inputs()
     token, query_blocks = tl.program_id(0).to(tl.int64), tl.cdiv(HEADS, BLOCK_HEADS)
     is_query = tl.program_id(1) < query_blocks
     block = tl.program_id(1) - tl.where(is_query, 0, query_blocks)
@@ -271,6 +275,7 @@ def _store_latent(
     BLOCK_PAIRS: tl.constexpr,
 ) -> None:
     """A program takes one head of one token. The one past the last head takes the key."""
+    wait_for_inputs()
     token, head, dim = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK_LATENT)
     angles = rope + tl.load(positions + token).to(tl.int64) * ROTARY
     # fmt: off

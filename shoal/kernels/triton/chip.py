@@ -1,28 +1,70 @@
 """What the kernels need to know about the processor that they are compiled for."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 from shoal.errors import ShoalError, first_line
 from shoal.kernels.platforms import Platform
 
 # Settled when Triton was imported, by TRITON_INTERPRET.
-_IS_INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
+IS_INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """total + a @ b, in fp32."""
-    if _IS_INTERPRETED:
+    if IS_INTERPRETED:
         # Its own product misreads bf16, and sums a row in an order that follows the row's place.
         a, b = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
         total += tl.dot(a, b, input_precision="ieee", out_dtype=tl.float64).to(tl.float32)
     else:
         total = tl.dot(a, b, total, input_precision=PRECISION)
     return total
+
+
+@triton.constexpr_function
+def is_nvidia(least_major: int = 0) -> bool:
+    return not IS_INTERPRETED and cuda_capability_geq(least_major)
+
+
+@triton.constexpr_function
+def _overlaps_launches() -> bool:
+    import os
+
+    return is_nvidia(9) and os.environ.get("PDL") != "0"
+
+
+@cache
+def early_launch() -> dict[str, bool]:
+    """The option that lets a kernel start while the one before it ends, where the chip can.
+
+    This is NVIDIA's programmatic dependent launch. Such a kernel must call `wait_for_inputs`
+    before it writes anything, or reads anything but weights.
+    """
+    return {"launch_pdl": True} if _overlaps_launches() else {}
+
+
+@triton.jit
+def wait_for_inputs() -> None:
+    if _overlaps_launches():
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def is_last_of(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """True in whichever of the programs calls it last. That one can read what the others wrote."""
+    tl.debug_barrier()
+    is_last = tl.atomic_add(counter, 1) == programs - 1
+    if is_last:
+        tl.store(counter, 0)
+    return is_last
 
 
 @dataclass(frozen=True)
@@ -36,7 +78,7 @@ class Chip:
 
     @classmethod
     def of(cls, platform: Platform) -> Self:
-        if _IS_INTERPRETED:
+        if IS_INTERPRETED:
             return cls("interpreter", "", multiprocessors=4)
         if not platform.is_accelerator:
             raise ShoalError(
@@ -53,6 +95,11 @@ class Chip:
     @property
     def is_interpreter(self) -> bool:
         return self.backend == "interpreter"
+
+    @property
+    def has_fp8(self) -> bool:
+        """Whether its matrix units take e4m3. MI300's take another form of it."""
+        return self.backend == "cuda" and int(self.arch) >= 89
 
     def options(self, warps: int, stages: int) -> dict[str, int]:
         """For a kernel on the matrix units. `stages` suits NVIDIA's larger shared memory."""

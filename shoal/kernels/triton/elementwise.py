@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal.kernels.arguments import Activation
+from shoal.kernels.triton.chip import early_launch, wait_for_inputs
 
 _BLOCK = 1024
 
@@ -23,6 +24,7 @@ def activate(views: Sequence[Any], function: Activation, inner: float, outer: fl
     _activate[tokens, triton.cdiv(heads * width, _BLOCK)](
         *(*with_strides(*views), inner, outer),
         *(heads, width, views[0].stride(2), function.name, _BLOCK),
+        **early_launch(),
     )
 
 
@@ -36,7 +38,9 @@ def gated(gate_up: Tensor, function: Activation) -> Tensor:
 def clamped_swiglu(gate_up: Tensor, alpha: float, limit: float) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _clamped_swiglu[rows, triton.cdiv(width, _BLOCK)](gate_up, out, alpha, limit, width, _BLOCK)
+    _clamped_swiglu[rows, triton.cdiv(width, _BLOCK)](
+        gate_up, out, alpha, limit, width, _BLOCK, **early_launch()
+    )
     return out
 
 
@@ -92,6 +96,7 @@ def _activate(
     FUNCTION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     token, each = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     head, column, inside = each // WIDTH, each % WIDTH, each < HEADS * WIDTH
     values = tl.load(x + token * X_TOKEN + head * X_HEAD + column * X_STEP, inside, other=0.0)
@@ -112,6 +117,7 @@ def _clamped_swiglu(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     offsets, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     gate = tl.load(gate_up + 2 * offsets, inside, other=0.0).to(tl.float32)

@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels.triton.attention import find_tile
 from shoal.kernels.triton.chip import Chip, dot
 from shoal.kernels.triton.softmax import empty_state
 
@@ -34,6 +33,23 @@ def encoder_attention(qkv: Tensor, starts: Tensor, scale: float, chip: Chip) -> 
     return out
 
 
+@triton.jit
+def _find_tile(
+    starts: tl.tensor, sequences: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's sequence, and which of that sequence's tiles it takes.
+
+    Sequence s numbers its tiles from starts[s] // ROWS + s, which leaves each enough and needs no
+    table.
+    """
+    sequence = -1
+    for first in range(0, sequences, 256):
+        each = first + tl.arange(0, 256)
+        first_tiles = tl.load(starts + each, each < sequences, other=0) // ROWS + each
+        sequence += tl.sum(((each < sequences) & (first_tiles <= tl.program_id(0))).to(tl.int32))
+    return sequence, tl.program_id(0) - (tl.load(starts + sequence) // ROWS + sequence)
+
+
 @triton.jit(do_not_specialize=["sequences"])
 def _attend_to_all(
     qkv: tl.tensor,
@@ -48,7 +64,7 @@ def _attend_to_all(
     BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    sequence, tile = find_tile(starts, sequences, 1, ROWS)
+    sequence, tile = _find_tile(starts, sequences, ROWS)
     first = tl.load(starts + sequence)
     length = tl.load(starts + sequence + 1) - first
     if tile * ROWS >= length:

@@ -1,6 +1,8 @@
 """The Triton kernels as a kernel set."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -36,10 +38,14 @@ from shoal.kernels.triton import (
     sample,
 )
 from shoal.kernels.triton import logits as over_logits
+from shoal.kernels.triton.attention_schedule import Share, schedule
 from shoal.kernels.triton.chip import Chip
 from shoal.kernels.triton.encoder_attention import encoder_attention
 from shoal.kernels.triton.matmul import matmul
-from shoal.kernels.weights import Weight
+from shoal.kernels.triton.tiles import matmul_tile
+from shoal.kernels.weights import Packing, Weight
+
+_COUNTERS = 1 << 14
 
 
 class TritonKernels(Kernels):
@@ -55,13 +61,25 @@ class TritonKernels(Kernels):
         self._chip = chip
         self.is_exact = exact
         self._graphs = GraphRecorder(platform)
+        self._schedules: dict[tuple[int, Share], tuple[Batch, Tensor]] | None = None
+
+    @cached_property
+    def _counters(self) -> Tensor:
+        """For `is_last_of`. Every kernel leaves them at zero."""
+        return torch.zeros(_COUNTERS, dtype=torch.int32, device=self.device)
+
+    def held_as(self, packing: Packing, inputs: int) -> Packing:
+        # An FP8 tensor core takes 32 inputs at a time, which must share a scale.
+        fits = packing.groups(inputs) == 1 or packing.group_size(inputs) % 32 == 0
+        is_fp8 = packing.kind == "fp8" and self._chip.has_fp8 and self.dtype != torch.float32
+        return replace(packing, fp8_activations=True) if is_fp8 and fits else packing
 
     def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1, first: int = 0) -> Tensor:
         return rowwise.embed(token_ids, weight.data, scale, first)
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         if self.is_exact or weight.packing:
-            return matmul(x, weight, self.dtype, self._chip, bias=bias)
+            return self._matmul(x, weight, self.dtype, bias)
         return F.linear(x, weight.data, bias)
 
     def logits(self, x: Tensor, weight: Weight) -> Tensor:
@@ -70,15 +88,26 @@ class TritonKernels(Kernels):
         # Rounded to 16 bits, the likeliest logits would often tie. Only cuBLAS can be told not to.
         if self.platform.name == "nvidia" and not (self.is_exact or weight.packing):
             return torch.mm(x, weight.data.T, out_dtype=torch.float32)
-        return matmul(x, weight, torch.float32, self._chip)
+        return self._matmul(x, weight, torch.float32)
 
     def grouped_linear(
         self, x: Tensor, weight: Weight, starts: Tensor, bias: Tensor | None = None
     ) -> Tensor:
-        return matmul(x, weight, self.dtype, self._chip, bias=bias, starts=starts)
+        return self._matmul(x, weight, self.dtype, bias, starts)
 
     def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
-        return matmul(x.flatten(0, 1), weight, self.dtype, self._chip).view(*x.shape[:2], -1)
+        return self._matmul(x.flatten(0, 1), weight, self.dtype).view(*x.shape[:2], -1)
+
+    def _matmul(
+        self,
+        x: Tensor,
+        weight: Weight,
+        dtype: torch.dtype,
+        bias: Tensor | None = None,
+        starts: Tensor | None = None,
+    ) -> Tensor:
+        tile = matmul_tile(self._chip, x, weight, may_split=not self.is_exact and weight.count == 1)
+        return matmul(x, weight, dtype, self._chip, tile, self._counters, bias=bias, starts=starts)
 
     def add_rms_norm(
         self,
@@ -130,9 +159,17 @@ class TritonKernels(Kernels):
         blocks: Tensor | None = None,
     ) -> Tensor:
         out = queries.new_empty(*queries.shape[:2], pages.values.shape[3], dtype=self.dtype)
-        inputs = (queries, pages, pattern, batch, blocks)
-        attention.attention(*inputs, out, self._chip, exact=self.is_exact)
+        inputs = (queries, pages, pattern, batch, blocks, out, self._chip, self._counters)
+        attention.attention(*inputs, self._schedule, exact=self.is_exact)
         return out.flatten(1)
+
+    def _schedule(self, batch: Batch, share: Share) -> Tensor:
+        """A step's first layer makes it for the rest. Outside a step, each call makes its own."""
+        if self._schedules is None:
+            return schedule(batch, share)
+        if (key := (id(batch), share)) not in self._schedules:
+            self._schedules[key] = batch, schedule(batch, share)  # the batch then keeps its id
+        return self._schedules[key][1]
 
     def store_index_keys(
         self, keys: Tensor, norm: HeadNorm, rope: Tensor, pages: KVPages, batch: Batch, block: int
@@ -210,5 +247,13 @@ class TritonKernels(Kernels):
     def sample(self, logits: Tensor, settings: Sequence[SamplingRow]) -> Tensor:
         return sample.sample(logits, upload(self.platform, settings, np.float64))
 
+    def run(self, step: Callable[[], Tensor]) -> Tensor:
+        self._schedules = {}
+        try:
+            return step()
+        finally:
+            self._schedules = None
+
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        return self._graphs.record(step) if self.captures_graphs else step
+        run = partial(self.run, step)
+        return self._graphs.record(run) if self.captures_graphs else run

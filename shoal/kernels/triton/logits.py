@@ -34,8 +34,8 @@ def penalise(logits: Tensor, tallies: Tensor, places: Tensor, penalties: Tensor)
 
 
 @triton.jit
-def load_block(row: tl.tensor, ids: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.load(row + ids, ids < WIDTH, other=float("-inf"))
+def load_block(row: tl.tensor, ids: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return tl.load(row + ids, ids < width, other=float("-inf"))
 
 
 @triton.jit
@@ -45,8 +45,11 @@ def next_best(
     last_id: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The entry after `last` by falling value, then rising id. A NaN counts as infinity."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The entry after `last` by falling value, then rising id. A NaN counts as infinity.
+
+    Returns its value, its id, and the best value at each place within a block.
+    """
     best, best_id = tl.full((BLOCK,), float("-inf"), tl.float32), tl.full((BLOCK,), WIDTH, tl.int32)
     for start in range(0, WIDTH, BLOCK):
         ids = start + tl.arange(0, BLOCK)
@@ -56,7 +59,7 @@ def next_best(
         is_better = is_later & ((x > best) | (best_id == WIDTH)) & (ids < WIDTH)
         best, best_id = tl.where(is_better, x, best), tl.where(is_better, ids, best_id)
     value = tl.max(best)
-    return value, tl.min(tl.where(best == value, best_id, WIDTH))
+    return value, tl.min(tl.where(best == value, best_id, WIDTH)), best
 
 
 @triton.jit
@@ -64,7 +67,7 @@ def _log_softmax(
     logits: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     offset = tl.program_id(0).to(tl.int64) * WIDTH
-    peak, _ = next_best(logits + offset, float("inf"), -1, WIDTH, BLOCK)
+    peak = next_best(logits + offset, float("inf"), -1, WIDTH, BLOCK)[0]
     totals = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, WIDTH, BLOCK):
         totals += tl.exp(load_block(logits + offset, start + tl.arange(0, BLOCK), WIDTH) - peak)
@@ -87,7 +90,7 @@ def _top_k(
     row = tl.program_id(0).to(tl.int64)
     value, token = float("inf"), -1
     for rank in range(count):
-        value, token = next_best(logits + row * WIDTH, value, token, WIDTH, BLOCK)
+        value, token, _best = next_best(logits + row * WIDTH, value, token, WIDTH, BLOCK)
         tl.store(values + row * count + rank, value)
         tl.store(ids + row * count + rank, token)
 

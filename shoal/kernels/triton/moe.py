@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal.kernels.arguments import Dispatch, Routing
+from shoal.kernels.triton.chip import early_launch, wait_for_inputs
 
 _BLOCK = 1024
 
@@ -27,6 +28,7 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         PADDED_GROUPS=triton.next_power_of_2(routing.groups),
         PADDED_SIZE=triton.next_power_of_2(size),
         num_warps=1,
+        **early_launch(),
     )
     return ids, weights
 
@@ -36,7 +38,9 @@ def tally(
 ) -> None:
     tokens, experts = logits.shape
     sizes = (experts, routing.chosen, triton.next_power_of_2(experts))
-    _tally[(tokens,)](logits, ids, real_tokens, totals, routing.is_sigmoid, *sizes, num_warps=1)
+    _tally[(tokens,)](
+        logits, ids, real_tokens, totals, routing.is_sigmoid, *sizes, num_warps=1, **early_launch()
+    )
 
 
 def look_up(ids: Tensor, table: Tensor) -> Tensor:
@@ -49,9 +53,9 @@ def look_up(ids: Tensor, table: Tensor) -> Tensor:
 def dispatch(x: Tensor, ids: Tensor, experts: int) -> Dispatch:
     choices, width = ids.numel(), x.shape[1]
     out = Dispatch(x.new_empty(choices, width), ids.new_empty(experts + 1), torch.empty_like(ids))
-    _sort_choices[(experts + 1,)](ids, out.starts, out.places, choices, _BLOCK)
+    _sort_choices[(experts + 1,)](ids, out.starts, out.places, choices, _BLOCK, **early_launch())
     _spread[choices, triton.cdiv(width, _BLOCK)](
-        x, ids, out.places, out.rows, experts, ids.shape[1], width, _BLOCK
+        x, ids, out.places, out.rows, experts, ids.shape[1], width, _BLOCK, **early_launch()
     )
     return out
 
@@ -60,7 +64,7 @@ def combine(rows: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None
     (tokens, chosen), width = places.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)
     grid = (tokens, triton.cdiv(width, _BLOCK))
-    _combine[grid](rows, places, weights, shared, out, chosen, width, _BLOCK)
+    _combine[grid](rows, places, weights, shared, out, chosen, width, _BLOCK, **early_launch())
     return out
 
 
@@ -93,6 +97,7 @@ def _route(
     PADDED_GROUPS: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     token, place = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_GROUPS * PADDED_SIZE)[None, :]
     expert = place // PADDED_SIZE * SIZE + place % PADDED_SIZE
     is_open = (place // PADDED_SIZE < GROUPS) & (place % PADDED_SIZE < SIZE)
@@ -139,6 +144,7 @@ def _tally(
     CHOSEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     token, each = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     if token < tl.load(real_tokens):
         x = tl.load(logits + token * EXPERTS + each, each < EXPERTS, other=float("-inf"))
@@ -168,6 +174,7 @@ def _sort_choices(
     ids: tl.tensor, starts: tl.tensor, places: tl.tensor, choices: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """A program counts the choices of all earlier experts, then numbers its own from there."""
+    wait_for_inputs()
     expert, row = tl.program_id(0), 0
     for first in range(0, choices, BLOCK):
         each = first + tl.arange(0, BLOCK)
@@ -191,6 +198,7 @@ def _spread(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     choice, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     is_sent = (tl.load(ids + choice) < EXPERTS) & (columns < WIDTH)
     values = tl.load(x + choice // CHOSEN * WIDTH + columns, is_sent)
@@ -208,6 +216,7 @@ def _combine(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, total = columns < WIDTH, tl.zeros((BLOCK,), tl.float32)
     if shared is not None:

@@ -11,12 +11,6 @@ def saturate(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode_e2m1(codes: tl.tensor) -> tl.tensor:
-    bits = codes.to(tl.uint16)
-    return ((bits & 7) << 9 | (bits & 8) << 12).to(tl.float16, bitcast=True) * 16384
-
-
-@triton.jit
 def decode_e4m3(codes: tl.tensor) -> tl.tensor:
     bits = codes.to(tl.uint16)
     return ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True) * 256

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shoal.kernels.triton.chip import early_launch, wait_for_inputs
+
 _BLOCK = 1024
 
 
@@ -30,7 +32,15 @@ def add_rms_norm(
     warps = min(max(block // 256, 1), 16)
     sizes = (width, weight.numel() // width, block)
     _add_rms_norm[(rows,)](
-        residual, update, weight, out, epsilon, float(scale), *sizes, num_warps=warps
+        residual,
+        update,
+        weight,
+        out,
+        epsilon,
+        float(scale),
+        *sizes,
+        num_warps=warps,
+        **early_launch(),
     )
     return out
 
@@ -41,7 +51,9 @@ def add_layer_norm(
     rows, width = residual.shape
     out, block = torch.empty_like(residual, dtype=dtype), triton.next_power_of_2(width)
     warps = min(max(block // 256, 1), 16)
-    _add_layer_norm[(rows,)](residual, update, weights, out, epsilon, width, block, num_warps=warps)
+    _add_layer_norm[(rows,)](
+        residual, update, weights, out, epsilon, width, block, num_warps=warps, **early_launch()
+    )
     return out
 
 
@@ -76,6 +88,7 @@ def _add_rms_norm(
     GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     weight += tl.program_id(0) % GROUPS * WIDTH
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -98,6 +111,7 @@ def _add_layer_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     columns = tl.arange(0, BLOCK)
     offsets, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     gain, bias = tl.load(weights + columns, inside), tl.load(weights + WIDTH + columns, inside)

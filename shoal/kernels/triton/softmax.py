@@ -3,11 +3,9 @@
 Its state is, for each row: the `peak` score, the `total` of the weights 2^(score - peak), and the
 values `mixed` by those weights. A span that a row can't see leaves that row's bits as they are.
 
-A context is split at fixed positions, into spans of 64, 128, 192, ... So a short context has short
+When exact, a context is split at fixed positions, into spans of 64, 128, 192, ... So a short context has short
 spans to spread over the chip, and a long one has few to merge.
 """
-
-import math
 
 import triton
 import triton.language as tl
@@ -19,8 +17,9 @@ from shoal.kernels.triton.narrow_floats import decode_e4m3, saturate
 State = tuple[tl.tensor, tl.tensor, tl.tensor]  # quoted below, or Triton would try to call it
 
 
-def count_splits(length: int) -> int:
-    return (math.isqrt((length - 1) // 64 * 8 + 1) + 1) // 2
+@triton.jit
+def window_start(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    return position * 0 if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0)
 
 
 @triton.jit
@@ -81,6 +80,7 @@ def attend_span(
     query: tl.tensor,  # [rows, padded head_dim]
     query_tail: tl.tensor,  # [rows, padded TAIL], for a latent cache; else None
     position: tl.tensor,  # [rows, 1]
+    earliest: tl.tensor,  # of those
     keys: tl.tensor,
     values: tl.tensor,
     key_scales: tl.tensor,
@@ -100,22 +100,31 @@ def attend_span(
     BLOCK: tl.constexpr,
     SPARSE_BLOCK: tl.constexpr,
     CAP: tl.constexpr,  # times log2(e)
+    AHEAD: tl.constexpr,
 ) -> "State":
     peak, total, mixed = empty_state(query.shape[0], query.shape[1])
     dim = tl.arange(0, query.shape[1])[None, :]
+    if AHEAD:
+        first = start + tl.arange(0, BLOCK)
+        next_page = tl.load(page_ids + first // PAGE, first < end, other=0)
     for block in range(start, end, BLOCK):
-        seen = block + tl.arange(0, BLOCK)
+        seen = tl.multiple_of(block, BLOCK) + tl.arange(0, BLOCK)
         place = seen
         if blocks is not None:
             chosen = tl.load(blocks + seen // SPARSE_BLOCK, seen < end, other=0)
             place = chosen * SPARSE_BLOCK + seen % SPARSE_BLOCK
-        page = tl.load(page_ids + place // PAGE, seen < end, other=0).to(tl.int64)
-        within = kv_head * PAGE + place % PAGE
+        place = place.to(tl.uint32)
+        if AHEAD:
+            page = next_page.to(tl.int64)
+            next_page = tl.load(page_ids + (place + BLOCK) // PAGE, seen + BLOCK < end, other=0)
+        else:
+            page = tl.load(page_ids + place // PAGE, seen < end, other=0).to(tl.int64)
+        within = kv_head * PAGE + (place % PAGE).to(tl.int32)
         row = (page * SCALES_STRIDE + within)[:, None]
         offsets = (page * PAGE_STRIDE + within * (DIM + TAIL))[:, None]
         is_cached = (seen < end)[:, None] & (dim < DIM)
         if WINDOW is not None:  # a page behind every row's window may be another sequence's by now
-            is_cached &= (seen > tl.min(position) - WINDOW)[:, None]
+            is_cached &= (seen > earliest - WINDOW)[:, None]
         key = _read(keys + offsets + dim, key_scales, row, is_cached)
         scores = dot(query, tl.trans(key), tl.zeros((query.shape[0], BLOCK), tl.float32), None)
         if TAIL:
@@ -126,13 +135,16 @@ def attend_span(
         else:
             value = _read(values + offsets + dim, value_scales, row, is_cached)
 
-        is_visible = seen[None, :] <= position
+        if CAP is not None:
+            scores = tanh(scores * (scale / CAP))
         if WINDOW is not None:
-            is_visible &= seen[None, :] > position - WINDOW
-        scores = scores * scale if CAP is None else tanh(scores * (scale / CAP)) * CAP
-        scores = tl.where(is_visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+            is_near = seen[None, :] > position - WINDOW
+            scores = tl.where(is_near & (seen[None, :] <= position), scores, float("-inf"))
+        elif block + BLOCK > earliest:
+            scores = tl.where(seen[None, :] <= position, scores, float("-inf"))
+        gain = scale if CAP is None else tl.full((), CAP, tl.float32)
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * gain)
+        weights, decay = tl.exp2(scores * gain - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, axis=1)
         mixed = dot(weights.to(tl.float16), value, mixed * decay[:, None], None)
         peak = new_peak

@@ -1,0 +1,106 @@
+"""Widening quantised codes to 16-bit floats in registers, two at a time.
+
+A shift and a mask turn a word of `Packing.pack` into two floats, already in the thread that the
+tensor core takes them from.
+"""
+
+import triton
+import triton.language as tl
+
+from shoal.kernels.triton.chip import is_nvidia
+from shoal.kernels.triton.narrow_floats import decode_e4m3
+
+_BOTH = tl.constexpr(0x10001)  # times this, a constant is in both halves of a word
+
+
+@triton.jit
+def dequantise(
+    words: tl.tensor,  # [outputs, words] in uint32
+    scale_words: tl.tensor,  # [outputs, groups], for equal runs of the inputs. None to leave them
+    KIND: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """[outputs, inputs]. Any 16-bit float holds a code's value exactly, so only scaling rounds."""
+    HALF: tl.constexpr = tl.bfloat16 if DTYPE == tl.bfloat16 else tl.float16
+    IS_BYTE: tl.constexpr = KIND == "int8" or KIND == "fp8"
+    # Triton moves no data for joins and views of what it loaded, but would for a `tl.arange`.
+    fields = tl.join(words, words >> 8)
+    if not IS_BYTE:
+        fields = tl.join(fields, fields >> 4)
+    PAIRS: tl.constexpr = 2 if IS_BYTE else 4
+    blocks = tl.reshape(
+        _decode(fields, KIND, HALF), words.shape[0], words.shape[1] // 4, 4, PAIRS, 2
+    )
+    values = tl.reshape(
+        tl.permute(blocks, 0, 1, 3, 2, 4), words.shape[0], words.shape[1] * PAIRS * 2
+    )
+    if KIND == "mxfp4" or KIND == "nvfp4":  # a word has four groups' scales
+        twos = tl.join(scale_words, scale_words >> 16)
+        scale_words = tl.reshape(tl.join(twos, twos >> 8) & 255, twos.shape[0], 4 * twos.shape[1])
+    if scale_words is not None:
+        groups = tl.reshape(
+            values, values.shape[0], scale_words.shape[1], values.numel // scale_words.numel
+        )
+        own = scale_words[:, :, None]
+        if KIND == "int4":
+            groups -= (own & 31 | _offset(HALF)).to(tl.int16).to(HALF, bitcast=True)
+        scales = scale_of(own, KIND)
+        # An 8-bit code's scale may be too small for fp16.
+        if DTYPE == tl.bfloat16 or (DTYPE == tl.float16 and not IS_BYTE):
+            scales = scales.to(DTYPE)
+        values = tl.reshape(groups * scales, values.shape)
+    return values.to(DTYPE)
+
+
+@triton.jit
+def scale_of(word: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """In fp32, from one of `Quantised.scale_words`."""
+    if KIND == "nvfp4":
+        scale = decode_e4m3(word).to(tl.float32)
+    elif KIND == "mxfp4":
+        scale = (word << 23).to(tl.float32, bitcast=True)
+    else:
+        scale = (word & ~31 if KIND == "int4" else word).to(tl.float32, bitcast=True)
+    return scale
+
+
+@triton.constexpr_function
+def _offset(half: tl.dtype) -> int:
+    """The bits of the float whose last place is worth 1: 128 in bf16, and 1,024 in fp16."""
+    return half.exponent_bias + half.fp_mantissa_width << half.fp_mantissa_width
+
+
+@triton.jit
+def _decode(fields: tl.tensor, KIND: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    """The codes at the bottom of each half, on a new axis. int4's keep the `_offset`."""
+    OFFSETS: tl.constexpr = _offset(HALF) * _BOTH
+    if KIND == "int4":
+        values = _halves(fields, 15, OFFSETS, HALF)
+    elif KIND == "int8":  # the low seven bits, less 128 if the sign is set
+        values = _halves(fields, 127, OFFSETS, HALF) - _halves(fields, 128, OFFSETS, HALF)
+    else:  # a float's fields go to the same places in the wider one, which has another bias
+        SIGN: tl.constexpr = 7 if KIND == "fp8" else 3
+        SHIFT: tl.constexpr = HALF.fp_mantissa_width - SIGN // 2
+        signs = fields << 15 - SIGN & 0x8000 * _BOTH
+        values = _halves(fields << SHIFT, 2**SIGN - 1 << SHIFT, signs, HALF)
+        values *= tl.full((), 2.0 ** (HALF.exponent_bias - (7 if KIND == "fp8" else 1)), HALF)
+    return values
+
+
+@triton.jit
+def _halves(words: tl.tensor, MASK: tl.constexpr, bits: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """Each half & MASK | bits, as floats on a new axis."""
+    mask, bits = tl.full((), MASK * _BOTH, tl.uint32), tl.cast(bits, tl.uint32)
+    if is_nvidia():  # in one instruction, where the compiler would take four
+        low, high = tl.inline_asm_elementwise(
+            "{.reg .b32 both; lop3.b32 both, $2, $3, $4, 0xEA; mov.b32 {$0, $1}, both;}",
+            "=h,=h,r,r,r",
+            [words, mask, bits],
+            dtype=(tl.uint16, tl.uint16),
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        both = words & mask | bits
+        low, high = both.to(tl.uint16), (both >> 16).to(tl.uint16)
+    return tl.join(low, high).to(HALF, bitcast=True)
