@@ -5,7 +5,7 @@ KV head, so that a group's heads share one read of the cache. Products are fp16,
 
 The schedule may split a tile's context among several programs, of which the last to finish merges
 their results. When exact, all programs split in the same places, and merge in the same order, with
-the same tile. So all give the same bits. In sparse attention, every token has its own tiles, and
+tiles that sum alike. So all give the same bits. In sparse attention, every token has its own tiles, and
 none is split.
 """
 
@@ -79,7 +79,6 @@ def attention(
             SPARSE_BLOCK=pattern.block_size,
             SPARSE_COUNT=0 if blocks is None else blocks.shape[1],
             CAP=pattern.soft_cap and pattern.soft_cap * math.log2(math.e),
-            AHEAD=tile.ahead,
             enable_fp_fusion=not exact,
             **chip.options(tile.warps, tile.stages),
             **early_launch(),
@@ -88,14 +87,15 @@ def attention(
     def launch_for(tile: AttentionTile, fewest_rows: int, most_rows: int) -> None:
         programs = triton.cdiv(tile.occupancy * chip.multiprocessors, kv_heads)
         room = programs * (_EXACT_PARTIALS if exact else 1)
-        sizes = (group, fewest_rows, most_rows, tile.rows, pattern.window, tile.least_span)
+        sizes = (group, fewest_rows, most_rows, tile.rows, pattern.window, max(2 * tile.rows, 64))
         items = schedule(batch, Share(*sizes, programs, room, exact))
         launch(tile, len(items), items, room)
 
-    few, many = attention_tiles(chip, pages, group, exact=exact, is_sparse=blocks is not None)
-    few_rows = 1 << 30 if few == many else max(few.rows, group)
-    if blocks is not None:
+    if blocks is not None:  # one tile for every step, so it is exact as it is
+        few, _ = attention_tiles(chip, pages, 1, exact=False)
         return launch(few, tokens * triton.cdiv(group, few.rows), None, 0)
+    few, many = attention_tiles(chip, pages, group, exact=exact)
+    few_rows = 1 << 30 if few == many else max(few.rows, group)
     launch_for(few, group, few_rows)
     if few != many and batch.decodes < len(batch.page_table):
         launch_for(many, few_rows + 1, 1 << 30)
@@ -150,7 +150,6 @@ def _attend(
     SPARSE_BLOCK: tl.constexpr,
     SPARSE_COUNT: tl.constexpr,
     CAP: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     item, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     every_head = tl.arange(0, PADDED_HEADS)
@@ -208,7 +207,7 @@ def _attend(
             span_peak, span_total, span_mixed = attend_span(
                 query, query_tail, position, earliest, keys, values, key_scales, value_scales,
                 kv_head, page_ids, blocks, low, high, scale,
-                PAGE_STRIDE, SCALES_STRIDE, DIM, TAIL, PAGE, WINDOW, BLOCK, SPARSE_BLOCK, CAP, AHEAD,
+                PAGE_STRIDE, SCALES_STRIDE, DIM, TAIL, PAGE, WINDOW, BLOCK, SPARSE_BLOCK, CAP,
             )
             if lanes > 1:
                 _keep(partials + split * PARTIAL, is_real, span_peak, span_total, span_mixed)
@@ -221,7 +220,7 @@ def _attend(
         peak, total, mixed = attend_span(
             query, query_tail, position, earliest, keys, values, key_scales, value_scales,
             kv_head, page_ids, blocks, low, high, scale,
-            PAGE_STRIDE, SCALES_STRIDE, DIM, TAIL, PAGE, WINDOW, BLOCK, SPARSE_BLOCK, CAP, AHEAD,
+            PAGE_STRIDE, SCALES_STRIDE, DIM, TAIL, PAGE, WINDOW, BLOCK, SPARSE_BLOCK, CAP,
         )
     # fmt: on
     if partials is not None and lanes > 1:

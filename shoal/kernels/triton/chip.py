@@ -13,13 +13,13 @@ from shoal.errors import ShoalError, first_line
 from shoal.kernels.platforms import Platform
 
 # Settled when Triton was imported, by TRITON_INTERPRET.
-IS_INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
+_IS_INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """total + a @ b, in fp32."""
-    if IS_INTERPRETED:
+    if _IS_INTERPRETED:
         # Its own product misreads bf16, and sums a row in an order that follows the row's place.
         a, b = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
         total += tl.dot(a, b, input_precision="ieee", out_dtype=tl.float64).to(tl.float32)
@@ -30,14 +30,8 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
 
 @triton.constexpr_function
 def is_nvidia(least_major: int = 0) -> bool:
-    return not IS_INTERPRETED and cuda_capability_geq(least_major)
-
-
-@triton.constexpr_function
-def _overlaps_launches() -> bool:
-    import os
-
-    return is_nvidia(9) and os.environ.get("PDL") != "0"
+    """Whether kernels are being compiled for NVIDIA's chips, of that generation or a later one."""
+    return not _IS_INTERPRETED and cuda_capability_geq(least_major)
 
 
 @cache
@@ -47,12 +41,12 @@ def early_launch() -> dict[str, bool]:
     This is NVIDIA's programmatic dependent launch. Such a kernel must call `wait_for_inputs`
     before it writes anything, or reads anything but weights.
     """
-    return {"launch_pdl": True} if _overlaps_launches() else {}
+    return {"launch_pdl": True} if is_nvidia(9) else {}
 
 
 @triton.jit
 def wait_for_inputs() -> None:
-    if _overlaps_launches():
+    if is_nvidia(9):
         gdc_wait()
         gdc_launch_dependents()
 
@@ -78,7 +72,7 @@ class Chip:
 
     @classmethod
     def of(cls, platform: Platform) -> Self:
-        if IS_INTERPRETED:
+        if _IS_INTERPRETED:
             return cls("interpreter", "", multiprocessors=4)
         if not platform.is_accelerator:
             raise ShoalError(
@@ -95,6 +89,10 @@ class Chip:
     @property
     def is_interpreter(self) -> bool:
         return self.backend == "interpreter"
+
+    @property
+    def is_hopper(self) -> bool:
+        return (self.backend, self.arch) == ("cuda", "90")
 
     @property
     def has_fp8(self) -> bool:

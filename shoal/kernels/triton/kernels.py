@@ -46,6 +46,7 @@ from shoal.kernels.triton.tiles import matmul_tile
 from shoal.kernels.weights import Packing, Weight
 
 _COUNTERS = 1 << 14
+_FEW_ROWS = 32
 
 
 class TritonKernels(Kernels):
@@ -78,7 +79,7 @@ class TritonKernels(Kernels):
         return rowwise.embed(token_ids, weight.data, scale, first)
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
-        if self.is_exact or weight.packing:
+        if not self._suits_vendor(x, weight):
             return self._matmul(x, weight, self.dtype, bias)
         return F.linear(x, weight.data, bias)
 
@@ -86,9 +87,14 @@ class TritonKernels(Kernels):
         if self.dtype == torch.float32:
             return self.linear(x, weight)
         # Rounded to 16 bits, the likeliest logits would often tie. Only cuBLAS can be told not to.
-        if self.platform.name == "nvidia" and not (self.is_exact or weight.packing):
+        if self.platform.name == "nvidia" and self._suits_vendor(x, weight):
             return torch.mm(x, weight.data.T, out_dtype=torch.float32)
         return self._matmul(x, weight, torch.float32)
+
+    def _suits_vendor(self, x: Tensor, weight: Weight) -> bool:
+        """Whether torch's own matmul is the better. For a few rows on an H100, it is slower."""
+        is_slower = self._chip.is_hopper and len(x) <= _FEW_ROWS and self.dtype != torch.float32
+        return not (self.is_exact or weight.packing or is_slower)
 
     def grouped_linear(
         self, x: Tensor, weight: Weight, starts: Tensor, bias: Tensor | None = None
@@ -106,7 +112,7 @@ class TritonKernels(Kernels):
         bias: Tensor | None = None,
         starts: Tensor | None = None,
     ) -> Tensor:
-        tile = matmul_tile(self._chip, x, weight, may_split=not self.is_exact and weight.count == 1)
+        tile = matmul_tile(self._chip, weight, len(x), self.dtype, may_split=not self.is_exact)
         return matmul(x, weight, dtype, self._chip, tile, self._counters, bias=bias, starts=starts)
 
     def add_rms_norm(

@@ -6,6 +6,7 @@ in order of k, whatever the tile. So it is batch-invariant, unless the tile spli
 """
 
 import math
+from typing import Any
 
 import torch
 import triton
@@ -14,9 +15,16 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from shoal.kernels.triton import activations
-from shoal.kernels.triton.chip import Chip, dot, early_launch, is_last_of, wait_for_inputs
+from shoal.kernels.triton.chip import (
+    Chip,
+    dot,
+    early_launch,
+    is_last_of,
+    is_nvidia,
+    wait_for_inputs,
+)
 from shoal.kernels.triton.dequantise import dequantise, scale_of
-from shoal.kernels.triton.tiles import Tile
+from shoal.kernels.triton.tiles import MatmulTile
 from shoal.kernels.weights import Weight
 
 
@@ -25,7 +33,7 @@ def matmul(
     weight: Weight,
     dtype: torch.dtype,
     chip: Chip,
-    tile: Tile,
+    tile: MatmulTile,
     counters: Tensor,
     *,
     bias: Tensor | None = None,
@@ -36,11 +44,11 @@ def matmul(
     With `starts`, matrix m takes the rows from starts[m] up to starts[m + 1]. Without, row r takes
     matrix r % count.
     """
-    packing, data, row_scales = weight.packing, weight.data, None
+    packing, data, row_scales, per_word = weight.packing, weight.data, None, 1
     if weight.order is not None:
         x = activations.reorder(x, weight.order, starts)
     if packing and packing.is_widened:
-        data = data.view(torch.int32)
+        data, per_word = data.view(torch.int32), 32 // packing.bits
     elif packing:
         data = data.view(torch.float8_e4m3fn if packing.fp8_activations else torch.int8)
         x, row_scales = activations.round_rows(x, data.dtype)
@@ -50,25 +58,22 @@ def matmul(
     uneven = (len(x) + min(count, len(x)) * (tile.rows - 1)) // tile.rows
     down = triton.cdiv(rows, tile.rows) if starts is None else uneven
     programs = down * triton.cdiv(weight.outputs, tile.outputs)
-    group, step = packing.group_size(weight.inputs) if packing else weight.inputs, tile.inputs
-    if packing and packing.is_fp4:
-        group = 4 * packing.group
-    if group < weight.inputs and row_scales is not None:
-        step = math.gcd(step, group)
     out, partials = x.new_empty(len(x), weight.outputs, dtype=dtype), None
     if tile.splits > 1:
         partials = x.new_empty(programs, tile.splits, tile.outputs, tile.rows, dtype=torch.float32)
-    a, b = x, data
-    if tile.tma:
-        a = TensorDescriptor.from_tensor(x, [tile.rows, step])
-        b = TensorDescriptor.from_tensor(
-            data,
-            [tile.outputs, step * packing.bits // 32 if packing and packing.is_widened else step],
-        )
-    # NVIDIA's matrix units have no fp32, and three TF32 products come close.
-    splits_fp32 = chip.backend == "cuda" and x.dtype == torch.float32
+
+    operands: list[Any] = [x, data]
+    is_aligned = not any((each.data_ptr() | each[0].nbytes) % 16 for each in operands)
+    if (
+        has_descriptors := tile.has_descriptors
+        and is_aligned
+        and (count == 1 or starts is not None)
+    ):
+        blocks = ([tile.rows, tile.inputs], [tile.outputs, tile.inputs // per_word])
+        operands = list(map(TensorDescriptor.from_tensor, operands, blocks))
+    group = _inputs_of_a_scale_word(weight)
     _matmul[programs, count if starts is None else 1, tile.splits](
-        *(a, b, weight.scales, weight.row_scales, row_scales, bias, starts, out),
+        *(*operands, weight.scales, weight.row_scales, row_scales, bias, starts, out),
         *(partials, counters, rows, down),
         OUTPUTS=weight.outputs,
         INPUTS=weight.inputs,
@@ -77,22 +82,31 @@ def matmul(
         COUNT=count,
         PADDED_COUNT=triton.next_power_of_2(count),
         KIND=packing.kind if packing else "float",
-        PER_WORD=32 // packing.bits if packing and packing.is_widened else 1,
+        PER_WORD=per_word,
         GROUP=group,
-        RUN=step
-        if group == weight.inputs and not (packing and packing.is_fp4)
-        else math.gcd(step, group),
+        RUN=math.gcd(tile.inputs, group or tile.inputs),
         HEIGHT=tile.rows,
         WIDTH=tile.outputs,
-        STEP=step,
-        PRECISION="tf32x3" if splits_fp32 else "ieee",
-        STAGES=tile.stages,
-        TMA=tile.tma,
-        FLIP=tile.flip,
+        STEP=tile.inputs,
+        STAGES=chip.options(tile.warps, tile.stages)["num_stages"],
+        HAS_DESCRIPTORS=has_descriptors,
+        # NVIDIA's matrix units have no fp32, and three TF32 products come close.
+        PRECISION="tf32x3" if chip.backend == "cuda" and x.dtype == torch.float32 else "ieee",
         **chip.options(tile.warps, tile.stages),
         **early_launch(),
     )
     return out
+
+
+def _inputs_of_a_scale_word(weight: Weight) -> int | None:
+    """None if there is no scale that can't wait until the sum is done."""
+    if not (packing := weight.packing):
+        return None
+    if packing.is_fp4 and packing.group:
+        return 4 * packing.group
+    if packing.groups(weight.inputs) > 1:
+        return packing.group
+    return 1 << 30 if packing.kind == "int4" else None  # its zero point can't
 
 
 @triton.jit
@@ -105,20 +119,26 @@ def _find_group(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A tile's matrix, its first row, and the end of that matrix's rows. A spare tile has none."""
     each = tl.arange(0, PADDED_COUNT)
-    firsts, ends = (
-        tl.load(starts + each, each < COUNT, 0),
-        tl.load(starts + each + 1, each < COUNT, 0),
-    )
+    firsts = tl.load(starts + each, each < COUNT, other=0)
+    ends = tl.load(starts + each + 1, each < COUNT, other=0)
     tiles = tl.cdiv(ends - firsts, HEIGHT)
     within = tile - (tl.cumsum(tiles, 0) - tiles)
     # One sum finds all three, since one matrix at most has the tile.
-    fields = each.to(tl.int64) << 48 | (firsts + within * HEIGHT).to(tl.int64) << 24 | ends
+    fields = each.to(tl.int64) << 50 | (firsts + within * HEIGHT).to(tl.int64) << 25 | ends
     found = tl.sum(tl.where((within >= 0) & (within < tiles), fields, 0))
-    return (
-        (found >> 48).to(tl.int32),
-        (found >> 24 & 0xFFFFFF).to(tl.int32),
-        (found & 0xFFFFFF).to(tl.int32),
-    )
+    top, end = (found >> 25) & (2**25 - 1), found & (2**25 - 1)
+    return (found >> 50).to(tl.int32), top.to(tl.int32), end.to(tl.int32)
+
+
+@triton.jit
+def _settle(total: tl.tensor) -> tl.tensor:
+    """Has Hopper finish a product whose weights are in registers, before the loop goes on.
+
+    Triton would let the next step write over those while they are still being read.
+    """
+    if is_nvidia(9):
+        total = tl.inline_asm_elementwise("", "=r,0", [total], tl.float32, is_pure=True, pack=1)
+    return total
 
 
 @triton.jit(do_not_specialize=["rows", "tiles"])
@@ -143,18 +163,17 @@ def _matmul(
     PADDED_COUNT: tl.constexpr,
     KIND: tl.constexpr,
     PER_WORD: tl.constexpr,  # the inputs in each element of `weight`
-    GROUP: tl.constexpr,
-    RUN: tl.constexpr,  # of inputs that lie in one step, and in one group
+    GROUP: tl.constexpr,  # those that share an element of `scales`
+    RUN: tl.constexpr,  # those that lie in one step, and in one group
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     STEP: tl.constexpr,
-    PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
-    TMA: tl.constexpr,
-    FLIP: tl.constexpr,
+    HAS_DESCRIPTORS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     # Programs run down a band of tiles before they move across, to share the L2 cache.
-    BAND: tl.constexpr = 8 if starts is None else 1 if HEIGHT < 64 else 4
+    BAND: tl.constexpr = 16 if starts is None else 1 if HEIGHT < 64 else 4
     band_programs = BAND * tl.cdiv(OUTPUTS, WIDTH)
     band_top, place = tl.program_id(0) // band_programs * BAND, tl.program_id(0) % band_programs
     band_height = tl.minimum(tiles - band_top, BAND)
@@ -171,72 +190,51 @@ def _matmul(
     row = row.to(tl.int64) * COUNT + matrix if starts is None else row.to(tl.int64)
     output = matrix.to(tl.int64) * OUTPUTS + column
 
-    SCALES_EACH_STEP: tl.constexpr = GROUP < INPUTS or KIND == "int4" or PER_WORD == 8
-    first, last = 0, INPUTS
+    WORDS: tl.constexpr = STEP // PER_WORD
+    first, last = 0, tl.cdiv(INPUTS, STEP)
     if partials is not None:
-        share = tl.cdiv(tl.cdiv(INPUTS, STEP), tl.num_programs(2)) * STEP
-        first = tl.multiple_of(tl.program_id(2) * share, STEP)
-        last = tl.minimum(first + share, INPUTS)
-    across, word = tl.arange(0, STEP)[None, :], tl.arange(0, STEP // PER_WORD)[None, :]
-    total = tl.zeros(
-        (HEIGHT, WIDTH) if FLIP else (WIDTH, HEIGHT), tl.int32 if KIND == "w8a8" else tl.float32
-    )
-    for step in tl.range(first // STEP, tl.cdiv(last, STEP), num_stages=STAGES):
-        k = step * STEP
-        remaining = STEP if INPUTS % STEP == 0 else INPUTS - k
-        words_left = STEP if INPUTS % STEP == 0 else ROW_WIDTH - step * word.numel
-        if TMA:
-            a, b = x.load([top, k]), weight.load([matrix * OUTPUTS + left, step * word.numel])
+        split, splits = tl.program_id(2), tl.num_programs(2)
+        first, last = last * split // splits, last * (split + 1) // splits
+    total = tl.zeros((WIDTH, HEIGHT), tl.int32 if KIND == "w8a8" else tl.float32)
+    for step in tl.range(first, last, num_stages=STAGES):
+        k, words = step * STEP, None
+        inputs_left = STEP if INPUTS % STEP == 0 else INPUTS - k
+        if HAS_DESCRIPTORS:
+            a, b = x.load([top, k]), weight.load([matrix * OUTPUTS + left, step * WORDS])
         else:
-            a = tl.load(
-                x + row[:, None] * X_WIDTH + k + across,
-                has_row[:, None] & (across < remaining),
-                0.0,
-            )
-            b = tl.load(
-                weight + output * ROW_WIDTH + step * word.numel + word,
-                is_real & (word < words_left),
-                0.0,
-            )
-        words = None
-        if SCALES_EACH_STEP:
+            across, word = tl.arange(0, STEP), tl.arange(0, WORDS)
+            words_left = WORDS if INPUTS % STEP == 0 else ROW_WIDTH - step * WORDS
+            has_input = has_row[:, None] & (across < inputs_left)
+            a = tl.load(x + row[:, None] * X_WIDTH + k + across, has_input, other=0.0)
+            cells = weight + output * ROW_WIDTH + step * WORDS + word
+            b = tl.load(cells, is_real & (word < words_left), other=0.0)
+        if GROUP is not None:
             run = tl.arange(0, STEP // RUN)[None, :] * RUN
-            cells = scales + (k + run) // GROUP * (COUNT * OUTPUTS) + output
-            words = tl.load(cells, is_real & (run < remaining), other=0)
+            own = scales + (k + run) // GROUP * (COUNT * OUTPUTS) + output
+            words = tl.load(own, is_real & (run < inputs_left), other=0)
+
         if KIND == "w8a8":
             total = tl.dot(b, tl.trans(a), total, out_dtype=tl.int32)
         elif PER_WORD > 1:
             b = dequantise(b.to(tl.uint32, bitcast=True), words, KIND, a.dtype)
-            total = dot(b, tl.trans(a), total, PRECISION)
-        elif SCALES_EACH_STEP:
-            if FLIP:
-                total += dot(a, tl.trans(b), tl.zeros_like(total), PRECISION) * tl.trans(
-                    scale_of(words, KIND)
-                )
-            else:
-                part = dot(b, tl.trans(a), tl.zeros_like(total), PRECISION)
-                total = tl.fma(part, tl.broadcast_to(scale_of(words, KIND), part.shape), total)
-        elif FLIP:
-            total = dot(a, tl.trans(b), total, PRECISION)
+            total = _settle(dot(b, tl.trans(a), total, PRECISION))
+        elif GROUP is not None:  # a step lies within one group, whose scales apply to the product
+            part = dot(b, tl.trans(a), tl.zeros_like(total), PRECISION)
+            total = tl.fma(part, tl.broadcast_to(scale_of(words, KIND), part.shape), total)
         else:
             total = dot(b, tl.trans(a), total, PRECISION)
-    if FLIP:
-        total = tl.trans(total)
 
     result = total.to(tl.float32)
     if partials is not None:
-        splits, within = (
-            tl.num_programs(2),
-            tl.arange(0, WIDTH)[:, None] * HEIGHT + tl.arange(0, HEIGHT),
-        )
-        partials += tl.program_id(0) * splits * (WIDTH * HEIGHT)
-        tl.store(partials + tl.program_id(2) * (WIDTH * HEIGHT) + within, result)
+        partials += tl.program_id(0) * splits * result.numel
+        partials += tl.arange(0, WIDTH)[:, None] * HEIGHT + tl.arange(0, HEIGHT)
+        tl.store(partials + split * result.numel, result)
         if not is_last_of(counters + tl.program_id(0), splits):
             return
         result = tl.zeros_like(result)
-        for split in tl.range(splits, loop_unroll_factor=2):
-            result += tl.load(partials + split * (WIDTH * HEIGHT) + within, cache_modifier=".cg")
-    if KIND != "float" and not SCALES_EACH_STEP:
+        for each in tl.range(splits, loop_unroll_factor=2):
+            result += tl.load(partials + each * result.numel, cache_modifier=".cg")
+    if scales is not None and GROUP is None:
         result *= scale_of(tl.load(scales + output, is_real), KIND)
     if row_scales is not None:
         result *= tl.load(row_scales + row, has_row)

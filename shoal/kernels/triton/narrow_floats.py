@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from shoal.kernels.triton.chip import is_nvidia
+
 
 @triton.jit
 def saturate(x: tl.tensor) -> tl.tensor:
@@ -19,10 +21,14 @@ def decode_e4m3(codes: tl.tensor) -> tl.tensor:
 @triton.jit
 def encode_e4m3(x: tl.tensor) -> tl.tensor:
     """From fp32, to the nearest code. No magnitude may round to more than 448."""
-    size = tl.abs(x)
-    # Adding a number with 20 more bits before its point leaves three after ours.
-    exponent = tl.maximum(size, 0.015625).to(tl.int32, bitcast=True) & 0x7F800000
-    shifter = (exponent + (20 << 23)).to(tl.float32, bitcast=True)
-    steps = (size + shifter).to(tl.int32, bitcast=True) & 31
-    sign = x.to(tl.int32, bitcast=True) >> 24 & 128
-    return ((exponent >> 20) - (121 << 3) + steps | sign).to(tl.uint8)
+    if is_nvidia(9):
+        codes = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        size = tl.abs(x)
+        # Adding a number with 20 more bits before its point leaves three after ours.
+        exponent = tl.maximum(size, 0.015625).to(tl.int32, bitcast=True) & 0x7F800000
+        shifter = (exponent + (20 << 23)).to(tl.float32, bitcast=True)
+        steps = (size + shifter).to(tl.int32, bitcast=True) & 31
+        sign = x.to(tl.int32, bitcast=True) >> 24 & 128
+        codes = ((exponent >> 20) - (121 << 3) + steps | sign).to(tl.uint8)
+    return codes

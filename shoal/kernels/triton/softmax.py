@@ -3,7 +3,7 @@
 Its state is, for each row: the `peak` score, the `total` of the weights 2^(score - peak), and the
 values `mixed` by those weights. A span that a row can't see leaves that row's bits as they are.
 
-When exact, a context is split at fixed positions, into spans of 64, 128, 192, ... So a short context has short
+When exact, a context is split at fixed positions, into spans of 256, 512, 768, ... So a short context has short
 spans to spread over the chip, and a long one has few to merge.
 """
 
@@ -14,6 +14,7 @@ from shoal.kernels.triton.chip import dot
 from shoal.kernels.triton.elementwise import tanh
 from shoal.kernels.triton.narrow_floats import decode_e4m3, saturate
 
+_FIRST_SPAN = tl.constexpr(256)
 State = tuple[tl.tensor, tl.tensor, tl.tensor]  # quoted below, or Triton would try to call it
 
 
@@ -24,13 +25,13 @@ def window_start(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def split_start(split: tl.tensor) -> tl.tensor:
-    return split * (split + 1) // 2 * 64
+    return split * (split + 1) // 2 * _FIRST_SPAN
 
 
 @triton.jit
 def split_of(position: tl.tensor) -> tl.tensor:
     # With 4 in place of the exact 1, the root is far enough from an integer to round safely.
-    return (tl.sqrt((position // 64 * 8 + 4).to(tl.float32)).to(tl.int32) - 1) // 2
+    return (tl.sqrt((position // _FIRST_SPAN * 8 + 4).to(tl.float32)).to(tl.int32) - 1) // 2
 
 
 @triton.jit
@@ -76,6 +77,28 @@ def _read(cells: tl.tensor, scales: tl.tensor, row: tl.tensor, mask: tl.tensor) 
 
 
 @triton.jit
+def _locate(
+    page_ids: tl.tensor,
+    blocks: tl.tensor,
+    kv_head: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPARSE_BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """For a block of positions from `first`: each one's page, and its row within that."""
+    place = tl.multiple_of(first, BLOCK) + tl.arange(0, BLOCK)
+    is_cached = place < end
+    if blocks is not None:
+        chosen = tl.load(blocks + place // SPARSE_BLOCK, is_cached, other=0)
+        place = chosen * SPARSE_BLOCK + place % SPARSE_BLOCK
+    place = place.to(tl.uint32)  # which divides in fewer instructions
+    page = tl.load(page_ids + place // PAGE, is_cached, other=0)
+    return page, kv_head * PAGE + (place % PAGE).to(tl.int32)
+
+
+@triton.jit
 def attend_span(
     query: tl.tensor,  # [rows, padded head_dim]
     query_tail: tl.tensor,  # [rows, padded TAIL], for a latent cache; else None
@@ -100,26 +123,15 @@ def attend_span(
     BLOCK: tl.constexpr,
     SPARSE_BLOCK: tl.constexpr,
     CAP: tl.constexpr,  # times log2(e)
-    AHEAD: tl.constexpr,
 ) -> "State":
     peak, total, mixed = empty_state(query.shape[0], query.shape[1])
     dim = tl.arange(0, query.shape[1])[None, :]
-    if AHEAD:
-        first = start + tl.arange(0, BLOCK)
-        next_page = tl.load(page_ids + first // PAGE, first < end, other=0)
+    ahead = _locate(page_ids, blocks, kv_head, start, end, PAGE, BLOCK, SPARSE_BLOCK)
     for block in range(start, end, BLOCK):
-        seen = tl.multiple_of(block, BLOCK) + tl.arange(0, BLOCK)
-        place = seen
-        if blocks is not None:
-            chosen = tl.load(blocks + seen // SPARSE_BLOCK, seen < end, other=0)
-            place = chosen * SPARSE_BLOCK + seen % SPARSE_BLOCK
-        place = place.to(tl.uint32)
-        if AHEAD:
-            page = next_page.to(tl.int64)
-            next_page = tl.load(page_ids + (place + BLOCK) // PAGE, seen + BLOCK < end, other=0)
-        else:
-            page = tl.load(page_ids + place // PAGE, seen < end, other=0).to(tl.int64)
-        within = kv_head * PAGE + (place % PAGE).to(tl.int32)
+        # Triton would wait for these if they were read in the turn that prefetches their pages.
+        page, within = ahead[0].to(tl.int64), ahead[1]
+        ahead = _locate(page_ids, blocks, kv_head, block + BLOCK, end, PAGE, BLOCK, SPARSE_BLOCK)
+        seen = block + tl.arange(0, BLOCK)
         row = (page * SCALES_STRIDE + within)[:, None]
         offsets = (page * PAGE_STRIDE + within * (DIM + TAIL))[:, None]
         is_cached = (seen < end)[:, None] & (dim < DIM)
