@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, logging
 
+from shoal.engine.checks.findings import Finding, verdict
 from shoal.kernels.platforms import choose_platform
-from shoal.tools.findings import Finding, verdict
 from shoal.tools.local_server import local_server
 
 VOCABULARY = 20  # the API lists this many logprobs, which are then all of a position's logits

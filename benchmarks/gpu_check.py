@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from gpu.results import Results
 
-from shoal.tools.findings import Finding, Verdict
+from shoal.engine.checks.findings import Finding, Verdict
 
 # Groups of stages that run side by side, most valuable first, with each group's share of the time.
 # A stage has a process of its own, since a fault on a GPU ruins the process that it happens in.

@@ -12,12 +12,12 @@ import torch
 
 from gpu.shapes import Setup
 from shoal import LLM, SamplingParams, ShoalError
+from shoal.engine.checks.findings import Finding, Verdict, verdict
+from shoal.engine.checks.kernel_checks import check_kernels
 from shoal.kernels import choose_kernels
 from shoal.kernels.graphs import GraphRecorder
 from shoal.tools import doctor
 from shoal.tools.cuda_stack import CudaStack
-from shoal.tools.findings import Finding, Verdict, verdict
-from shoal.tools.kernel_checks import check_kernels
 
 
 def machine(setup: Setup) -> Iterator[Finding]:

@@ -14,6 +14,7 @@ from gpu.shapes import Setup
 from shoal.config import EngineConfig
 from shoal.distributed import ParallelRank
 from shoal.distributed.process_group import Rendezvous, connect, disconnect
+from shoal.engine.checks.findings import Finding, Verdict, verdict
 from shoal.engine.engine import Engine
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.executor.multiproc import MultiProcExecutor, Supervisor
@@ -22,7 +23,6 @@ from shoal.engine.messages import Request, Sampling
 from shoal.engine.tcp_connections import Address, Listener
 from shoal.errors import GroupError
 from shoal.kernels import choose_kernels
-from shoal.tools.findings import Finding, Verdict, verdict
 
 HOST = "127.0.0.1"
 SHAPES = {2: [(2, 0), (1, 1)], 4: [(2, 2)]}  # (tp, ep), by the devices that they take

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from shoal.tools.findings import Finding
+from shoal.engine.checks.findings import Finding
 
 
 class Results:

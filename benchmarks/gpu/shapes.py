@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoal.config import EngineConfig
+from shoal.engine.checks.kernel_cases import Sizes
 from shoal.kernels.platforms import Platform, choose_platform
-from shoal.tools.kernel_cases import Sizes
 
 
 @dataclass(frozen=True)

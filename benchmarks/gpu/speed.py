@@ -14,11 +14,11 @@ from pathlib import Path
 import torch
 
 from gpu.shapes import Setup, Shape
+from shoal.engine.checks.findings import Finding, Verdict
 from shoal.engine.engine import Engine
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.messages import Request
 from shoal.tools.ceilings import arithmetic_rate, memory_bandwidth
-from shoal.tools.findings import Finding, Verdict
 
 _WARM_UP_STEPS = 2
 _PREFILL_ROUNDS = 4  # the first is a warm-up

@@ -8,7 +8,7 @@ from typing import Self
 
 import torch
 
-from shoal.tools.findings import Finding
+from shoal.engine.checks.findings import Finding
 
 Version = tuple[int, ...]
 

@@ -9,6 +9,9 @@ from functools import partial
 import torch
 
 from shoal.config import EngineConfig
+from shoal.engine.checks.findings import Finding, Verdict
+from shoal.engine.checks.kernel_cases import Sizes
+from shoal.engine.checks.kernel_checks import check_kernels
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.kv_cache_size import GIB, MemoryProfiler, size_pool
 from shoal.engine.parallel_plan import Footprint, ParallelPlan
@@ -19,9 +22,6 @@ from shoal.kernels.platforms import Platform, choose_platform
 from shoal.models.hub import has_weights, model_folder
 from shoal.tools.ceilings import arithmetic_rate, memory_bandwidth
 from shoal.tools.cuda_stack import CudaStack
-from shoal.tools.findings import Finding, Verdict
-from shoal.tools.kernel_cases import Sizes
-from shoal.tools.kernel_checks import check_kernels
 
 MIB = 1 << 20
 

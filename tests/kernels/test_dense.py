@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from shoal.tools.kernel_cases import with_few_digits
+from shoal.engine.checks.kernel_cases import with_few_digits
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 

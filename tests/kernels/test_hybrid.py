@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from shoal.engine.checks.kernel_cases import Sizes, with_few_digits
+from shoal.engine.checks.kernel_checks import check_kernels
 from shoal.kernels import KV_DTYPES, AttentionPattern, Batch, Quantised, Routing
 from shoal.kernels.weights import MXFP4, NVFP4
-from shoal.tools.kernel_cases import Sizes, with_few_digits
-from shoal.tools.kernel_checks import check_kernels
 
 CHECKS = [
     *("activate", "clamped_swiglu", "rms_norm, in groups", "short_conv", "hash_ngrams"),

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from shoal.engine.checks.kernel_cases import with_few_digits
 from shoal.kernels import Packing, Quantised
 from shoal.kernels.cpu.kernels import CpuKernels, instruction_sets
 from shoal.models.quantization.quantise import quantise
-from shoal.tools.kernel_cases import with_few_digits
 from tests.models.test_quantised import CONSTANTS, decode_constant
 
 FORMS = [

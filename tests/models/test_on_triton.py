@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from shoal import LLM, SamplingParams
-from shoal.tools.kernel_cases import Sizes
-from shoal.tools.kernel_checks import check_kernels
+from shoal.engine.checks.kernel_cases import Sizes
+from shoal.engine.checks.kernel_checks import check_kernels
 from tests.kernels.conftest import interpreted
 from tests.tiny import logit_error, random_tokens, reference_logits, write_llama
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from shoal.engine.checks.kernel_cases import Sizes
+from shoal.engine.checks.kernel_checks import check_kernels
 from shoal.kernels.cpu.kernels import CpuKernels, instruction_sets
 from shoal.tools.cuda_stack import CudaStack
-from shoal.tools.kernel_cases import Sizes
-from shoal.tools.kernel_checks import check_kernels
 from tests.cluster.helpers import shoal
 
 SOUND = CudaStack((13, 0), (13, 0), (2, 29, 7), (2, 29, 7), nccl_wheels=(13,))

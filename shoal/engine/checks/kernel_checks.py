@@ -7,14 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from shoal.engine.checks.findings import Finding, Verdict, verdict
+from shoal.engine.checks.hybrid_cases import HybridCases
+from shoal.engine.checks.kernel_cases import KernelCases, Sizes
 from shoal.kernels import KV_DTYPES, Kernels
 from shoal.kernels.pages import INTEGER_KV_DTYPE
 from shoal.kernels.reference import ReferenceKernels
 from shoal.kernels.weights import MXFP4, NVFP4
 from shoal.models.quantization.quantise import PACKINGS
-from shoal.tools.findings import Finding, Verdict, verdict
-from shoal.tools.hybrid_cases import HybridCases
-from shoal.tools.kernel_cases import KernelCases, Sizes
 
 Check = tuple[Callable[[HybridCases], Tensor], float]  # a case, and its tolerance
 

@@ -8,8 +8,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from shoal.engine.checks.kernel_cases import KernelCases, Spans
 from shoal.kernels import Activation, Batch, HeadNorm, NgramHash, Recurrence, StatePages
-from shoal.tools.kernel_cases import KernelCases, Spans
 
 _HEADS, _KEY_HEADS, _TAPS, _LENGTH = 3, 2, 4, 21
 _CHUNK = 52  # values in a page's part, so that a state's rows straddle them

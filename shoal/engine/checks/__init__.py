@@ -1,0 +1,1 @@
+"""Checks of the kernels against the reference, for `shoal doctor` and for each start."""
