@@ -31,7 +31,7 @@ from shoal.kernels.triton import (
     elementwise,
     indexer,
     moe,
-    recurrent,
+    ngrams,
     rowwise,
     sample,
 )
@@ -39,6 +39,8 @@ from shoal.kernels.triton import logits as over_logits
 from shoal.kernels.triton.chip import Chip
 from shoal.kernels.triton.encoder_attention import encoder_attention
 from shoal.kernels.triton.matmul import matmul
+from shoal.kernels.triton.scan import scan
+from shoal.kernels.triton.short_conv import short_conv
 from shoal.kernels.weights import Weight
 
 
@@ -147,7 +149,7 @@ class TritonKernels(Kernels):
     def short_conv(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, state: StatePages, batch: Batch
     ) -> Tensor:
-        return recurrent.short_conv(x, weight, bias, state, batch)
+        return short_conv(x, weight, bias, state, batch)
 
     def scan(
         self,
@@ -158,12 +160,12 @@ class TritonKernels(Kernels):
         state: StatePages,
         batch: Batch,
     ) -> Tensor:
-        return recurrent.scan(heads, steps, strengths, rule, state, batch)
+        return scan(heads, steps, strengths, rule, state, batch, self._chip, exact=self.is_exact)
 
     def hash_ngrams(
         self, token_ids: Tensor, rule: NgramHash, state: StatePages, batch: Batch
     ) -> Tensor:
-        return recurrent.hash_ngrams(token_ids, rule, state, batch)
+        return ngrams.hash_ngrams(token_ids, rule, state, batch)
 
     def _activate(
         self, views: Sequence[Any], function: Activation, inner: float, outer: float
