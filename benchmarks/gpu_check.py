@@ -32,9 +32,14 @@ SCHEDULE = [
     (["accuracy", "kernels bf16", "replay"], 130),
     (["speed"], 100),
     (["kernels bf16 exact", "kernels fp16 exact", "kernels fp32 exact", "ranks"], 90),
-    (["speed transformers"], 50),
-    (["speed exact"], 55),
-    (["speed int4"], 55),
+    (["speed operations"], 70),
+    (["speed exact"], 70),
+    (["speed fp8"], 70),
+    (["speed Qwen3-30B-A3B"], 90),
+    (["speed int4"], 70),
+    (["speed gpt-oss-20b"], 70),
+    (["speed Qwen3.5-0.8B"], 70),
+    (["speed transformers"], 40),
 ]
 GRACE_SECONDS = 1  # in which a late stage prints its stack
 
@@ -120,7 +125,7 @@ def be_stage(stage: str, path: str, options: argparse.Namespace) -> None:
             print(json.dumps(asdict(finding)), file=file)
 
     def run() -> tuple[Verdict, str]:
-        from gpu import checks, interpreter, ranks, shapes, speed
+        from gpu import checks, interpreter, operations, ranks, shapes, speed
 
         interpreter.allow_new_numpy()
         name, *words = stage.split()
@@ -131,7 +136,7 @@ def be_stage(stage: str, path: str, options: argparse.Namespace) -> None:
             "accuracy": checks.accuracy,
             "replay": checks.replay,
             "ranks": ranks.measure,
-            "speed": speed.measure,
+            "speed": operations.measure if words == ["operations"] else speed.measure,
         }
         for finding in kinds[name](setup, *words):
             write(finding)

@@ -17,6 +17,72 @@ class Shape:
     context_tokens: int  # before decoding starts
     decode_steps: int
     prefill_tokens: int
+    long_tokens: int  # of a long context
+    offline_tokens: range  # the lengths of an offline job's prompts, and of its answers
+    others: dict[str, dict[str, Any]]  # the other models that are timed, by name
+
+
+_QWEN3_30B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "max_position_embeddings": 40_960,
+}
+_GPT_OSS_20B = {
+    "model_type": "gpt_oss",
+    "vocab_size": 201_088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "sliding_window": 128,
+    "max_position_embeddings": 131_072,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+_QWEN3_5_08B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248_320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 262_144,
+}
+_OTHERS = {"Qwen3-30B-A3B": _QWEN3_30B, "gpt-oss-20b": _GPT_OSS_20B, "Qwen3.5-0.8B": _QWEN3_5_08B}
+_TOY_SIZES = {
+    **dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], 32),
+    **dict.fromkeys(["head_dim", "linear_key_head_dim", "linear_value_head_dim"], 16),
+    **dict.fromkeys(["num_attention_heads", "num_experts", "num_local_experts"], 2),
+    **dict.fromkeys(["num_key_value_heads", "num_experts_per_tok", "num_hidden_layers"], 1),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 1),
+    "vocab_size": 100,
+}
+
+
+def _toy(model: dict[str, Any]) -> dict[str, Any]:
+    toy = {key: _TOY_SIZES.get(key, value) for key, value in model.items()}
+    is_hybrid = "linear_num_key_heads" in model  # it needs a layer of each kind
+    return toy | {"num_hidden_layers": 2, "full_attention_interval": 2} if is_hybrid else toy
 
 
 LLAMA_8B = Shape(
@@ -51,17 +117,21 @@ LLAMA_8B = Shape(
     context_tokens=512,
     decode_steps=32,
     prefill_tokens=4096,
+    long_tokens=32_768,
+    offline_tokens=range(16, 400),
+    others=_OTHERS,
 )
 TOY = Shape(
-    model=LLAMA_8B.model
-    | {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-    | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16},
+    model=_toy(LLAMA_8B.model),
     shrunk={},
     kernel_sizes=Sizes(48, 40, 2, 1, 16, 100, rows=3, context=30),
     batches=(1, 2, 4),
     context_tokens=6,
     decode_steps=2,
     prefill_tokens=16,
+    long_tokens=32,
+    offline_tokens=range(1, 3),
+    others={name: _toy(model) for name, model in _OTHERS.items()},
 )
 
 

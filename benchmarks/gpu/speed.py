@@ -1,5 +1,6 @@
-"""Decode and prefill on random bf16 weights, as shares of the device's measured ceilings."""
+"""Decode and prefill on random weights, as shares of the device's measured ceilings."""
 
+import gc
 import json
 import math
 import random
@@ -10,6 +11,7 @@ import uuid
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -17,66 +19,76 @@ from gpu.shapes import Setup, Shape
 from shoal.engine.checks.findings import Finding, Verdict
 from shoal.engine.engine import Engine
 from shoal.engine.engine_spec import EngineSpec
-from shoal.engine.messages import Request
+from shoal.engine.messages import Request, Sampling
 from shoal.tools.ceilings import arithmetic_rate, memory_bandwidth
 
 _WARM_UP_STEPS = 2
 _PREFILL_ROUNDS = 4  # the first is a warm-up
+_WEIGHT_BITS = {"int4": 5, "fp8": 8}  # with their scales
 
 
 def measure(setup: Setup, variant: str = "") -> Iterator[Finding]:
-    platform, shape = setup.platform, setup.shape
+    """`variant` is another model's name, or else a way to run Llama."""
+    platform, shape, is_llama = setup.platform, setup.shape, variant not in setup.shape.others
     bandwidth = memory_bandwidth(platform)
     rate = arithmetic_rate(
         platform, torch.bfloat16 if platform.device_type != "cpu" else torch.float32
     )
+    began = time.perf_counter()
     subject = Transformers(setup) if variant == "transformers" else Shoal(setup, variant)
+    yield Finding(f"start: {subject.name}", "", f"{time.perf_counter() - began:8.0f} s")
 
     def decode(batch: int) -> tuple[Verdict, str]:
         seconds, cached_tokens = subject.decode_step(batch)
-        share = (
-            _decode_bytes(shape, cached_tokens, 5 if variant == "int4" else 16)
-            / seconds
-            / bandwidth
-        )
+        read = _decode_bytes(shape, cached_tokens, _WEIGHT_BITS.get(variant, 16))
         speed = f"{seconds * 1000:8.2f} ms a step, {batch / seconds:7,.0f} tokens/s"
-        return "", f"{speed}, {share:.0%} of memory bandwidth"
+        return "", speed + f", {read / seconds / bandwidth:.0%} of memory bandwidth" * is_llama
 
-    def prefill() -> tuple[Verdict, str]:
-        seconds = statistics.median([subject.prefill() for _ in range(_PREFILL_ROUNDS)][1:])
-        share = _prefill_operations(shape) / seconds / rate
-        speed = f"{seconds * 1000:8.2f} ms in all, {shape.prefill_tokens / seconds:7,.0f} tokens/s"
-        return "", f"{speed}, {share:.0%} of the matmul rate"
+    def prefill(tokens: int, rounds: int = _PREFILL_ROUNDS) -> tuple[Verdict, str]:
+        seconds = statistics.median([subject.prefill(tokens) for _ in range(rounds)][rounds > 1 :])
+        share = _prefill_operations(shape, tokens) / seconds / rate
+        speed = f"{seconds * 1000:8.2f} ms in all, {tokens / seconds:7,.0f} tokens/s"
+        return "", speed + f", {share:.0%} of the bf16 matmul rate" * is_llama
 
-    for batch in shape.batches:
-        yield Finding.of(f"decode, batch {batch:>3}: {subject.name}", partial(decode, batch))
-    yield Finding.of(f"prefill, {shape.prefill_tokens} tokens: {subject.name}", prefill)
+    rows = {f"decode, batch {batch:>3}": partial(decode, batch) for batch in shape.batches}
+    rows[f"prefill, {shape.prefill_tokens} tokens"] = partial(prefill, shape.prefill_tokens)
+    if isinstance(subject, Shoal):
+        rows[f"prefill, {shape.long_tokens} tokens"] = partial(prefill, shape.long_tokens, 1)
+        rows["a short turn after that"] = subject.short_turn
+        rows["offline"] = subject.offline
+    yield from (Finding.of(f"{name}: {subject.name}", row) for name, row in rows.items())
 
 
 class Shoal:
-    """The whole engine, scheduler and sampler included, with greedy requests."""
+    """The whole engine, scheduler and sampler included. Requests are greedy, except offline."""
 
     def __init__(self, setup: Setup, variant: str) -> None:
-        self.name, self._shape = f"Shoal {variant}".strip(), setup.shape
+        shape = self._shape = setup.shape
+        self.name = variant if variant in shape.others else f"Shoal {variant}".strip()
+        self._model, self._prompt = shape.others.get(variant, shape.model), list[int]()
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(setup.shape.model))
+            Path(folder, "config.json").write_text(json.dumps(self._model))
             config = setup.config(
                 folder,
                 load_format="dummy",
                 exact=variant == "exact",
-                quantization="int4" if variant == "int4" else None,
+                quantization=variant if variant in _WEIGHT_BITS else None,
+                max_model_len=shape.long_tokens + shape.prefill_tokens,
+                gpu_memory_utilization=0.95,  # Qwen3-30B-A3B's largest batch needs it
             )
             self._engine = Engine(EngineSpec.resolve(config))
+        gc.freeze()  # as a replica does
 
     def decode_step(self, batch: int) -> tuple[float, float]:
         """The seconds that a step takes, and the tokens that it reads from the cache."""
         shape, engine = self._shape, self._engine
-        ramp = math.ceil(batch * shape.context_tokens / (shape.prefill_tokens - batch))
-        ids = [
-            self._add(shape.context_tokens, ramp + 2 * shape.decode_steps + 8) for _ in range(batch)
-        ]
+        longest = 2 * math.ceil(batch * shape.context_tokens / (shape.prefill_tokens - batch))
+        longest += 2 * shape.decode_steps + 8
+        ids = [self._add(self._tokens(shape.context_tokens), longest) for _ in range(batch)]
         try:
-            produced = sum(len(engine.step()) for _ in range(ramp + _WARM_UP_STEPS))
+            counts = [len(engine.step())]
+            while counts[-_WARM_UP_STEPS:] != [batch] * _WARM_UP_STEPS and engine.has_work:
+                counts.append(len(engine.step()))
             began = time.perf_counter()
             timed = sum(len(engine.step()) for _ in range(shape.decode_steps))
             seconds = (time.perf_counter() - began) / shape.decode_steps
@@ -84,21 +96,55 @@ class Shoal:
             for request_id in ids:
                 engine.abort(request_id)
         assert timed == batch * shape.decode_steps, "the batch didn't fit, or a request failed"
-        return seconds, batch * shape.context_tokens + produced + timed / 2
+        return seconds, batch * shape.context_tokens + sum(counts) + timed / 2
 
-    def prefill(self) -> float:
+    def prefill(self, tokens: int) -> float:
+        self._prompt = self._tokens(tokens)
+        return self._first_token(self._prompt).seconds
+
+    def short_turn(self) -> tuple[Verdict, str]:
+        """The last prompt again, which is in the cache, and a few tokens more."""
+        tokens = self._shape.context_tokens // 8 + 1
+        prompts = [self._prompt + self._tokens(tokens) for _ in range(_PREFILL_ROUNDS)]
+        seconds, cached = sorted(map(self._first_token, prompts))[_PREFILL_ROUNDS // 2]
+        computed = len(prompts[0]) - cached
+        return "", f"{seconds * 1000:8.2f} ms to its first token, with {computed} tokens to compute"
+
+    def offline(self) -> tuple[Verdict, str]:
+        """Twice as many requests as run at once, all there at the start, and sampled."""
+        draw, count = random.Random(0), 2 * max(self._shape.batches)
+        prompts, answers = (draw.choices(self._shape.offline_tokens, k=count) for _ in range(2))
+        inputs = list(map(self._tokens, prompts))
+        began = time.perf_counter()
+        for seed, (prompt, length) in enumerate(zip(inputs, answers, strict=True)):
+            self._add(prompt, length, Sampling(seed, temperature=1))
+        made = sum(len(update.token_ids) for news in self._engine.run() for update in news)
+        seconds = time.perf_counter() - began
+        assert made == sum(answers), "a request failed"
+        total = (sum(prompts) + made) / seconds
+        return "", f"{total:8,.0f} tokens/s with the prompts, {made / seconds:,.0f} without"
+
+    def _first_token(self, prompt: list[int]) -> "_FirstToken":
         self._engine.step()  # finishes any step left in flight
         began = time.perf_counter()
-        self._add(self._shape.prefill_tokens, 1)
+        self._add(prompt, 1)
         while not (updates := self._engine.step()):
             pass
         assert not updates[0].error, updates[0].error
-        return time.perf_counter() - began
+        return _FirstToken(time.perf_counter() - began, updates[0].cached_tokens)
 
-    def _add(self, prompt_tokens: int, max_tokens: int) -> str:
-        prompt = random.choices(range(self._shape.model["vocab_size"]), k=prompt_tokens)
-        self._engine.add(request := Request(uuid.uuid4().hex, prompt, max_tokens))
+    def _tokens(self, count: int) -> list[int]:
+        return random.choices(range(self._model["vocab_size"]), k=count)
+
+    def _add(self, prompt: list[int], max_tokens: int, sampling: Sampling | None = None) -> str:
+        request = Request(uuid.uuid4().hex, prompt, max_tokens, sampling or Sampling())
+        self._engine.add(request)
         return request.id
+
+
+class _FirstToken(NamedTuple):
+    seconds: float
+    cached_tokens: int
 
 
 class Transformers:
@@ -129,8 +175,8 @@ class Transformers:
         return seconds, batch * (shape.context_tokens + _WARM_UP_STEPS + shape.decode_steps / 2)
 
     @torch.inference_mode()
-    def prefill(self) -> float:
-        tokens, began = self._prompts(1, self._shape.prefill_tokens), self._now()
+    def prefill(self, length: int) -> float:
+        tokens, began = self._prompts(1, length), self._now()
         self._model(tokens, logits_to_keep=1).logits.argmax(dim=-1)
         return self._now() - began
 
@@ -158,8 +204,8 @@ def _decode_bytes(shape: Shape, cached_tokens: float, weight_bits: int) -> float
     return _layer_weights(shape) * weight_bits / 8 + 2 * (head + cached_tokens * per_token)
 
 
-def _prefill_operations(shape: Shape) -> int:
+def _prefill_operations(shape: Shape, tokens: int) -> int:
     """The layers' matmuls, and the causal half of attention's two."""
-    model, tokens = shape.model, shape.prefill_tokens
+    model = shape.model
     attended = model["num_hidden_layers"] * model["num_attention_heads"] * model["head_dim"]
     return 2 * tokens * (_layer_weights(shape) + tokens * attended)
