@@ -26,18 +26,20 @@ from shoal.kernels.triton.elementwise import sigmoid, with_strides
 from shoal.kernels.triton.states import is_aligned, softplus, state_arguments, tile_cells
 
 SHORTEST = 16  # tokens. A sequence with fewer is left to the token scan
-_TOKENS, _COLUMNS = 64, 32  # of a chunk, and of the state that a program carries
+_TOKENS = 64  # of a chunk
+# The least in a row of an operand. With operands of 32 and of 64 columns in bf16, ptxas 12.8
+# can compute a wgmma descriptor from the wrong register, for wrong results or an illegal access.
+_ROW_BYTES = 128
 _MOST_LANES = 8  # programs for a tile of the state, which share out the sequences
 _SEARCHED = tl.constexpr(256)  # sequences at a time
 
 
-def suits(keys: Tensor, steps: Tensor, batch: Batch, chip: Chip) -> bool:
-    """Whether the layer has a chunked form that fits the chip, and a sequence could take it."""
+def suits(keys: Tensor, steps: Tensor, chip: Chip) -> bool:
+    """Whether the layer has a chunked form that fits the chip."""
     # `_prepare_chunks` shares up to three tiles of queries or keys, in two parts if they are split.
-    tile = _TOKENS * max(_padded(keys.shape[2]), _TOKENS) * _operand_dtype(keys).itemsize
+    tile = _TOKENS * _padded(keys.shape[2]) * _operand_dtype(keys).itemsize
     needed = 3 * tile * (1 + _splits_fp32(keys, chip)) + 1024
-    fits = chip.is_interpreter or needed <= chip.shared_bytes
-    return fits and steps.shape[2] == 1 and len(keys) - batch.decodes >= SHORTEST
+    return steps.shape[2] == 1 and (chip.is_interpreter or needed <= chip.shared_bytes)
 
 
 def chunked_scan(
@@ -50,7 +52,7 @@ def chunked_scan(
     out: Tensor,
     chip: Chip,
 ) -> None:
-    """For the sequences that have at least `SHORTEST` tokens."""
+    """For the sequences that have at least `SHORTEST` tokens. The prefills have as many in all."""
     (tokens, count, value_dim), key_dim = out.shape, heads[1].shape[2]
     sequences, prefilled = len(batch.page_table), tokens - batch.decodes
     most = min(sequences - batch.decodes, prefilled // SHORTEST)  # long sequences
@@ -58,6 +60,8 @@ def chunked_scan(
     mixes = out.new_empty(tokens, count, _TOKENS, dtype=dtype)  # M
     writes = None if strengths is None else out.new_empty(tokens, count, width, dtype=dtype)  # W
     scales = out.new_empty(count, 3, tokens, dtype=torch.float32)
+    # Columns of the state in a program. Without wgmma, the operands take registers too.
+    columns = 32 if chip.backend == "cuda" and int(chip.arch) < 90 else _ROW_BYTES // dtype.itemsize
     precision = "tf32x3" if _splits_fp32(out, chip) else "ieee"
     shared = (
         *(rule.key_head_of, mixes, writes, scales, tokens, sequences),
@@ -68,9 +72,9 @@ def chunked_scan(
         *(batch.query_starts, *shared),
         **chip.options(warps=4, stages=1),
     )
-    _carry_state[count * triton.cdiv(value_dim, _COLUMNS), min(most, _MOST_LANES)](
+    _carry_state[count * triton.cdiv(value_dim, columns), min(most, _MOST_LANES)](
         *(*with_strides(*heads), rule.skips, out, *state_arguments(state, batch), *shared),
-        *(value_dim, _COLUMNS, is_aligned(state, value_dim, _COLUMNS), _stages(heads[1], chip)),
+        *(value_dim, columns, is_aligned(state, value_dim, columns), _stages(heads[1], chip)),
         **chip.options(warps=4, stages=1),
     )
 
@@ -81,7 +85,7 @@ def _operand_dtype(x: Tensor) -> torch.dtype:
 
 
 def _padded(key_dim: int) -> int:
-    return max(int(triton.next_power_of_2(key_dim)), 16)
+    return max(int(triton.next_power_of_2(key_dim)), _ROW_BYTES // 2)
 
 
 def _splits_fp32(x: Tensor, chip: Chip) -> bool:
@@ -92,7 +96,7 @@ def _stages(keys: Tensor, chip: Chip) -> int:
     """The chunks whose Q, K, W, M and V `_carry_state` keeps in shared memory, beside S and R."""
     if chip.backend != "cuda" or keys.dtype != torch.bfloat16:
         return 1
-    each = _TOKENS * (3 * _padded(keys.shape[2]) + _TOKENS + _COLUMNS) * keys.itemsize
+    each = _TOKENS * ((3 * _padded(keys.shape[2]) + _TOKENS) * keys.itemsize + _ROW_BYTES)
     return max(1, min((chip.shared_bytes - each // 4) // each, 3))
 
 

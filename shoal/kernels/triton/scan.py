@@ -1,7 +1,8 @@
 """The gated delta rule and Mamba-2's scan, a token at a time.
 
 Prefill and decode are one compiled kernel, in which a token's arithmetic doesn't depend on where
-its step began. So they agree in bits.
+its step began. So they agree in bits. Unless the kernels are exact, long sequences go to
+`chunked_scan` instead.
 """
 
 from collections.abc import Sequence
@@ -17,13 +18,12 @@ from shoal.kernels.triton.chip import Chip
 from shoal.kernels.triton.elementwise import sigmoid, with_strides
 from shoal.kernels.triton.states import is_aligned, softplus, state_arguments, tile_cells
 
-# The values of a head's state that a program keeps in its registers. Wide rows suit decode, which
-# is bound by memory. An exact prefill is bound by one token's latency, and wants more programs.
-_TILE_VALUES, _EXACT_TILE_VALUES = 4096, 2048
+# The values of a head's state that a program keeps in its registers. Wide tiles suit decode, which
+# is bound by memory. A prefill is bound by one token's latency, which is less in a narrow one.
+_DECODE_TILE, _PREFILL_TILE, _EXACT_TILE = 4096, 2048, 1024
 _MOST_PROGRAMS = 4096  # beyond which each takes several sequences, so that padding starts none
 _GATED_TOKENS = tl.constexpr(32)  # whose gates are computed at once, one in each thread
 _STAGES = tl.constexpr(4)  # tokens whose queries, keys and values are being loaded
-_WARPS = 1
 
 
 def scan(
@@ -39,11 +39,13 @@ def scan(
 ) -> Tensor:
     (tokens, count, value_dim), key_dim = heads[2].shape, heads[1].shape[2]
     out, sequences, longest = heads[2].new_empty(heads[2].shape), len(batch.page_table), tokens
-    if not exact and chunked_scan.suits(heads[1], steps, batch, chip):
+    has_chunks = not exact and chunked_scan.suits(heads[1], steps, chip)
+    if has_chunks and tokens - batch.decodes >= chunked_scan.SHORTEST:
         chunked_scan.chunked_scan(heads, steps, strengths, rule, state, batch, out, chip)
         longest = chunked_scan.SHORTEST - 1
     height = triton.next_power_of_2(key_dim)
-    columns = max(4, min(32, (_EXACT_TILE_VALUES if exact else _TILE_VALUES) // height))
+    tile = _EXACT_TILE if exact else _DECODE_TILE if has_chunks else _PREFILL_TILE
+    columns = max(4, min(32, tile // height))
     tiles = count * triton.cdiv(value_dim, columns)
     _scan[tiles, min(sequences, triton.cdiv(_MOST_PROGRAMS, tiles))](
         *with_strides(*heads, steps, strengths),
@@ -51,7 +53,7 @@ def scan(
         *(*state_arguments(state, batch), sequences, longest),
         *(count, key_dim, value_dim, steps.shape[2], height, columns),
         is_aligned(state, value_dim, columns),
-        num_warps=_WARPS,  # so that a sum over a key needs no barrier
+        num_warps=1,  # so that a sum over a key needs no barrier
     )
     return out
 
