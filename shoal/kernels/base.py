@@ -47,14 +47,17 @@ class Kernels(ABC):
         self.platform = platform
         self.device = platform.device
         self.dtype = dtype
+        self.fallbacks: dict[str, str] = {}  # as `fallbacks.fall_back` has set them
 
     @property
     def arithmetic(self) -> str:
         """Two sets for which this is the same give the same bits for the same call."""
-        if self.platform.is_accelerator:
-            module = self.platform.module
-            return f"{self.name} ({module.get_device_properties(module.current_device()).name})"
-        return self.name
+        if not self.platform.is_accelerator:
+            return self.name
+        module = self.platform.module
+        device = module.get_device_properties(module.current_device()).name
+        moved = (f", with {choice} {name}" for name, choice in sorted(self.fallbacks.items()))
+        return f"{self.name} ({device}){''.join(moved)}"
 
     def resident_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type whose values weights of `dtype` keep in memory."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ _STEPS: list[Spans] = [
     {1: range(1, 2), 0: range(2, 20)},
     {0: range(20, 21)},
 ]
+_DECODES: list[Spans] = [{0: range(18)}, *({0: range(n, n + 1)} for n in range(18, _LENGTH))]
 
 Stateful = Callable[[Tensor, StatePages, Batch], Tensor]  # takes the numbers of some rows of input
 
@@ -42,25 +44,32 @@ class HybridCases(KernelCases):
         weights, x = self._random(3, self.sizes.hidden), self._activations(self.sizes.hidden, 9)
         return self.kernels.add_rms_norm(x, None, weights, 0.1)
 
-    def short_conv(self, steps: list[Spans] = _STEPS) -> Tensor:
-        channels = 530
-        x, weight = self._activations(channels + 3, 2 * _LENGTH), self._random(_TAPS + 1, channels)
+    def short_conv(
+        self, steps: list[Spans] = _STEPS, channels: int = 530, taps: int = _TAPS
+    ) -> Tensor:
+        x, weight = self._activations(channels + 3, 2 * _LENGTH), self._random(taps + 1, channels)
 
         def run(rows: Tensor, state: StatePages, batch: Batch) -> Tensor:
             return self.kernels.short_conv(x[rows][:, 3:], weight[1:], weight[0], state, batch)
 
-        return self._run(run, (_TAPS - 1) * channels, steps)
+        return self._run(run, (taps - 1) * channels, steps)
 
-    def scan(self, form: str, steps: list[Spans] = _STEPS) -> Tensor:
+    def scan(
+        self,
+        form: str,
+        steps: list[Spans] = _STEPS,
+        counts: tuple[int, int] = (_HEADS, _KEY_HEADS),
+        value_dim: int | None = None,
+    ) -> Tensor:
         """`form` is "delta", "mamba", or "kimi" for a step in each dimension."""
-        dim, value_dim = self.sizes.head_dim, self.sizes.head_dim + 37
-        rates = dim if form == "kimi" else 1
-        shapes = [(_KEY_HEADS, dim)] * 2 + [(_HEADS, width) for width in (value_dim, rates, 1)]
+        (count, key_heads), dim = counts, self.sizes.head_dim
+        value_dim, rates = value_dim or dim + 37, dim if form == "kimi" else 1
+        shapes = [(key_heads, dim)] * 2 + [(count, width) for width in (value_dim, rates, 1)]
         widths = list(map(math.prod, shapes))
         x = self._activations(sum(widths), 2 * _LENGTH)
-        owners = torch.tensor([0, 0, 1], dtype=torch.int32, device=x.device)
-        skips = self._random(_HEADS) if form == "mamba" else None
-        rule = Recurrence(owners, self._random(_HEADS) - 2, self._random(_HEADS * rates), skips)
+        owners = (torch.arange(count) * key_heads // count).int().to(x.device)
+        skips = self._random(count) if form == "mamba" else None
+        rule = Recurrence(owners, self._random(count) - 2, self._random(count * rates), skips)
 
         def run(rows: Tensor, state: StatePages, batch: Batch) -> Tensor:
             parts = zip(x[rows].split_with_sizes(widths, dim=1), shapes, strict=True)
@@ -68,7 +77,7 @@ class HybridCases(KernelCases):
             gates = (sizes, None if form == "mamba" else strengths)
             return self.kernels.scan(heads, *gates, rule, state, batch).flatten(1)
 
-        return self._run(run, _HEADS * dim * value_dim, steps)
+        return self._run(run, count * dim * value_dim, steps)
 
     def hash_ngrams(self) -> Tensor:
         ids = (self._random(2 * _LENGTH).abs() * 4).int()
@@ -82,15 +91,18 @@ class HybridCases(KernelCases):
 
         return self._run(run, 2, _STEPS)
 
-    def recurrent_batchings(self) -> list[Tensor]:
+    def chunkings(self, of: Callable[..., Tensor], **options: Any) -> list[Tensor]:
         """One sequence's last token: after a prefill, after decoding, and beside another."""
-        decodes: list[Spans] = [{0: range(18)}, *({0: range(n, n + 1)} for n in range(18, _LENGTH))]
         results = []
-        for steps in ([{0: range(_LENGTH)}], decodes, _STEPS):
+        for steps in ([{0: range(_LENGTH)}], _DECODES, _STEPS):
             self.generator.manual_seed(0)
-            parts = (self.short_conv(steps), self.scan("kimi", steps), self.scan("mamba", steps))
-            results.append(torch.cat([part[-1] for part in parts]))
+            results.append(of(self, steps=steps, **options)[-1])
         return results
+
+    def recurrent_batchings(self) -> list[Tensor]:
+        scans = (self.chunkings(HybridCases.scan, form=form) for form in ("kimi", "mamba"))
+        runs = zip(self.chunkings(HybridCases.short_conv), *scans, strict=True)
+        return [torch.cat(parts) for parts in runs]
 
     def attention_with_sinks(self) -> Tensor:
         """With a soft cap too, and RoPE on half of each head."""
@@ -104,10 +116,10 @@ class HybridCases(KernelCases):
             results.append(self.kernels.attention(queries, pages, pattern, batch))
         return torch.cat(results)
 
-    def in_cache_of(self, dtype: torch.dtype, case: Callable[[KernelCases], Tensor]) -> Tensor:
+    def in_cache_of(self, dtype: torch.dtype, case: Callable[..., Any], **options: Any) -> Any:
         usual, self.kernels.kv_dtype = self.kernels.kv_dtype, dtype
         try:
-            return case(self)
+            return case(self, **options)
         finally:
             self.kernels.kv_dtype = usual
 

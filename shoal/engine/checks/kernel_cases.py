@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -26,10 +26,11 @@ from shoal.kernels import (
 from shoal.models.config import ModelConfig
 from shoal.models.quantization.quantise import quantise
 
-_PAGE_SIZE = 16
+_WRITTEN_ROWS = 4096  # of a weight at a time, to bound memory
 _FILTERS = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 40, 1, 0), (1, 0, 0.9, 0), (1.3, 50, 0.8, 0.05)]
 
 Spans = dict[int, range]  # the positions that each sequence has in a step
+Rowwise = Callable[[Tensor], Tensor]  # takes the numbers of some rows of input
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,20 @@ class Sizes:
     context: int = 75
     latent: int = 24  # latent attention's rotary part is an eighth of this, rounded up to a pair
     has_far_pages: bool = False  # also try pages past 2^31 elements, in a pool of 8 GiB
+    page_size: int = 16
+    batches: tuple[int, ...] = ()  # a matmul's numbers of rows, which repeat after `rows`
+    period: int = 257  # outputs after which a weight repeats, so that a large one is quick to check
+    # Of attention.
+    rotary: int | None = None
+    window: int | None = None
+    soft_cap: float | None = None
+    has_sinks: bool = False
+    has_head_norm: bool = False
+
+    @property
+    def crowd(self) -> int:
+        """Enough decoding sequences that a GPU splits no context, if there are so many rows."""
+        return min(self.rows, max(40, 320 // self.kv_heads))
 
     @classmethod
     def of(cls, model: ModelConfig, rows: int = 150, context: int = 700) -> Self:
@@ -64,34 +79,56 @@ def with_few_digits(values: Tensor) -> Tensor:
 class KernelCases:
     """Runs each kernel on seeded inputs: weights in `dtype`, activations rounded to `x_dtype`."""
 
-    def __init__(self, kernels: Kernels, dtype: torch.dtype, sizes: Sizes, x_dtype: torch.dtype):
+    def __init__(
+        self,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        sizes: Sizes,
+        x_dtype: torch.dtype,
+        *,
+        is_reference: bool = False,  # if so, it holds and computes repeats only once
+    ) -> None:
         self.kernels, self.dtype, self.sizes, self.x_dtype = kernels, dtype, sizes, x_dtype
         self.generator = torch.Generator().manual_seed(0)
-        self.first_page = 0
+        self.first_page, self._is_reference = 0, is_reference
 
-    def embed(self) -> Tensor:
-        ids = torch.arange(0, 900, 131, dtype=torch.int32, device=self.kernels.device)
-        return self.kernels.embed(ids, self._weight(900))
+    def embed(self, rows: int = 900) -> Tensor:
+        ids = torch.arange(rows - 1, -1, -(rows // 7 + 1), dtype=torch.int32)
+        if self._is_reference:
+            ids, rows = ids % self._period(rows), self._period(rows)
+        return self.kernels.embed(ids.to(self.kernels.device), self._weight(rows))
 
-    def linear(self, packing: Packing | None = None) -> Tensor:
-        x = self._activations(self.sizes.hidden)
-        weight = self._weight(self.sizes.intermediate, packing)
-        bias = self._activations(weight.outputs)[0]
-        return torch.cat([self.kernels.linear(rows, weight, bias) for rows in (x[:1], x)])
+    def linear(self, packing: Packing | None = None, has_bias: bool = True) -> Tensor:
+        return self._in_batches(self._linear(packing, has_bias))
 
-    def linear_batchings(self, packing: Packing | None = None) -> list[Tensor]:
-        x = self._activations(self.sizes.hidden, 300)
-        weight = self._weight(self.sizes.intermediate, packing)
-        return [self.kernels.linear(x[-rows:], weight)[-1] for rows in (1, 2, 17, 128, 300)]
+    def linear_batchings(
+        self, packing: Packing | None = None, has_bias: bool = False
+    ) -> list[Tensor]:
+        return self._batchings(self._linear(packing, has_bias))
 
-    def logits(self) -> Tensor:
-        return self.kernels.logits(self._activations(self.sizes.hidden), self._weight(1003))
+    def logits(self, packing: Packing | None = None) -> Tensor:
+        return self._in_batches(self._head(packing))
+
+    def logits_batchings(self, packing: Packing | None = None) -> list[Tensor]:
+        return self._batchings(self._head(packing))
+
+    def replay(self) -> Tensor:
+        """A recorded step, on another input than it was recorded with."""
+        kernels, sizes = self.kernels, self.sizes
+        x, weight = self._activations(sizes.hidden), self._weight(sizes.intermediate)
+        gains = self._random(sizes.intermediate)
+        step = kernels.record(
+            lambda: kernels.add_rms_norm(kernels.linear(x, weight), None, gains, 0.1)
+        )
+        x.copy_(self._activations(sizes.hidden))
+        return step()
 
     def add_rms_norm(self) -> Tensor:
         hidden = self.sizes.hidden
         residual, update = self._random(self.sizes.rows, hidden), self._activations(hidden)
-        normed = self.kernels.add_rms_norm(residual, update, self._random(hidden), 0.1)
-        return torch.cat([residual, normed.float()])
+        norm = partial(self.kernels.add_rms_norm, weight=self._random(hidden), epsilon=0.1)
+        normed = (norm(residual, update), norm(residual, None), norm(update, None))
+        return torch.cat([residual, *(each.float() for each in normed)])
 
     def add_layer_norm(self) -> Tensor:
         hidden = self.sizes.hidden
@@ -115,7 +152,7 @@ class KernelCases:
         norm = HeadNorm(self._random(2, self.sizes.head_dim), 0.1)
         pages, store = self._cache(sequences=2)
         queries, batch = store({1: range(3, 4), 0: range(9, 20)}, norm)
-        page, offset = batch.slots // _PAGE_SIZE, batch.slots % _PAGE_SIZE
+        page, offset = batch.slots // self.sizes.page_size, batch.slots % self.sizes.page_size
         cached = [half[page, :, offset] for half in (pages.keys, pages.values)]
         return torch.cat([each.flatten(0, 1).float() for each in (queries, *cached)])
 
@@ -130,7 +167,7 @@ class KernelCases:
 
     def attention_ragged(self) -> Tensor:
         """Ragged contexts, in batches that a GPU shares out in two other ways."""
-        count, context = min(self.sizes.rows, 40), self.sizes.context
+        count, context = self.sizes.crowd, self.sizes.context
         ends = [2 + (context - 2) * index**3 // count**3 for index in range(count)]
         pages, store = self._cache(count)
         store({index: range(end - 1) for index, end in enumerate(ends)}, None)
@@ -144,7 +181,7 @@ class KernelCases:
     def attention_batchings(self) -> list[Tensor]:
         """The last token by prefill, by a chunk, by decode alone, and by decode in a batch."""
         end, state = self.sizes.context, self.generator.get_state()
-        rest = dict.fromkeys(range(1, self.sizes.rows), range(1))
+        rest = dict.fromkeys(range(1, self.sizes.crowd), range(1))
         results = []
         for cut, others in ((0, {}), (end - 19, {}), (end - 1, {}), (end - 1, rest)):
             self.generator.set_state(state)
@@ -153,58 +190,74 @@ class KernelCases:
         return results
 
     def attention_far_pages(self) -> list[Tensor]:
-        results, page_elements = [], self.sizes.kv_heads * _PAGE_SIZE * self.sizes.head_dim
+        sizes, results = self.sizes, []
+        page_elements = sizes.kv_heads * sizes.page_size * sizes.head_dim
         for elements in (0, 1 << 31):
             self.generator.manual_seed(0)
             self.first_page = math.ceil(elements / page_elements)
             results.append(torch.cat(self._attend([{0: range(20)}, {0: range(20, 21)}], None)))
         return results
 
-    def latent_attention(self) -> Tensor:
-        """Absorbing, caching and attending: a prefill, and then a decode."""
+    def latent_attention(self, value_dim: int | None = None, last: int = 1) -> Tensor:
+        """Absorbing, caching and attending: a prefill, and then a step of the `last` tokens."""
         kernels, sizes, device = self.kernels, self.sizes, self.kernels.device
         heads, latent, tokens = sizes.heads, sizes.latent, sizes.rows
-        rotary = 2 * math.ceil(latent / 16)
+        rotary = sizes.rotary or 2 * math.ceil(latent / 16)
         projected = self._activations(heads * (sizes.head_dim + rotary)).unflatten(1, (heads, -1))
         weight = self._weight(latent, None, heads, sizes.head_dim)
-        absorbed = kernels.linear_by_head(projected, weight)
+        value_up = self._weight(value_dim, None, heads, latent) if value_dim else None
         compressed, rope = self._activations(latent + rotary), self._random(tokens, rotary).sin()
         keys = LatentKeys(self._random(latent), 0.1, is_interleaved=True)
         pattern = AttentionPattern.of([0] * heads, latent**-0.5, device)
-        pages = kernels.new_latent_pages(tokens, _PAGE_SIZE, latent, rotary)
+        pages = kernels.new_latent_pages(tokens, sizes.page_size, latent, rotary)
         every, results = torch.arange(tokens, dtype=torch.int32, device=device), []
-        for span in (slice(tokens - 1), slice(tokens - 1, tokens)):
+        for span in (slice(tokens - last), slice(tokens - last, tokens)):
             own = every[span].clone()
             starts = own.new_tensor([0, len(own)])
             batch = Batch(own, own, own, starts, every[None], int(len(own) == 1))
-            parts = (projected[span].clone(), absorbed[span].clone(), compressed[span].clone())
+            asking = projected[span].clone()
+            parts = (asking, kernels.linear_by_head(asking, weight), compressed[span].clone())
             queries = kernels.store_latent(*parts, keys, rope, pages, batch)
-            results.append(kernels.attention(queries, pages, pattern, batch))
+            mixed = kernels.attention(queries, pages, pattern, batch)
+            if value_up:
+                mixed = kernels.linear_by_head(mixed.unflatten(1, (heads, -1)), value_up)
+            results.append(mixed.flatten(1))
         return torch.cat(results)
+
+    def latent_batchings(self, value_dim: int | None = None) -> list[Tensor]:
+        """The last token by decode, by a short chunk and by a long one."""
+        results = []
+        for last in (1, 3, self.sizes.rows - 1):
+            self.generator.manual_seed(0)
+            results.append(self.latent_attention(value_dim, last)[-1])
+        return results
 
     def route(self) -> Tensor:
         """As Qwen3-MoE does, and as DeepSeek-V3 does."""
-        logits, plain = self._random(self.sizes.rows, 256), Routing(chosen=8)
-        bias = self._random(256) / 4
-        grouped = replace(plain, is_sigmoid=True, bias=bias, groups=8, kept_groups=4, judges=2)
-        results = (self.kernels.route(logits, rule) for rule in (plain, grouped))
-        return torch.cat([part.float() for result in results for part in result])
+        plain = Routing(chosen=8)
+        grouped = replace(plain, is_sigmoid=True, groups=8, kept_groups=4, judges=2)
+        return torch.cat([self.route_by(plain), self.route_by(grouped, has_bias=True)])
 
-    def tally(self) -> Tensor:
-        logits, rule = self._random(self.sizes.rows, 40), Routing(chosen=3)
-        ids, totals = logits.topk(3).indices.int(), torch.zeros_like(logits[:2])
+    def route_by(
+        self, rule: Routing, experts: int = 256, has_bias: bool = False, has_gains: bool = False
+    ) -> Tensor:
+        logits, (bias, gains) = self._random(self.sizes.rows, experts), self._random(2, experts) / 4
+        bias, gains = bias.clone(), gains.exp()  # aligned, as a model's are
+        rule = replace(rule, bias=bias if has_bias else None, gains=gains if has_gains else None)
+        return torch.cat([part.float() for part in self.kernels.route(logits, rule)])
+
+    def tally(self, rule: Routing | None = None, experts: int = 40) -> Tensor:
+        logits, rule = self._random(self.sizes.rows, experts), rule or Routing(chosen=3)
+        ids, totals = logits.topk(rule.chosen).indices.int(), torch.zeros_like(logits[:2])
         self.kernels.tally(logits, ids, rule, ids.new_tensor([len(ids) - 1]), totals)
-        table = (self._random(40, 2) * 9).int()
+        table = (self._random(experts, 2) * 9).int()
         return torch.cat([totals.flatten(), self.kernels.look_up(ids, table).flatten()])[None]
 
-    def experts(self, packing: Packing | None = None) -> Tensor:
-        kernels, x, count = self.kernels, self._activations(self.sizes.hidden), 5
-        shares = torch.rand(len(x), count, generator=self.generator).to(kernels.device)
-        rows, starts, places = kernels.dispatch(x, shares.argsort()[:, :2].int(), count)
-        weight = self._weight(self.sizes.head_dim, packing, count)
-        results = kernels.grouped_linear(rows, weight, starts)
-        shared = self._activations(self.sizes.head_dim)
-        return kernels.combine(results, places, shares[:, :2].contiguous(), shared)
+    def experts(self, **options: Any) -> Tensor:
+        return self._in_batches(self._experts(**options))
+
+    def experts_batchings(self, **options: Any) -> list[Tensor]:
+        return self._batchings(self._experts(**options))
 
     def log_softmax(self) -> Tensor:
         return self.kernels.log_softmax(self._logits())
@@ -225,6 +278,69 @@ class KernelCases:
         settings = [SamplingRow(*row, draw) for row, draw in zip(_FILTERS, draws, strict=True)]
         return self.kernels.sample(self._logits(), settings)[:, None]
 
+    def _linear(self, packing: Packing | None, has_bias: bool) -> Rowwise:
+        x, weight = self._activations(self.sizes.hidden), self._weight(self._outputs, packing)
+        bias = self._by_output(1)[0] if has_bias else None
+        return lambda rows: self.kernels.linear(x[rows], weight, bias)
+
+    def _head(self, packing: Packing | None) -> Rowwise:
+        x, weight = self._activations(self.sizes.hidden), self._weight(self._outputs, packing)
+        return lambda rows: self.kernels.logits(x[rows], weight)
+
+    def _experts(
+        self,
+        packing: Packing | None = None,
+        has_bias: bool = False,
+        count: int = 5,
+        chosen: int = 2,
+    ) -> Rowwise:
+        kernels, x = self.kernels, self._activations(self.sizes.hidden)
+        shares = torch.rand(len(x), count, generator=self.generator)
+        ids, shares = (t[:, :chosen].to(kernels.device) for t in (shares.argsort().int(), shares))
+        weight, shared = self._weight(self._outputs, packing, count), self._by_output(len(x))
+        bias = self._by_output(count) if has_bias else None
+
+        def run(rows: Tensor) -> Tensor:
+            sent, starts, places = kernels.dispatch(x[rows], ids[rows].contiguous(), count)
+            results = kernels.grouped_linear(sent, weight, starts, bias)
+            return kernels.combine(results, places, shares[rows].contiguous(), shared[rows])
+
+        return run
+
+    def _in_batches(self, run: Rowwise) -> Tensor:
+        """Of a large batch, only rows at even intervals."""
+        sizes, results = self.sizes, []
+        if self._is_reference:
+            distinct = run(self._last_rows(sizes.rows))
+            run = distinct[:, torch.arange(sizes.intermediate) % self._outputs].__getitem__
+        for count in sizes.batches or (1, sizes.rows):
+            stride = count // sizes.rows | 1
+            results.append(run(self._last_rows(count))[(count - 1) % stride :: stride].cpu())
+        whole = torch.cat(results)
+        # A few outputs may all be near zero, which would magnify their relative error.
+        return whole if sizes.intermediate >= 16 else whole.view(1, -1)
+
+    def _batchings(self, run: Rowwise) -> list[Tensor]:
+        counts = self.sizes.batches or (1, 2, 17, 128, 300)
+        return [run(self._last_rows(count))[-1].clone() for count in counts]
+
+    def _last_rows(self, count: int) -> Tensor:
+        return (torch.arange(-count, 0) % self.sizes.rows).to(self.kernels.device)
+
+    @property
+    def _outputs(self) -> int:
+        """That a matmul computes."""
+        outputs = self.sizes.intermediate
+        return self._period(outputs) if self._is_reference else outputs
+
+    def _period(self, outputs: int) -> int:
+        return min(self.sizes.period, outputs)
+
+    def _by_output(self, rows: int) -> Tensor:
+        distinct = self._activations(self._period(self._outputs), rows)
+        columns = torch.arange(self._outputs, device=distinct.device) % distinct.shape[1]
+        return distinct.index_select(1, columns)
+
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.kernels.device)
 
@@ -240,11 +356,15 @@ class KernelCases:
     ) -> Weight:
         inputs = inputs or self.sizes.hidden
         weight = self.kernels.new_weight(outputs, inputs, packing or self.dtype, count)
-        for matrix in range(count):
-            values = torch.randn(outputs, inputs, generator=self.generator) / inputs**0.5
-            values = with_few_digits(values).to(self.dtype)
-            rows = self._codes(values, packing) if packing else values
-            self.kernels.write_weight(weight, 0, rows.to(self.kernels.device), matrix)
+        period, device = self._period(outputs), self.kernels.device
+        values = torch.randn(period, inputs, generator=self.generator) / inputs**0.5
+        values = with_few_digits(values).to(self.dtype)
+        rows = (self._codes(values, packing) if packing else values).to(device)
+        for matrix in range(count):  # each has the same rows, in another order
+            numbers = (torch.arange(outputs, device=device) + matrix) % period
+            for first in range(0, outputs, _WRITTEN_ROWS):
+                part = _select(rows, numbers[first : first + _WRITTEN_ROWS])
+                self.kernels.write_weight(weight, first, part, matrix)
             if weight.order is not None:
                 weight.order[matrix] = torch.randperm(inputs, generator=self.generator)
         return weight
@@ -264,7 +384,10 @@ class KernelCases:
     def _pattern(self, window: int | None) -> AttentionPattern:
         sizes = self.sizes
         kv_head_of = [head * sizes.kv_heads // sizes.heads for head in range(sizes.heads)]
-        return AttentionPattern.of(kv_head_of, sizes.head_dim**-0.5, self.kernels.device, window)
+        scale, window = sizes.head_dim**-0.5, window or sizes.window
+        pattern = AttentionPattern.of(kv_head_of, scale, self.kernels.device, window)
+        sinks = self._random(sizes.heads) * 2 if sizes.has_sinks else None
+        return replace(pattern, sinks=sinks, soft_cap=sizes.soft_cap)
 
     def _attend(self, steps: list[Spans], window: int | None) -> list[Tensor]:
         pattern, results = self._pattern(window), []
@@ -280,14 +403,14 @@ class KernelCases:
         """Pages full of NaN, and a function that stores a step's tokens in them."""
         sizes, kernels = self.sizes, self.kernels
         qkv = self._activations((sizes.heads + 2 * sizes.kv_heads) * sizes.head_dim, sizes.context)
-        angles = (
-            torch.rand(sizes.context, (rotary or sizes.head_dim) // 2, generator=self.generator) * 7
-        )
+        rotary, page_size = rotary or sizes.rotary or sizes.head_dim, sizes.page_size
+        angles = torch.rand(sizes.context, rotary // 2, generator=self.generator) * 7
+        usual = HeadNorm(self._random(2, sizes.head_dim), 0.1) if sizes.has_head_norm else None
         rope = torch.cat([angles.cos(), angles.sin()], dim=1).to(kernels.device)
-        count = sequences * math.ceil(sizes.context / _PAGE_SIZE)
+        count = sequences * math.ceil(sizes.context / page_size)
         first = self.first_page
         table = first + torch.randperm(count, generator=self.generator).view(sequences, -1)
-        pages = kernels.new_pages(first + count, sizes.kv_heads, _PAGE_SIZE, sizes.head_dim)
+        pages = kernels.new_pages(first + count, sizes.kv_heads, page_size, sizes.head_dim)
         if pages.key_scales is None or pages.value_scales is None:
             pages.keys[first:] = pages.values[first:] = torch.nan
         else:
@@ -295,13 +418,20 @@ class KernelCases:
 
         def store(spans: Spans, norm: HeadNorm | None) -> tuple[Tensor, Batch]:
             owners, positions = torch.tensor([(s, p) for s, span in spans.items() for p in span]).T
-            slots = table[owners, positions // _PAGE_SIZE] * _PAGE_SIZE + positions % _PAGE_SIZE
+            slots = table[owners, positions // page_size] * page_size + positions % page_size
             starts = torch.tensor(list(accumulate(map(len, spans.values()), initial=0)))
+            decodes = int((starts.diff() == 1).int().cumprod(0).sum())
             columns = (owners, positions, slots, starts, table[list(spans)])
             ids, positions, slots, starts, rows = (c.int().to(kernels.device) for c in columns)
-            decodes = int((starts.diff() == 1).int().cumprod(0).sum())
             batch = Batch(ids, positions, slots, starts, rows, decodes)
             own = qkv[(positions + 7 * ids) % sizes.context]  # each sequence has other content
-            return kernels.rope_and_store(own, rope, pages, batch, norm), batch
+            return kernels.rope_and_store(own, rope, pages, batch, norm or usual), batch
 
         return pages, store
+
+
+def _select(rows: Tensor | Quantised, numbers: Tensor) -> Tensor | Quantised:
+    if isinstance(rows, Tensor):
+        return rows[numbers]
+    parts = {name: part[numbers] for name, part in vars(rows).items() if isinstance(part, Tensor)}
+    return Quantised(rows.packing, **parts)

@@ -1,11 +1,11 @@
 """Checks each kernel, on its own device, against the fp32 reference on the CPU."""
 
-from collections.abc import Callable, Container, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from shoal.engine.checks.findings import Finding, Verdict, verdict
 from shoal.engine.checks.hybrid_cases import HybridCases
@@ -16,39 +16,92 @@ from shoal.kernels.reference import ReferenceKernels
 from shoal.kernels.weights import MXFP4, NVFP4
 from shoal.models.quantization.quantise import PACKINGS
 
-Check = tuple[Callable[[HybridCases], Tensor], float]  # a case, and its tolerance
+# A case, and its tolerance. With None, the case gives several results that must have the same bits.
+Entry = tuple[Callable[..., Any], float | None]
 
 # Of a row's relative L2 error: a few roundings in the narrowest type that the kernel uses.
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+
+
+@dataclass(frozen=True)
+class Check:
+    """An entry of the tables below, at certain sizes, and with options for its case."""
+
+    name: str
+    sizes: Sizes
+    options: Mapping[str, Any] = field(default_factory=dict)
+    kv_dtype: torch.dtype | None = None
+
+    @property
+    def label(self) -> str:
+        """Its name, and a matmul's shape."""
+        if not self.sizes.batches:
+            return self.name
+        kind = f" in {packing.kind}" if (packing := self.options.get("packing")) else ""
+        return f"{self.name}, {self.sizes.intermediate} x {self.sizes.hidden}{kind}"
+
+    def run(self, kernels: Kernels, dtype: torch.dtype) -> Finding:
+        """`dtype` is the weights' type."""
+        return Finding.of(self.name, partial(self._judge, kernels, dtype))
+
+    def _judge(self, kernels: Kernels, dtype: torch.dtype) -> tuple[Verdict, str]:
+        entry, tolerance = (_general(kernels, self.sizes) | _for_a_model(kernels))[self.name]
+        case = partial(entry, **self.options)
+        if self.kv_dtype:
+            case = partial(HybridCases.in_cache_of, dtype=self.kv_dtype, case=entry, **self.options)
+        inputs = (kernels.resident_dtype(dtype), self.sizes, kernels.dtype)
+        ours = case(HybridCases(kernels, *inputs))
+        if tolerance is None:
+            first, *others = ours
+            same, count = sum(torch.equal(first, other) for other in others), len(others)
+            return verdict(same == count), f"the same bits in {same} of {count} other runs"
+        theirs = case(HybridCases(ReferenceKernels(), *inputs, is_reference=True)).double()
+        errors = (ours.cpu().double() - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-9)
+        error, tolerance = float(errors.max()), max(tolerance, _rounding_of(case.keywords))
+        return verdict(error <= tolerance), f"error {error:.1e}, allowed {tolerance:g}"
 
 
 def check_kernels(
     kernels: Kernels, dtype: torch.dtype, sizes: Sizes, only: Container[str] | None = None
 ) -> Iterator[Finding]:
     """`dtype` is the weights' type. `only` names the checks to run, if not all."""
-    weight_dtype = kernels.resident_dtype(dtype)
-    cases = partial(HybridCases, dtype=weight_dtype, sizes=sizes, x_dtype=kernels.dtype)
+    for name in _general(kernels, sizes):
+        if only is None or name in only:
+            yield Check(name, sizes).run(kernels, dtype)
+
+
+def _rounding_of(options: Mapping[str, Any]) -> float:
+    """The least tolerance for a case: a value on the edge of two codes may round to either."""
+    if options.get("dtype") in (KV_DTYPES["fp8"], KV_DTYPES["int8"]):
+        return 0.03
+    packing = options.get("packing")
+    return 2e-3 if packing and (packing.kind == "w8a8" or packing.int8_activations) else 0
+
+
+def _general(kernels: Kernels, sizes: Sizes) -> dict[str, Entry]:
+    """The checks that need no model."""
     through_cache = max(_TOLERANCES[kernels.dtype], _TOLERANCES[torch.float16])
     narrow, wide = _TOLERANCES[kernels.dtype], _TOLERANCES[torch.float32]
+    rounds_logits = "reference" in (kernels.name, kernels.fallbacks.get("logits"))
     reordered, window = replace(PACKINGS["int4"], is_reordered=True), sizes.context // 3
 
-    def linear_in(kind: str) -> Check:
-        # An activation on the edge of two integers may round to either.
-        tolerance = max(narrow, 2e-3) if kind == "w8a8" else narrow
-        return partial(KernelCases.linear, packing=PACKINGS[kind]), tolerance
+    def linear_in(kind: str) -> Entry:
+        return partial(KernelCases.linear, packing=PACKINGS[kind]), narrow
 
-    def in_cache_of(kind: str, case: Callable[[KernelCases], Tensor]) -> Check:
-        # A value on the edge of two codes may round to either.
-        return partial(HybridCases.in_cache_of, dtype=KV_DTYPES[kind], case=case), 0.03
+    def in_cache_of(kind: str, case: Callable[..., Any]) -> Entry:
+        return partial(HybridCases.in_cache_of, dtype=KV_DTYPES[kind], case=case), through_cache
 
-    attentions = {"attention": KernelCases.attention, "latent": KernelCases.latent_attention}
-    checks: dict[str, Check] = {
+    attentions: dict[str, Callable[..., Any]] = {
+        "attention": KernelCases.attention,
+        "latent": KernelCases.latent_attention,
+    }
+    checks: dict[str, Entry] = {
         "embed": (KernelCases.embed, 0),
         "linear": (KernelCases.linear, narrow),
         **{f"linear, {kind}": linear_in(kind) for kind in PACKINGS},
         "linear, mxfp4": (partial(KernelCases.linear, packing=MXFP4), narrow),
         "linear, nvfp4": (partial(KernelCases.linear, packing=NVFP4), narrow),
-        "logits": (KernelCases.logits, narrow if kernels.name == "reference" else 1e-4),
+        "logits": (KernelCases.logits, narrow if rounds_logits else 1e-4),
         "add_rms_norm": (KernelCases.add_rms_norm, narrow),
         "add_layer_norm": (KernelCases.add_layer_norm, narrow),
         "encoder_attention": (KernelCases.encoder_attention, narrow),
@@ -87,30 +140,32 @@ def check_kernels(
     if kernels.has_integer_attention:
         case = partial(HybridCases.in_cache_of, dtype=INTEGER_KV_DTYPE, case=KernelCases.attention)
         checks["attention, int16 KV"] = case, through_cache
-    for kind in kernels.int8_activation_kinds:  # with W8A8's tolerance, and for its reason
+    for kind in kernels.int8_activation_kinds:
         in_bytes = PACKINGS[kind].with_int8_activations(sizes.hidden)
         checks[f"{kind}, int8_compute"] = partial(KernelCases.linear, packing=in_bytes), 2e-3
-
-    def compare(run: Callable[[HybridCases], Tensor], tolerance: float) -> tuple[Verdict, str]:
-        ours, theirs = (run(cases(each)).cpu().double() for each in (kernels, ReferenceKernels()))
-        error = float(((ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-9)).max())
-        return verdict(error <= tolerance), f"error {error:.1e}, allowed {tolerance:g}"
-
-    def repeat(run: Callable[[HybridCases], list[Tensor]]) -> tuple[Verdict, str]:
-        first, *others = run(cases(kernels))
-        same = sum(torch.equal(first, other) for other in others)
-        return verdict(same == len(others)), f"the same bits in {same} of {len(others)} other runs"
-
-    repeats: dict[str, Callable[[HybridCases], list[Tensor]]] = {}
     if sizes.has_far_pages:
-        repeats["attention, far pages"] = KernelCases.attention_far_pages
+        checks["attention, far pages"] = KernelCases.attention_far_pages, None
     if kernels.is_exact:
-        repeats |= {
-            "linear, exactness": KernelCases.linear_batchings,
-            "int4, exactness": partial(KernelCases.linear_batchings, packing=PACKINGS["int4"]),
-            "attention, exactness": KernelCases.attention_batchings,
-            "recurrent, exactness": HybridCases.recurrent_batchings,
+        in_int4 = partial(KernelCases.linear_batchings, packing=PACKINGS["int4"])
+        checks |= {
+            "linear, exactness": (KernelCases.linear_batchings, None),
+            "int4, exactness": (in_int4, None),
+            "attention, exactness": (KernelCases.attention_batchings, None),
+            "recurrent, exactness": (HybridCases.recurrent_batchings, None),
         }
-    runs = {name: partial(compare, *check) for name, check in checks.items()}
-    runs |= {name: partial(repeat, run) for name, run in repeats.items()}
-    yield from (Finding.of(name, run) for name, run in runs.items() if only is None or name in only)
+    return checks
+
+
+def _for_a_model(kernels: Kernels) -> dict[str, Entry]:
+    """The further checks that a start makes. Most take a model's own options."""
+    narrow = _TOLERANCES[kernels.dtype]
+    return {
+        "router": (KernelCases.route_by, _TOLERANCES[torch.float32]),
+        "scan": (HybridCases.scan, narrow),
+        "graph": (KernelCases.replay, narrow),
+        "logits, exactness": (KernelCases.logits_batchings, None),
+        "experts, exactness": (KernelCases.experts_batchings, None),
+        "latent attention, exactness": (KernelCases.latent_batchings, None),
+        "short_conv, exactness": (partial(HybridCases.chunkings, of=HybridCases.short_conv), None),
+        "scan, exactness": (partial(HybridCases.chunkings, of=HybridCases.scan), None),
+    }
