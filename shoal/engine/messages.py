@@ -156,6 +156,18 @@ class ExpertLoad:
 
 
 @dataclass(frozen=True)
+class StartupCheck:
+    """What a worker found, when it checked its kernels at start."""
+
+    verdict: Literal["passed", "fell back", "skipped"] = "skipped"
+    # By operation: "triton" or "reference". For "graphs", "eager".
+    fallbacks: dict[str, str] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)  # by operation: what first went wrong
+    checks: int = 0
+    is_cached: bool = False
+
+
+@dataclass(frozen=True)
 class WorkerInfo:
     """What `/status` and `LLM.members` say of a worker."""
 
@@ -168,3 +180,4 @@ class WorkerInfo:
     weight_bytes: int
     kv_pool_bytes: int
     log: str | None  # the file that its errors go to
+    startup_check: StartupCheck = field(default_factory=StartupCheck)

@@ -9,7 +9,7 @@ from shoal.kernels.platforms import CPU
 from shoal.kernels.reference import ReferenceKernels
 from shoal.kvstore.cache_spec import CacheLayout
 from shoal.models.architecture import Architecture
-from shoal.models.decoder import build_model
+from shoal.models.decoder import Model, build_model
 from shoal.models.layers.builder import LayerBuilder
 from shoal.models.loading.matrices import Source
 from shoal.models.weight_slots import Slot
@@ -23,6 +23,7 @@ class MetaModel:
     weights: list[Weight]
     quantisable: dict[str, int]  # as in `Matrices`
     cache: CacheLayout
+    model: Model
 
     @classmethod
     def of(
@@ -40,7 +41,7 @@ class MetaModel:
         )
         model = build_model(architecture, build)
         made = build.matrices
-        return cls(made.slots, made.weights, made.quantisable, model.cache_layout)
+        return cls(made.slots, made.weights, made.quantisable, model.cache_layout, model)
 
     def weight_bytes(self, bits: int) -> int:
         """Of the matrices, at `bits` for each weight that isn't quantised."""
