@@ -19,7 +19,6 @@ from shoal.actors.registry import VERSION, Registry
 from shoal.actors.startup import StartupStatus
 from shoal.actors.startup_gc import finish_startup
 from shoal.actors.wire import Shutdown
-from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.errors import GroupError, first_line
 from shoal.host import error_log
@@ -45,7 +44,7 @@ class Replica:
         await self._back_off()
         try:
             with self._startup.reporting_errors():
-                engine = await asyncio.to_thread(self._load, config.engine)
+                engine = await asyncio.to_thread(self._load, config)
         except Exception as error:
             await asyncio.to_thread(self._record_failed_start, first_line(error))
             raise
@@ -82,9 +81,10 @@ class Replica:
             logger.warning("Replicas keep failing, so this one waits %.0f s to start", seconds)
             await asyncio.sleep(seconds)
 
-    def _load(self, config: EngineConfig) -> Engine:
-        executor = start_executor(config, self._on_loss)
-        return Engine(executor.resolve(config), partial(self._startup.publish, "loaded"), executor)
+    def _load(self, config: ReplicaConfig) -> Engine:
+        executor = start_executor(config.engine, self._on_loss)
+        spec, progress = executor.resolve(config.engine), partial(self._startup.publish, "loaded")
+        return Engine(spec, progress, executor, transfers_pages=config.kv_store.memory_bytes > 0)
 
     def _on_loss(self, failure: GroupError) -> None:
         if self._server:

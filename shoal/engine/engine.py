@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from shoal.engine import startup_check
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.executor.uniproc import UniProcExecutor
 from shoal.engine.executor.worker_proc import START_SECONDS
@@ -27,7 +29,7 @@ from shoal.engine.spec_decode.ngram import NgramProposer
 from shoal.engine.spec_decode.spec_decoder import SpecDecoder
 from shoal.engine.step_plan import Chunk, StepPlan, rows_to_sample
 from shoal.engine.step_timer import StepTimer
-from shoal.engine.worker.page_transfer import PageStorage
+from shoal.engine.worker.page_transfer import TRANSIT_BYTES, PageStorage
 from shoal.engine.worker.worker import Worker
 from shoal.errors import ShoalError
 from shoal.kvstore.kv_cache_manager import KVCacheManager
@@ -47,7 +49,10 @@ class Engine:
         spec: EngineSpec,
         progress: Progress = lambda _: None,
         executor: UniProcExecutor | None = None,
+        *,
+        transfers_pages: bool = False,  # if so, an accelerator keeps room for those in transit
     ) -> None:
+        self._transit_bytes = TRANSIT_BYTES * transfers_pages
         self.spec, self.executor = spec, executor or UniProcExecutor()
         is_accelerator, config = spec.platform.is_accelerator, spec.config
         self._overlaps = is_accelerator and not (config.enforce_eager or config.speculate)
@@ -172,6 +177,8 @@ class Engine:
         self._worker.progress = progress
         self.pool = size_pool(spec, executor.collective_rpc(Worker.memory_budget))
         try:
+            if startup_check.is_wanted(spec):
+                startup_check.check_before_loading(spec, executor)
             executor.collective_rpc(Worker.load, self.pool.max_model_len)
             self.fingerprint = spec.fingerprint(self.pool.max_model_len)
             self._model = self._worker.model
@@ -209,6 +216,10 @@ class Engine:
         trial = replace(self.pool, pages=min(self.pool.pages, count * each))
         self._is_profiling = True  # a prompt that is cached may stop short, for a snapshot
         self._init_cache(trial)
+        has_graphs = spec.kernels.captures_graphs and self._model.can_record
+        if has_graphs and "generate" in spec.tasks and startup_check.is_wanted(spec):
+            decode = partial(self._decode_logits, min(count, 2), min(length - 1, 3))
+            startup_check.check_graphs(spec, self.executor, decode)
         sampling = Sampling(temperature=1, presence_penalty=1)
         for index in range(count):
             prompt = [index % spec.model.vocab_size] * length
@@ -222,7 +233,22 @@ class Engine:
                 self._run_step(chunks)
         self._is_profiling = False
         self.timer = StepTimer(spec)  # those steps' times were the compiler's
-        return size_pool(spec, self.executor.collective_rpc(Worker.close_trial_pool))
+        budgets = self.executor.collective_rpc(Worker.close_trial_pool, self._transit_bytes)
+        return size_pool(spec, budgets)
+
+    def _decode_logits(self, sequences: int, steps: int) -> Tensor:
+        """Of made-up sequences, which take one token in each step."""
+        vocabulary, pieces = self.spec.model.vocab_size, list[Tensor]()
+        for index in range(sequences):
+            self.add(Request(f"decode {index}", [(index + 1) % vocabulary], steps))
+        while self.has_work:
+            with self._scheduled() as chunks:
+                plan = StepPlan.of(chunks, rows_to_sample(chunks))
+                pieces += [logits.cpu().clone() for logits in self._execute(plan)]
+                for chunk in chunks:
+                    token = (chunk.token_ids[-1] + sequences) % vocabulary
+                    self._scheduler.commit(chunk, token if chunk.samples else None)
+        return torch.cat(pieces)
 
     @contextmanager
     def _scheduled(self) -> Iterator[list[Chunk]]:

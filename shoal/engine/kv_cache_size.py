@@ -1,7 +1,9 @@
 """How big the KV pool is."""
 
+import logging
 import math
 import socket
+import time
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,11 +13,14 @@ from shoal.engine.engine_spec import EngineSpec
 from shoal.errors import ShoalError, first_line
 from shoal.host import available_memory_bytes
 
+logger = logging.getLogger(__name__)
+
 GIB = 1 << 30
 LEAST_WORKING_BYTES = 256 << 20  # activations, logits, and a piece of a weight file
 _CPU_POOL_BYTES = 2 * GIB
 _LEAST_CONTEXT_TOKENS = 256
 _UNTOUCHED_SHARE = 0.02  # of a device's memory, for its allocator's rounding
+_RELEASE_SECONDS, _POLL_SECONDS = 30, 0.25
 
 
 @dataclass(frozen=True)
@@ -45,13 +50,15 @@ class PoolSize:
 class MemoryProfiler:
     """Measures the memory that a worker may use. Make it before any worker loads its weights."""
 
-    def __init__(self, spec: EngineSpec) -> None:
+    def __init__(self, spec: EngineSpec, *, waits: bool = False) -> None:
+        """If it `waits`, a replica that is ending has time to free the device."""
         self._module, parallel = spec.platform.module, spec.parallel
         if spec.platform.is_accelerator:
             self._module.empty_cache()
-            self._free_at_first, total = self._module.mem_get_info()
+            free, total = _once_released(spec) if waits else self._module.mem_get_info()
+            self._free_at_first: int = free
             allowed = spec.config.gpu_memory_utilization * total
-            available = int(min(allowed, self._free_at_first - _UNTOUCHED_SHARE * total))
+            available = int(min(allowed, free - _UNTOUCHED_SHARE * total))
             name = f"the device of {parallel.name}" if parallel.world_size > 1 else "the device"
         else:
             name, available = socket.gethostname(), available_memory_bytes()
@@ -91,6 +98,27 @@ def out_of_memory(error: BaseException) -> str:
         "the device ran out of memory; lower max_num_batched_tokens, max_num_seqs or "
         f"gpu_memory_utilization ({first_line(error)})"
     )
+
+
+def _once_released(spec: EngineSpec) -> tuple[int, int]:
+    """The device's free and total memory, after a wait if other processes hold most of it."""
+    module, deadline = spec.platform.module, time.monotonic() + _RELEASE_SECONDS
+    own = module.memory_reserved() if hasattr(module, "memory_reserved") else 0
+    free, total = module.mem_get_info()
+    wanted = min(spec.config.gpu_memory_utilization, 0.9) * total  # a driver keeps some
+    is_held = free + own < wanted / 2
+    while is_held and free + own < wanted:
+        if time.monotonic() > deadline:
+            logger.warning(
+                "Other processes leave only %.1f of the device's %.1f GiB, so the KV cache will "
+                "be small. If they are meant to, lower gpu_memory_utilization to skip this wait",
+                free / GIB,
+                total / GIB,
+            )
+            break
+        time.sleep(_POLL_SECONDS)
+        free, _ = module.mem_get_info()
+    return free, total
 
 
 def _merged(budgets: Sequence[MemoryBudget]) -> list[MemoryBudget]:

@@ -31,11 +31,12 @@ class Model(ABC):
         self.tallies, self.spread = build.tallies, build.spread
         self.pooler: Pooler | None = None
         self.mixers: dict[int, Any] = {}  # those that have a cache, by its number
+        self.is_eager = False  # if so, no step is recorded or replayed
         self._can_record = architecture.family.only_calls_kernels or not architecture.has_own_layers
 
     @property
     def can_record(self) -> bool:
-        return self._can_record and not self.hooks
+        return self._can_record and not (self.hooks or self.is_eager)
 
     @property
     def cache_layout(self) -> CacheLayout:

@@ -9,6 +9,8 @@ from functools import partial
 import torch
 
 from shoal.config import EngineConfig
+from shoal.engine import startup_check
+from shoal.engine.checks.choosing import choose, has_choices
 from shoal.engine.checks.findings import Finding, Verdict
 from shoal.engine.checks.kernel_cases import Sizes
 from shoal.engine.checks.kernel_checks import check_kernels
@@ -43,6 +45,8 @@ def run_checks(config: EngineConfig, has_model: bool) -> Iterator[Finding]:
     except ShoalError as error:
         yield Finding("Set-up", "FAILED", str(error))
         return
+    if has_model and has_choices(spec):
+        yield Finding.of("Start-up check", partial(_check_as_at_start, spec))
     kernels.kv_dtype = KV_DTYPES["float16"]  # the checks try each type in turn
     threads = config.threads or usable_cores()
     torch.set_num_threads(threads)
@@ -132,6 +136,16 @@ def _describe_needs(spec: EngineSpec) -> Iterator[Finding]:
     if spec.state_pages:
         detail += f", of which {2 * spec.state_pages * size / MIB:,.0f} MiB is state"
     yield Finding("Needs", "", detail)
+
+
+def _check_as_at_start(spec: EngineSpec) -> tuple[Verdict, str]:
+    """Its verdict replaces any that is cached."""
+    found = choose(spec, {}, afresh=True)
+    if found.fallbacks:
+        return "FAILED", startup_check.describe(found.fallbacks, found.failures)
+    if found.verdict == "skipped":
+        return "skipped", "it couldn't finish"
+    return "ok", f"{found.checks} checks at the model's sizes"
 
 
 def _describe_model(spec: EngineSpec) -> tuple[Verdict, str]:

@@ -147,6 +147,7 @@ def test_each_replica_takes_one_of_a_plug_ins_accelerators(tiny, tiny_folder):
     options = {"model": str(tiny_folder), "kernels": "cpu", "replicas": 2, "max_num_seqs": 4}
     with local_server(options, env=environment) as server:
         assert [replica["device"] for replica in replicas(server.url)] == ["imitation"] * 2
+        assert replicas(server.url)[0]["ranks"][0]["startup_check"]["verdict"] == "skipped"
         body = {"prompt": [5, 6], "seed": 1, "return_token_ids": True}
         [choice] = httpx.post(f"{server.url}/v1/completions", json=body).json()["choices"]
     [expected] = tiny.generate([5, 6], SamplingParams(seed=1, max_tokens=16))

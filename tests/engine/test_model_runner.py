@@ -7,8 +7,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shoal import LLM, SamplingParams, ShoalError
+from shoal.config import EngineConfig
+from shoal.engine.engine import Engine
+from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.messages import Request
 from shoal.engine.worker.model_runner import ModelRunner, graph_sizes
+from shoal.engine.worker.page_transfer import TRANSIT_BYTES
 from shoal.kernels.cpu.kernels import CpuKernels
 from tests.gpu.plugins import needs_triton
 from tests.tiny import logit_error, random_tokens, write_llama
@@ -156,6 +160,29 @@ def test_the_pool_takes_what_is_measured_to_be_left(imitation, tmp_path, monkeyp
     free, total = imitation.mem_get_info()
     assert llm.stats().kv_pages_total > 1000
     assert 0.499 < 1 - free / total < 0.501
+
+
+def test_pages_in_transit_have_room(imitation, tmp_path):
+    folder = write_llama(tmp_path, num_hidden_layers=1, max_position_embeddings=1 << 22, head_dim=2)
+    sizes = {"page_size": 1024, "max_num_seqs": 16, "max_num_batched_tokens": 16}
+    config = EngineConfig(model=str(folder), kernels="reference", **sizes)
+    without, beside = (
+        Engine(EngineSpec.resolve(config), transfers_pages=flag).pool for flag in (False, True)
+    )
+    assert without.bytes - beside.bytes == pytest.approx(TRANSIT_BYTES, abs=without.page_bytes)
+
+
+@pytest.mark.parametrize("is_freed", [True, False])
+def test_a_start_waits_for_its_predecessors_memory(
+    imitation, tiny_folder, monkeypatch, caplog, is_freed
+):
+    readings, total = iter([0.4, 0.6] if is_freed else []), 1 << 30
+    last = 1 if is_freed else 0.4
+    monkeypatch.setattr(imitation, "mem_get_info", lambda: (next(readings, last) * total, total))
+    monkeypatch.setattr("shoal.engine.kv_cache_size._RELEASE_SECONDS", 30 if is_freed else 0.3)
+    engine = LLM(tiny_folder, kernels="reference", **SMALL)._engine
+    assert (engine._worker.memory_budget().limit_bytes == int(0.9 * total)) == is_freed
+    assert ("Other processes leave only 0.4" in caplog.text) != is_freed
 
 
 def test_a_model_too_big_for_the_device(imitation, smollm_folder):

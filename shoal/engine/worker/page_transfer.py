@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 PIECE_BYTES = 32 << 20  # the most that is copied at once
 _MOST_UNSENT_BYTES = 256 << 20  # past this, evicted pages are simply lost
+# Of device memory: the unsent pages, the last piece in parts and joined, and a piece that lands.
+TRANSIT_BYTES = _MOST_UNSENT_BYTES + 3 * PIECE_BYTES
 # Each bundle costs two Ray calls, so evicted pages are collected for this long, or to this size.
 _BUNDLE_SECONDS, _BUNDLE_BYTES = 0.5, 8 << 20
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from shoal.distributed import Collectives
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.kv_cache_size import MemoryBudget, MemoryProfiler, PoolSize
-from shoal.engine.messages import WorkerInfo
+from shoal.engine.messages import StartupCheck, WorkerInfo
 from shoal.engine.step_plan import StepPlan
 from shoal.engine.tcp_connections import Address
 from shoal.engine.worker.hook_relay import HookRelay
@@ -32,7 +33,8 @@ class Worker:
         self.spec, self.collectives, self._node = spec, collectives, node
         self.progress: Progress = lambda _: None
         self.transfer: PageTransfer | None = None
-        self._profiler = MemoryProfiler(spec)
+        self.startup_check = StartupCheck()
+        self._profiler = MemoryProfiler(spec, waits=True)
         self._relay: HookRelay | None = None
 
     def memory_budget(self) -> MemoryBudget:
@@ -55,14 +57,16 @@ class Worker:
             weight_bytes=spec.weight_bytes,
             kv_pool_bytes=self._pool_tokens * spec.token_bytes,
             log=error_log(),
+            startup_check=self.startup_check,
         )
 
-    def close_trial_pool(self) -> MemoryBudget:
+    def close_trial_pool(self, transit_bytes: int) -> MemoryBudget:
         """Returns the memory that there is for another."""
         budget = self._profiler.budget_in_place_of(self._pool_tokens)
         del self.runner
         self.spec.platform.module.empty_cache()
-        return budget
+        reserved = transit_bytes if self.spec.parallel.is_rank else 0
+        return replace(budget, working_bytes=budget.working_bytes + reserved)
 
     def execute(self, plan: StepPlan, sampled: Tensor | None = None) -> Iterator[Tensor]:
         """Run a step. The logits for each of `plan.logit_rows` are computed as they are read.
