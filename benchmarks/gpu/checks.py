@@ -136,7 +136,10 @@ def replay(setup: Setup) -> Iterator[Finding]:
 
 def _small_llm(setup: Setup, folder: str, **changes: Any) -> LLM:
     pool = setup.shape.context_tokens * 128
-    return LLM(folder, **setup.options(kv_cache_tokens=pool, **changes))
+    share = 0.4  # other stages run beside this one
+    return LLM(
+        folder, **setup.options(kv_cache_tokens=pool, gpu_memory_utilization=share, **changes)
+    )
 
 
 def _prompts(setup: Setup, count: int) -> list[list[int]]:

@@ -74,7 +74,7 @@ class Shoal:
                 exact=variant == "exact",
                 quantization=variant if variant in _WEIGHT_BITS else None,
                 max_model_len=shape.long_tokens + shape.prefill_tokens,
-                gpu_memory_utilization=0.95,  # Qwen3-30B-A3B's largest batch needs it
+                gpu_memory_utilization=0.97,  # Qwen3-30B-A3B's largest batch needs it
             )
             self._engine = Engine(EngineSpec.resolve(config))
         gc.freeze()  # as a replica does

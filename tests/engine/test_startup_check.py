@@ -179,7 +179,7 @@ def test_a_hang_falls_back_to_eager_reference_attention_and_is_not_remembered(
     ("options", "fault", "refusal"),
     [
         ({"kernels": "triton"}, "nan", r"error nan.*only kernels='auto' falls back"),
-        ({"exact": True}, "varies_with_the_batch", r"the same bits in 0 of 1.*exact has no other"),
+        ({"exact": True}, "varies_with_the_batch", r"the same bits in 0 of 3.*exact has no other"),
     ],
 )
 def test_a_named_set_and_exact_refuse(spoil, only, folder, options, fault, refusal):

@@ -19,6 +19,8 @@ _STEPS: list[Spans] = [
     {1: range(1, 2), 0: range(2, 20)},
     {0: range(20, 21)},
 ]
+# A GPU takes a long prefill in chunks of 64 tokens.
+LONG_STEPS: list[Spans] = [*_STEPS, {1: range(2, 3), 0: range(_LENGTH, _LENGTH + 150)}]
 _DECODES: list[Spans] = [{0: range(18)}, *({0: range(n, n + 1)} for n in range(18, _LENGTH))]
 
 Stateful = Callable[[Tensor, StatePages, Batch], Tensor]  # takes the numbers of some rows of input
@@ -159,7 +161,7 @@ class HybridCases(KernelCases):
             )
             table, rows = (
                 torch.cat([headers, pages[list(spans)]], dim=1),
-                owners * _LENGTH + positions,
+                (owners * _LENGTH + positions) % (2 * _LENGTH),
             )
             for own_table, own_rows in (
                 (table.index_fill(1, torch.tensor(1), -1), rows - 1),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shoal.engine.checks.findings import Finding, Verdict, verdict
-from shoal.engine.checks.hybrid_cases import HybridCases
+from shoal.engine.checks.hybrid_cases import LONG_STEPS, HybridCases
 from shoal.engine.checks.kernel_cases import KernelCases, Sizes
 from shoal.kernels import KV_DTYPES, Kernels
 from shoal.kernels.pages import INTEGER_KV_DTYPE
@@ -47,6 +47,8 @@ class Check:
     def _judge(self, kernels: Kernels, dtype: torch.dtype) -> tuple[Verdict, str]:
         entry, tolerance = (_general(kernels, self.sizes) | _for_a_model(kernels))[self.name]
         case = partial(entry, **self.options)
+        if packing := case.keywords.get("packing"):  # the reference must round activations alike
+            case = partial(case, packing=kernels.held_as(packing, self.sizes.hidden))
         if self.kv_dtype:
             case = partial(HybridCases.in_cache_of, dtype=self.kv_dtype, case=entry, **self.options)
         inputs = (kernels.resident_dtype(dtype), self.sizes, kernels.dtype)
@@ -57,7 +59,7 @@ class Check:
             return verdict(same == count), f"the same bits in {same} of {count} other runs"
         theirs = case(HybridCases(ReferenceKernels(), *inputs, is_reference=True)).double()
         errors = (ours.cpu().double() - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-9)
-        error, tolerance = float(errors.max()), max(tolerance, _rounding_of(case.keywords))
+        error, tolerance = float(errors.max()), max(tolerance, _rounding_of(case.keywords, kernels))
         return verdict(error <= tolerance), f"error {error:.1e}, allowed {tolerance:g}"
 
 
@@ -70,12 +72,17 @@ def check_kernels(
             yield Check(name, sizes).run(kernels, dtype)
 
 
-def _rounding_of(options: Mapping[str, Any]) -> float:
-    """The least tolerance for a case: a value on the edge of two codes may round to either."""
+def _rounding_of(options: Mapping[str, Any], kernels: Kernels) -> float:
+    """The least tolerance for a case, from the narrow formats that it uses."""
     if options.get("dtype") in (KV_DTYPES["fp8"], KV_DTYPES["int8"]):
-        return 0.03
-    packing = options.get("packing")
-    return 2e-3 if packing and (packing.kind == "w8a8" or packing.int8_activations) else 0
+        return 0.03  # a value on the edge of two codes may round to either
+    if not (packing := options.get("packing")):
+        return 0
+    if packing.fp8_activations:
+        return 0.01  # Hopper's FP8 tensor cores keep about 14 bits of a sum
+    if packing.kind == "w8a8" or packing.int8_activations:
+        return 2e-3  # on the edge of two codes, again
+    return _TOLERANCES[kernels.dtype]  # a code times its scale is rounded to that type
 
 
 def _general(kernels: Kernels, sizes: Sizes) -> dict[str, Entry]:
@@ -161,7 +168,7 @@ def _for_a_model(kernels: Kernels) -> dict[str, Entry]:
     narrow = _TOLERANCES[kernels.dtype]
     return {
         "router": (KernelCases.route_by, _TOLERANCES[torch.float32]),
-        "scan": (HybridCases.scan, narrow),
+        "scan": (partial(HybridCases.scan, steps=LONG_STEPS), narrow),
         "graph": (KernelCases.replay, narrow),
         "logits, exactness": (KernelCases.logits_batchings, None),
         "experts, exactness": (KernelCases.experts_batchings, None),

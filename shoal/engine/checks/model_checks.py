@@ -33,7 +33,7 @@ Found = Iterator[tuple[str, Check]]  # each with its operation
 
 # Inputs repeat after these many rows, and weights after these many outputs. No tile divides either.
 _MOST_ROWS, _PERIOD = 37, 61
-_BATCHES = (1, 9, 24, 60, 120, 250, 1000)  # with the largest step, enough to meet each tile
+_BATCHES = (1, 2, *(2**power - 1 for power in range(2, 21)))  # each may have its own tile
 _LEAST_CONTEXT, _MOST_CONTEXT, _MOST_LATENT_CONTEXT = 24, 700, 300
 _CROWD_TOKENS = 12_000  # its longest context times its sequences, which bounds the reference's work
 

@@ -47,7 +47,7 @@ class InputBatch:
         )
 
     def padded_to_tokens(self, plan: StepPlan, tokens: int) -> StepPlan:
-        """One sequence takes the spare tokens. Empty ones follow, as many as any such plan needs."""
+        """One sequence takes the spare tokens. Empty ones follow, up to the most there can be."""
         plan = self.padded(plan, len(plan.rows) + 1, tokens - len(plan.token_ids))
         return self.padded(plan, min(tokens, self._padding_row) + 1, 0)
 

@@ -109,9 +109,9 @@ class ModelRunner:
 
     def _warm_up(self, max_sequences: int, longest_chunk: int) -> None:
         """Meet every tile, on this pool, for whose size AMD's kernels are compiled."""
-        for tokens in _halvings(longest_chunk):
+        for tokens in _one_for_each_power_of_two(longest_chunk):
             self.run(self._inputs.padded(_EMPTY, 1, tokens), None)
-        for sequences in _halvings(max_sequences):
+        for sequences in _one_for_each_power_of_two(max_sequences):
             hidden = self.run(self._inputs.padded(_EMPTY, sequences), None)
             if self._generates:
                 self._model.logits(hidden)
@@ -155,8 +155,8 @@ class ModelRunner:
         return partial(self._model.replay if plan.mode == "replay" else self._model, context)
 
 
-def _halvings(most: int) -> list[int]:
-    return [most >> shift for shift in range(most.bit_length())]
+def _one_for_each_power_of_two(most: int) -> list[int]:
+    return [min(1 << power, most) for power in range((most - 1).bit_length() + 1)]
 
 
 def _replace_placeholders(token_ids: Tensor, sampled: Tensor) -> None:

@@ -4,9 +4,9 @@ A row is one query head of one token. A program takes a tile of rows that share 
 KV head, so that a group's heads share one read of the cache. Products are fp16, and sums fp32.
 
 The schedule may split a tile's context among several programs, of which the last to finish merges
-their results. When exact, all programs split in the same places, and merge in the same order, with
-tiles that sum alike. So all give the same bits. In sparse attention, every token has its own tiles, and
-none is split.
+their results. When exact, all programs split in the same places and merge in the same order, with
+tiles that sum alike, so all give the same bits. In sparse attention, every token has its own tiles,
+and none is split.
 """
 
 import math

@@ -13,13 +13,13 @@ from shoal.errors import ShoalError, first_line
 from shoal.kernels.platforms import Platform
 
 # Settled when Triton was imported, by TRITON_INTERPRET.
-_IS_INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
+IS_INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """total + a @ b, in fp32."""
-    if _IS_INTERPRETED:
+    if IS_INTERPRETED:
         # Its own product misreads bf16, and sums a row in an order that follows the row's place.
         a, b = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
         total += tl.dot(a, b, input_precision="ieee", out_dtype=tl.float64).to(tl.float32)
@@ -31,7 +31,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
 @triton.constexpr_function
 def is_nvidia(least_major: int = 0) -> bool:
     """Whether kernels are being compiled for NVIDIA's chips, of that generation or a later one."""
-    return not _IS_INTERPRETED and cuda_capability_geq(least_major)
+    return not IS_INTERPRETED and cuda_capability_geq(least_major)
 
 
 @cache
@@ -72,7 +72,7 @@ class Chip:
 
     @classmethod
     def of(cls, platform: Platform) -> Self:
-        if _IS_INTERPRETED:
+        if IS_INTERPRETED:
             return cls("interpreter", "", multiprocessors=4)
         if not platform.is_accelerator:
             raise ShoalError(

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from shoal.kernels.arguments import Batch, Recurrence
 from shoal.kernels.pages import StatePages
-from shoal.kernels.triton.chip import _IS_INTERPRETED, Chip, dot
+from shoal.kernels.triton.chip import IS_INTERPRETED, Chip, dot
 from shoal.kernels.triton.elementwise import sigmoid, with_strides
 from shoal.kernels.triton.states import is_aligned, softplus, state_arguments, tile_cells
 
@@ -128,7 +128,7 @@ def _find(
 @triton.jit
 def _rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """From fp32, to the nearest. The interpreter would truncate to bf16, and that bias adds up."""
-    if _IS_INTERPRETED and DTYPE.is_bf16():
+    if IS_INTERPRETED and DTYPE.is_bf16():
         x = ((x.to(tl.int32, bitcast=True) + 0x7FFF) & -0x10000).to(tl.float32, bitcast=True)
     return x.to(DTYPE)
 

@@ -21,7 +21,7 @@ def dequantise(
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """[outputs, inputs]. Any 16-bit float holds a code's value exactly, so only scaling rounds."""
-    HALF: tl.constexpr = tl.bfloat16 if DTYPE == tl.bfloat16 else tl.float16
+    HALF: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float16
     IS_BYTE: tl.constexpr = KIND == "int8" or KIND == "fp8"
     # Triton moves no data for joins and views of what it loaded, but would for a `tl.arange`.
     fields = tl.join(words, words >> 8)
@@ -46,7 +46,7 @@ def dequantise(
             groups -= (own & 31 | _offset(HALF)).to(tl.int16).to(HALF, bitcast=True)
         scales = scale_of(own, KIND)
         # An 8-bit code's scale may be too small for fp16.
-        if DTYPE == tl.bfloat16 or (DTYPE == tl.float16 and not IS_BYTE):
+        if DTYPE.is_bf16() or (DTYPE.is_fp16() and not IS_BYTE):
             scales = scales.to(DTYPE)
         values = tl.reshape(groups * scales, values.shape)
     return values.to(DTYPE)

@@ -93,7 +93,7 @@ def _keep_candidates(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Copy out, in order, those that weigh `least` or more. Gives their count, and the row's mass."""
+    """Copy out those that weigh `least` or more. Gives their count, and the row's mass."""
     count, masses = tl.zeros((), tl.int32), tl.zeros((BLOCK,), tl.int64)
     for start in range(0, WIDTH, BLOCK):
         each = start + tl.arange(0, BLOCK)

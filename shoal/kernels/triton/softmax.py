@@ -3,8 +3,8 @@
 Its state is, for each row: the `peak` score, the `total` of the weights 2^(score - peak), and the
 values `mixed` by those weights. A span that a row can't see leaves that row's bits as they are.
 
-When exact, a context is split at fixed positions, into spans of 256, 512, 768, ... So a short context has short
-spans to spread over the chip, and a long one has few to merge.
+When exact, a context is split at fixed positions, into spans of 256, 512, 768, ... So a short
+context has short spans to spread over the chip, and a long one has few to merge.
 """
 
 import triton
