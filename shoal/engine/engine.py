@@ -218,7 +218,7 @@ class Engine:
         self._init_cache(trial)
         has_graphs = spec.kernels.captures_graphs and self._model.can_record
         if has_graphs and "generate" in spec.tasks and startup_check.is_wanted(spec):
-            decode = partial(self._decode_logits, min(count, 2), min(length - 1, 3))
+            decode = partial(self._trial_logits, min(count, 2), min(length, 5))
             startup_check.check_graphs(spec, self.executor, decode)
         sampling = Sampling(temperature=1, presence_penalty=1)
         for index in range(count):
@@ -236,11 +236,12 @@ class Engine:
         budgets = self.executor.collective_rpc(Worker.close_trial_pool, self._transit_bytes)
         return size_pool(spec, budgets)
 
-    def _decode_logits(self, sequences: int, steps: int) -> Tensor:
-        """Of made-up sequences, which take one token in each step."""
+    def _trial_logits(self, sequences: int, length: int) -> Tensor:
+        """Of made-up sequences of this length, in a step with a prefill and then in decodes."""
         vocabulary, pieces = self.spec.model.vocab_size, list[Tensor]()
         for index in range(sequences):
-            self.add(Request(f"decode {index}", [(index + 1) % vocabulary], steps))
+            prompt = [(index + 1) % vocabulary] * (1 if index else length // 2)
+            self.add(Request(f"trial {index}", prompt, length - len(prompt)))
         while self.has_work:
             with self._scheduled() as chunks:
                 plan = StepPlan.of(chunks, rows_to_sample(chunks))
