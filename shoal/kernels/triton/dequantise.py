@@ -7,7 +7,7 @@ tensor core takes them from.
 import triton
 import triton.language as tl
 
-from shoal.kernels.triton.chip import is_nvidia
+from shoal.kernels.triton.chip import IS_INTERPRETED, is_nvidia
 from shoal.kernels.triton.narrow_floats import decode_e4m3
 
 _BOTH = tl.constexpr(0x10001)  # times this, a constant is in both halves of a word
@@ -43,7 +43,7 @@ def dequantise(
         )
         own = scale_words[:, :, None]
         if KIND == "int4":
-            groups -= (own & 31 | _offset(HALF)).to(tl.int16).to(HALF, bitcast=True)
+            groups -= _as_float((own & 31 | _offset(HALF)).to(tl.uint16), HALF)
         scales = scale_of(own, KIND)
         # An 8-bit code's scale may be too small for fp16.
         if DTYPE.is_bf16() or (DTYPE.is_fp16() and not IS_BYTE):
@@ -83,7 +83,7 @@ def _decode(fields: tl.tensor, KIND: tl.constexpr, HALF: tl.constexpr) -> tl.ten
         SHIFT: tl.constexpr = HALF.fp_mantissa_width - SIGN // 2
         signs = fields << 15 - SIGN & 0x8000 * _BOTH
         values = _halves(fields << SHIFT, 2**SIGN - 1 << SHIFT, signs, HALF)
-        values *= tl.full((), 2.0 ** (HALF.exponent_bias - (7 if KIND == "fp8" else 1)), HALF)
+        values *= tl.full((), 2.0 ** (HALF.exponent_bias - (7 if KIND == "fp8" else 1)), values.dtype)
     return values
 
 
@@ -103,4 +103,13 @@ def _halves(words: tl.tensor, MASK: tl.constexpr, bits: tl.tensor, HALF: tl.cons
     else:
         both = words & mask | bits
         low, high = both.to(tl.uint16), (both >> 16).to(tl.uint16)
-    return tl.join(low, high).to(HALF, bitcast=True)
+    return _as_float(tl.join(low, high), HALF)
+
+
+@triton.jit
+def _as_float(bits: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    if IS_INTERPRETED and HALF.is_bf16():  # it has no arithmetic in bf16
+        values = (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        values = bits.to(HALF, bitcast=True)
+    return values
