@@ -91,7 +91,7 @@ class Packing:
         if not self.is_widened:
             return octets
         codes = split_nibbles(octets) if self.bits == 4 else octets
-        return codes.unflatten(1, (-1, 8, 16 // self.bits)).mT.flatten(1)[:, :inputs]
+        return codes.reshape(len(codes), -1, 8, 16 // self.bits).mT.flatten(1)[:, :inputs]
 
     def packed_bytes(self, inputs: int) -> int:
         return math.ceil(inputs * self.bits / 128) * 16 if self.is_widened else inputs

@@ -88,23 +88,19 @@ def test_the_next_step_is_queued_before_the_wait(
     assert [event for event, _ in imitation.log] == expected.split()
 
 
-def test_one_long_context_among_short_ones_leaves_the_graphs(
-    tiny, padded_cpp, tiny_folder, monkeypatch
+@pytest.mark.parametrize("speculate", [None, "ngram"])
+def test_mixed_and_speculative_steps_are_replayed_too(
+    tiny, padded_cpp, tiny_folder, monkeypatch, speculate
 ):
-    monkeypatch.setattr("shoal.engine.worker.model_runner._LONG_CONTEXT_TOKENS", 100)
-    llm, skews, run_once = padded_cpp(tiny_folder), [], ModelRunner._run_once
-    monkeypatch.setattr(
-        ModelRunner,
-        "_run_once",
-        lambda self, plan, skew, *kept: skews.append(skew) or run_once(self, plan, skew, *kept),
-    )
-    requests = (
-        [random_tokens(150), *([token] for token in range(9))],
-        SamplingParams(max_tokens=3, seed=1, ignore_eos=True),
-    )
-    results = llm.generate(*requests)
-    assert skews == [1, 1510 / 169, 1520 / 179]
-    assert bits(results) == bits(tiny.generate(*requests))
+    llm = padded_cpp(tiny_folder, max_num_seqs=6, max_num_batched_tokens=32, speculate=speculate)
+    monkeypatch.delattr(ModelRunner, "_run_once")
+    monkeypatch.delattr(ModelRunner, "_forward")  # so nothing is recorded late either
+    prompts = [[5, 6, 7] * repeats for repeats in range(1, 12)]
+    params = [SamplingParams(max_tokens=3 + i, temperature=0, logprobs=0) for i in range(11)]
+    results = llm.generate(prompts, params)
+    monkeypatch.undo()
+    assert bits(results) == bits(tiny.generate(prompts, params))
+    assert bool(llm.stats().guessed_tokens) == bool(speculate)
 
 
 def test_a_request_that_ends_with_a_step_in_flight_harms_no_other(tiny, padded_cpp, tiny_folder):

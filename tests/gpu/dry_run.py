@@ -5,8 +5,8 @@ target, and skips only the launch itself. Tensors are on the meta device, where 
 """
 
 import json
+import os
 import random
-import re
 import sys
 import tempfile
 from collections import Counter
@@ -37,16 +37,27 @@ from shoal.kernels import (
 )
 from shoal.kernels.triton.kernels import Chip, TritonKernels
 from shoal.kernels.weights import MXFP4, NVFP4
+from tests.gpu.binaries import describe
 from tests.gpu.plugin import imitation
 from tests.gpu.targets import SHARED_BYTES, TARGETS
-from tests.published import DEEPSEEK_V3, LLAMA_8B
+from tests.published import DEEPSEEK_V3, LLAMA_8B, QWEN3_30B_A3B
 
-TWO_LAYERS = {"num_hidden_layers": 2}
-RUNS = [
-    (LLAMA_8B | TWO_LAYERS, False),
-    (LLAMA_8B | TWO_LAYERS, True),
-    (DEEPSEEK_V3 | TWO_LAYERS | {"first_k_dense_replace": 1}, True),
-]
+
+def first_layers(config, count):
+    if isinstance(config, str):
+        path = Path(__file__).parents[1] / f"models/published/{config}.json"
+        config = json.loads(path.read_text())["config"]
+    config = config.get("text_config", config) | {"num_hidden_layers": count}
+    return config | {key: config[key][:count] for key in {"layer_types"} & set(config)}
+
+
+DEEPSEEK = first_layers(DEEPSEEK_V3, 2) | {"first_k_dense_replace": 1}
+# Each model, and whether it is exact.
+RUNS = [(first_layers(LLAMA_8B, 1), False), (first_layers(LLAMA_8B, 1), True)]
+RUNS.append((first_layers("gpt-oss-20b", 2), False))
+if os.environ.get("EXHAUSTIVE"):
+    RUNS += [(DEEPSEEK, True), (DEEPSEEK, False), (first_layers(QWEN3_30B_A3B, 1), False)]
+    RUNS.append((first_layers("Qwen3.5-35B-A3B", 4), False))
 SETTINGS = [
     {"temperature": 0},
     {"top_k": 40, "top_p": 0.9, "logit_bias": {7: 1}},
@@ -193,6 +204,8 @@ def launch_the_rest(platform):
         Packing("int4", 128, is_reordered=True),
         Packing("int8"),
         Packing("w8a8"),
+        Packing("fp8"),
+        Packing("fp8", 128),
         MXFP4,
         NVFP4,
     ]
@@ -203,40 +216,16 @@ def launch_the_rest(platform):
     launch_hybrids(kernels(torch.bfloat16, False))
     for dtype in (torch.float16, torch.float32):
         launch_encoder(kernels(dtype, True))
-    # DeepSeek-V2-Lite's decode takes a smaller tile.
+    # DeepSeek-V2-Lite, whose decode takes a smaller tile.
     fast, batch = (
         kernels(torch.bfloat16, False),
         Batch(*[empty(1)] * 3, empty(2), empty(1, 2048), 1),
     )
     pages, pattern = fast.new_latent_pages(9, 16, 512, 64), AttentionPattern.of([0] * 16, 1, "meta")
     fast.attention(empty(1, 16, 576, dtype=torch.float16), pages, pattern, batch)
-
-
-def describe(binary):
-    assembly, source = binary.asm.get("ptx") or binary.asm["amdgcn"], binary.src
-    constants = {source.fn.arg_names[index]: value for (index,), value in source.constants.items()}
-    # Each instruction with its depth along k, but not its width, which doesn't affect a sum.
-    found = re.findall(r"\b(wgmma|mma)\.\S*?m\d+n\d+(k\d+)|\b(v_mfma\w+)", assembly)
-    instructions = sorted({"".join(parts) for parts in found})
-    family = summation = None
-    if binary.name == "_matmul":
-        family, summation = (
-            f"matmul {constants['KIND']} {source.signature['x']}",
-            [instructions, constants["STEP"]],
-        )
-    elif binary.name == "_attend" and not binary.metadata.enable_fp_fusion:
-        layouts = re.findall(r"^#mma\d* = (.*)", binary.asm["ttgir"], re.M)
-        family, summation = (
-            f"attention {constants['DIM']} {source.signature['out']}",
-            sorted(layouts),
-        )
-    return {
-        "name": binary.name,
-        "shared_bytes": binary.metadata.shared,
-        "matrix_instructions": instructions,
-        "exact_family": family,
-        "summation": summation,
-    }
+    fast.linear_by_head(
+        empty(9, 16, 192, dtype=fast.dtype), fast.new_weight(512, 128, fast.dtype, 16)
+    )
 
 
 def main(target, folder):

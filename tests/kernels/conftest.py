@@ -1,5 +1,6 @@
 import os
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,13 +13,15 @@ from tests.kernels import emulator
 SETS = [*instruction_sets(), "emulated-neondot", "emulated-wide", "triton"]
 if os.environ.get("EXHAUSTIVE"):
     SETS.append("emulated-neon")  # it differs only in products of bytes
+HOPPER = {"backend": "cuda", "arch": "90", "multiprocessors": 132, "shared_bytes": 227 << 10}
 
 
-def interpreted(dtype=torch.float32, exact=True):
+def interpreted(dtype=torch.float32, exact=True, **chip):
+    """`chip` has it choose tiles as for a real one."""
     pytest.importorskip("triton")
     from shoal.kernels.triton.kernels import Chip, TritonKernels
 
-    return TritonKernels(CPU, Chip.of(CPU), dtype, exact=exact, graphs=False)
+    return TritonKernels(CPU, replace(Chip.of(CPU), **chip), dtype, exact=exact, graphs=False)
 
 
 @pytest.fixture(scope="session", params=SETS)

@@ -1,14 +1,16 @@
 """RoPE, the KV write and paged attention."""
 
 import math
+from dataclasses import replace
 from itertools import accumulate, takewhile
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 from shoal.kernels import AttentionPattern, Batch, HeadNorm
-from tests.kernels.conftest import interpreted
+from tests.kernels.conftest import HOPPER, interpreted
 
 
 class Scene:
@@ -116,6 +118,46 @@ def test_tritons_faster_tiles(reference, kv_head_of, head_dim, page_size, traits
     )
 
 
+@pytest.mark.parametrize("window", [None, 150])
+@pytest.mark.parametrize("chip", [{"multiprocessors": 8}, HOPPER | {"multiprocessors": 8}])
+def test_long_contexts_are_split_for_decodes_and_short_prefills(
+    reference, monkeypatch, chip, window
+):
+    kernels, scene = interpreted(exact=False, **chip), Scene([0] * 4, 72, [640, 3, 640], window)
+    pages, lanes, schedule = scene.new_cache(kernels, 16), [], kernels._schedule
+
+    def note(batch, share):
+        items = schedule(batch, share)
+        lanes.append(int(items[:, 6].max()))
+        return items
+
+    monkeypatch.setattr(kernels, "_schedule", note)
+    for sequence, length in enumerate([639, 2, 600]):
+        scene.store(reference, pages, {sequence: range(length)})
+    spans = {0: range(639, 640), 1: range(2, 3), 2: range(600, 640)}
+    queries, batch = scene.store(reference, pages, spans)
+    expected = reference.attention(queries.half(), pages, scene.pattern, batch)
+    for _ in range(2):  # the second finds the counters as the first left them
+        mixed = kernels.attention(queries.half(), pages, scene.pattern, batch)
+        assert_close(mixed, expected, atol=1e-3, rtol=1e-3)
+    assert [count > 1 for count in lanes] == [True, window is None] * 2
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_empty_sequences_that_pad_a_graph_change_no_bit(exact):
+    kernels, scene = interpreted(exact=exact), Scene([0, 0], 8, [30, 1])
+    pages = scene.new_cache(kernels, 16)
+    queries, batch = scene.store(kernels, pages, {1: range(1), 0: range(30)})
+    padded = replace(  # more than the schedule reads at once, and with no pages
+        batch,
+        query_starts=F.pad(batch.query_starts, (0, 300), value=31),
+        page_table=F.pad(batch.page_table, (0, 0, 0, 300), value=1 << 30),
+        decodes=0,
+    )
+    results = (kernels.attention(queries, pages, scene.pattern, each) for each in (batch, padded))
+    assert torch.equal(*results)
+
+
 def test_a_group_of_more_heads_than_a_tile_has_rows(kernels, reference):
     scene, steps = (
         Scene([0] * 71, 16, [4, 3]),
@@ -160,12 +202,12 @@ def test_bits_depend_on_neither_chunks_nor_pages(kernels, chunk, page_size, wind
 def test_a_long_context_has_the_same_bits_however_its_splits_are_shared_out(
     kernels, reference, window
 ):
-    scene = Scene([0, 0], 16, [700] + [1] * 8, window)
+    scene = Scene([0, 0], 16, [900] + [1] * 8, window)
     pages = scene.new_cache(kernels, 16)
-    scene.store(kernels, pages, {0: range(690)})
-    by_prefill = scene.step(kernels, pages, {0: range(690, 700)})[-1]
-    for others in (0, 3, 8):  # so Triton has five programs for it, then two, then one
-        spans = {sequence + 1: range(1) for sequence in range(others)} | {0: range(699, 700)}
+    scene.store(kernels, pages, {0: range(770)})
+    by_prefill = scene.step(kernels, pages, {0: range(770, 900)})[-1]  # too many tiles to split
+    for others in (0, 8):  # Triton has a program for each of its splits
+        spans = {sequence + 1: range(1) for sequence in range(others)} | {0: range(899, 900)}
         assert torch.equal(scene.step(kernels, pages, spans)[-1], by_prefill)
     assert_close(by_prefill, scene.step(reference, pages, spans)[-1], atol=2e-4, rtol=0)
 

@@ -3,6 +3,7 @@ import torch
 import transformers
 
 from shoal.kernels import SamplingRow
+from tests.kernels.conftest import interpreted
 
 SETTINGS = [
     (1.0, 0, 1.0, 0.0),
@@ -66,6 +67,14 @@ def test_extreme_settings_leave_the_likeliest_token(kernels, reference, settings
 @pytest.mark.parametrize("settings", [SETTINGS[0], SETTINGS[5], (0, 0, 1, 0)])
 def test_a_vocabulary_of_several_blocks(kernels, reference, settings):
     logits, uniforms = torch.randn(20_011) * 2, [0.05, 0.5, 0.97]
+    expected = draws(reference, logits, settings, uniforms)
+    assert torch.equal(draws(kernels, logits, settings, uniforms), expected)
+
+
+@pytest.mark.parametrize("settings", SETTINGS[1:6])
+def test_more_candidates_than_triton_has_room_for(reference, monkeypatch, settings):
+    kernels, logits, uniforms = interpreted(), torch.randn(1001), [0.05, 0.5, 0.97]
+    monkeypatch.setattr("shoal.kernels.triton.sample._MOST_CANDIDATES", 4)
     expected = draws(reference, logits, settings, uniforms)
     assert torch.equal(draws(kernels, logits, settings, uniforms), expected)
 

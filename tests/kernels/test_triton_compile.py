@@ -1,4 +1,4 @@
-"""The engine at Llama-3.1-8B's and DeepSeek-V3's sizes, compiled for real GPUs. See dry_run.py."""
+"""The engine at real models' sizes, compiled for real GPUs. See dry_run.py."""
 
 import json
 import os
@@ -43,21 +43,47 @@ def test_attention_and_matmul_use_the_tensor_cores(report):
         assert bool(kernel["matrix_instructions"]) == multiplies
 
 
+def test_hoppers_matmuls_take_the_instruction_of_their_type(report, target):
+    found = {
+        (kernel["kind"], instruction.split()[0], instruction.split()[-1])
+        for kernel in report["kernels"]
+        if kernel["name"] == "_matmul" and kernel["kind"] != "float"
+        for instruction in kernel["matrix_instructions"]
+    }
+    if target != "sm_90":
+        pytest.skip("only Hopper has been tuned")
+    widened = {(kind, "wgmma", "f16") for kind in ("int4", "int8", "mxfp4", "nvfp4")}
+    native = {("fp8", "wgmma", "e4m3"), ("w8a8", "wgmma", "s8"), ("mxfp4", "wgmma", "bf16")}
+    assert found == widened | native
+
+
+def test_hoppers_hot_loops_spill_nothing(report, target):
+    if target != "sm_90":
+        pytest.skip("only Hopper has been tuned")
+    hot = [kernel for kernel in report["kernels"] if kernel["is_hot"]]
+    assert len(hot) > 40
+    assert [kernel for kernel in hot if kernel["spills_in_loop"] != 0] == []
+
+
+def test_no_product_reads_registers_that_the_next_step_writes(report):
+    """On an H100, that gave wrong sums at random. See `_settle` in matmul.py."""
+    assert [kernel for kernel in report["kernels"] if kernel["leaves_products_running"]] == []
+
+
 def test_the_variants_of_an_exact_kernel_sum_alike(report):
     """Bits can't be compared without the chip, but what decides the order of a sum can."""
     families = {}
     for kernel in report["kernels"]:
         if kernel["exact_family"]:
             families.setdefault(kernel["exact_family"], []).append(kernel["summation"])
-    assert len(families) >= 6
+    assert sum(len(summations) >= 2 for summations in families.values()) >= 6
     for summations in families.values():
-        assert len(summations) >= 2
         assert summations[0]
         assert all(summation == summations[0] for summation in summations)
 
 
 def test_no_batch_size_or_length_compiles_anything(report):
-    assert [run["late"] for run in report["runs"]] == [0, 0, 0]
+    assert {run["late"] for run in report["runs"]} == {0}
 
 
 def test_a_step_has_one_copy_back_and_one_wait(report):

@@ -5,9 +5,9 @@ from itertools import accumulate
 
 import pytest
 import torch
+from shoal.tools.kernel_checks import _TOLERANCES
 
 from shoal.kernels import Batch, NgramHash, Recurrence, StatePages
-from shoal.tools.kernel_checks import _TOLERANCES
 from tests.kernels.conftest import interpreted
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")

@@ -67,7 +67,7 @@ def scale_of(word: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 @triton.constexpr_function
 def _offset(half: tl.dtype) -> int:
     """The bits of the float whose last place is worth 1: 128 in bf16, and 1,024 in fp16."""
-    return half.exponent_bias + half.fp_mantissa_width << half.fp_mantissa_width
+    return 0x4300 if half.is_bf16() else 0x6400
 
 
 @triton.jit
@@ -83,7 +83,9 @@ def _decode(fields: tl.tensor, KIND: tl.constexpr, HALF: tl.constexpr) -> tl.ten
         SHIFT: tl.constexpr = HALF.fp_mantissa_width - SIGN // 2
         signs = fields << 15 - SIGN & 0x8000 * _BOTH
         values = _halves(fields << SHIFT, 2**SIGN - 1 << SHIFT, signs, HALF)
-        values *= tl.full((), 2.0 ** (HALF.exponent_bias - (7 if KIND == "fp8" else 1)), values.dtype)
+        values *= tl.full(
+            (), 2.0 ** (HALF.exponent_bias - (7 if KIND == "fp8" else 1)), values.dtype
+        )
     return values
 
 

@@ -46,14 +46,15 @@ def matmul_tile(
     """For `all_rows` of activations in `dtype`, which the weight's matrices share."""
     packing, count = weight.packing, weight.count
     is_widened = bool(packing and packing.is_widened)
-    rows = triton.cdiv(triton.next_power_of_2(all_rows), count)
+    all_rows = triton.next_power_of_2(all_rows)
+    rows = math.ceil(all_rows / count)
     # Experts' groups are uneven, and each tile more would read its weights again.
     height = min(max(triton.next_power_of_2(rows if count == 1 else 2 * rows), 16), 128)
     item_bytes = 1 if packing and not is_widened else dtype.itemsize
 
     def waves(tile_rows: int, outputs: int) -> float:
-        tiles = min(count, triton.next_power_of_2(all_rows)) * triton.cdiv(rows, tile_rows)
-        return tiles * triton.cdiv(weight.outputs, outputs) / chip.multiprocessors
+        tiles = min(count, all_rows) * math.ceil(rows / tile_rows)
+        return tiles * math.ceil(weight.outputs / outputs) / chip.multiprocessors
 
     if not chip.is_hopper or dtype == torch.float32:
         # One step for all tiles, since here it may decide the order of a sum.
