@@ -34,7 +34,9 @@ def describe(binary):
             family = f"attention {constants['DIM']} {source.signature['out']}"
             # A row's sum follows how its columns are shared out, but not how the rows are.
             layouts = re.findall(r"^#mma\d* = (.*)", binary.asm["ttgir"], re.M)
-            summation = sorted(re.sub(r"warpsPerCTA = \[\d+", "", each) for each in layouts)
+            summation = instructions + sorted(
+                re.sub(r"warpsPerCTA = \[\d+", "", x) for x in layouts
+            )
     widens = binary.name == "_matmul" and constants["PER_WORD"] > 1
     return {
         "name": binary.name,

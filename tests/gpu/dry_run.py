@@ -54,9 +54,9 @@ def first_layers(config, count):
 DEEPSEEK = first_layers(DEEPSEEK_V3, 2) | {"first_k_dense_replace": 1}
 # Each model, and whether it is exact.
 RUNS = [(first_layers(LLAMA_8B, 1), False), (first_layers(LLAMA_8B, 1), True)]
-RUNS.append((first_layers("gpt-oss-20b", 2), False))
+RUNS += [(first_layers("gpt-oss-20b", 2), False), (DEEPSEEK, True)]
 if os.environ.get("EXHAUSTIVE"):
-    RUNS += [(DEEPSEEK, True), (DEEPSEEK, False), (first_layers(QWEN3_30B_A3B, 1), False)]
+    RUNS += [(DEEPSEEK, False), (first_layers(QWEN3_30B_A3B, 1), False)]
     RUNS.append((first_layers("Qwen3.5-35B-A3B", 4), False))
 SETTINGS = [
     {"temperature": 0},
