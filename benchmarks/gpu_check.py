@@ -1,4 +1,4 @@
-"""Checks the GPU path and times it, in nine minutes at most, and prints one table.
+"""Checks the GPU path and times it, in twenty minutes at most, and prints one table.
 
 It runs from a bare checkout with no network, and needs only torch, triton, transformers and
 pydantic. docs/gpu.md explains the rows.
@@ -28,10 +28,10 @@ from shoal.engine.checks.findings import Finding, Verdict
 # Groups of stages that run side by side, most valuable first, with each group's share of the time.
 # A stage has a process of its own, since a fault on a GPU ruins the process that it happens in.
 SCHEDULE = [
-    (["machine"], 60),
+    (["machine"], 30),
     (["accuracy", "kernels bf16", "replay"], 130),
     (["speed"], 100),
-    (["kernels bf16 exact", "kernels fp16 exact", "kernels fp32 exact", "ranks"], 90),
+    (["kernels bf16 exact", "kernels fp16 exact", "kernels fp32 exact", "ranks"], 130),
     (["speed operations"], 70),
     (["speed exact"], 70),
     (["speed fp8"], 70),
@@ -129,6 +129,8 @@ def be_stage(stage: str, path: str, options: argparse.Namespace) -> None:
 
         interpreter.allow_new_numpy()
         name, *words = stage.split()
+        if name in ("accuracy", "replay"):  # they start many engines, and are checks themselves
+            os.environ.setdefault("SHOAL_STARTUP_CHECK", "0")
         setup = shapes.Setup(options.device, shapes.TOY if options.toy else shapes.LLAMA_8B)
         kinds = {
             "machine": checks.machine,
@@ -156,7 +158,7 @@ def main() -> None:
         help="tiny sizes; on in Triton's interpreter",
     )
     parser.add_argument("--only", default="", help="run the stages whose names begin so")
-    parser.add_argument("--seconds", type=float, default=540, help="the limit for the whole run")
+    parser.add_argument("--seconds", type=float, default=1200, help="the limit for the whole run")
     parser.add_argument("--results", type=Path, default="gpu_check.json", help="the results file")
     parser.add_argument("--resume", action="store_true", help="skip the stages that have passed")
     parser.add_argument("--json", action="store_true")

@@ -7,9 +7,11 @@ import argparse
 import math
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 
@@ -17,9 +19,11 @@ from shoal import LLM, SamplingParams
 from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.engine_spec import EngineSpec
+from shoal.kernels import Kernels, Packing
 from shoal.tools.convert import convert
 
 WINDOWS, WINDOW_TOKENS = 8, 512
+FP8_ON_A_GPU = "fp8, with activations in fp8"
 
 
 def measure(options: dict[str, Any], text: str) -> tuple[float, float, float]:
@@ -38,6 +42,16 @@ def measure(options: dict[str, Any], text: str) -> tuple[float, float, float]:
     return math.exp(-sum(logprobs) / len(logprobs)), spec.weight_bytes, growth
 
 
+def measure_with_fp8_activations(options: dict[str, Any], text: str) -> tuple[float, float, float]:
+    """The reference kernels can round them as a GPU with FP8 tensor cores does."""
+
+    def held_as(_: Kernels, packing: Packing, inputs: int) -> Packing:
+        return replace(packing, fp8_activations=True)
+
+    with mock.patch.object(Kernels, "held_as", held_as):
+        return measure(options | {"kernels": "reference"}, text)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -52,6 +66,7 @@ def main() -> None:
         sample.write_text(text[len(text) // 2 :], encoding="utf-8")
         convert(EngineConfig(model=options.model, quantization="int4"), calibrated, sample)
         rows = {str(kind): {"quantization": kind} for kind in (None, "int8", "w8a8", "fp8", "int4")}
+        rows[FP8_ON_A_GPU] = rows["fp8"]
         rows["int4, no int8_compute"] = {"quantization": "int4", "int8_compute": False}
         rows["int4, calibrated"] = {"model": str(calibrated)}
         rows |= {
@@ -62,8 +77,9 @@ def main() -> None:
         )
         for name, row in rows.items():
             own = {"model": options.model} | row
+            run = measure_with_fp8_activations if name == FP8_ON_A_GPU else measure
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                perplexity, weights, growth = process.submit(measure, own, text).result()
+                perplexity, weights, growth = process.submit(run, own, text).result()
             print(f"| {name} | {perplexity:.2f} | {weights / 1e6:.0f} MB | {growth / 1e6:.0f} MB |")
 
 

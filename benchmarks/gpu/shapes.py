@@ -126,7 +126,7 @@ TOY = Shape(
     shrunk={},
     kernel_sizes=Sizes(48, 40, 2, 1, 16, 100, rows=3, context=30),
     batches=(1, 2, 4),
-    context_tokens=6,
+    context_tokens=8,
     decode_steps=2,
     prefill_tokens=16,
     long_tokens=32,

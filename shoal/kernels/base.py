@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.kernels.arguments import (
@@ -79,9 +78,8 @@ class Kernels(ABC):
             return Weight(self._new(self.dtype, rows, inputs), outputs, inputs, count)
         form = self.held_as(form, inputs)
         codes = self._new(torch.uint8, rows, form.packed_bytes(inputs))
-        scales = self._new(
-            torch.int32, math.ceil(form.groups(inputs) * form.scale_dtype.itemsize / 4), rows
-        )
+        words = math.ceil(form.groups(inputs) * form.scale_dtype.itemsize / 4)
+        scales = self._new(torch.int32, words, rows)
         order = self._new(torch.int32, count, inputs) if form.is_reordered else None
         row_scales = self._new(torch.float32, rows) if form.kind == "nvfp4" else None
         return Weight(codes, outputs, inputs, count, form, scales, order, row_scales)
@@ -95,7 +93,8 @@ class Kernels(ABC):
             assert weight.packing
             assert weight.scales is not None
             words = rows.scale_words()
-            words = F.pad(words, (0, -words.shape[1] % (4 // words.itemsize)))  # bytes go in fours
+            # Bytes go four to a word, and the last repeats to fill it.
+            words = torch.cat([words] + [words[:, -1:]] * (-words[0].nbytes % 4), dim=1)
             weight.scales[:, first : first + len(rows.codes)] = words.view(torch.int32).T
             if weight.row_scales is not None and rows.row_scales is not None:
                 weight.row_scales[first : first + len(rows.codes)] = rows.row_scales

@@ -13,7 +13,9 @@ from tests.gpu.plugins import PLUGIN, needs_triton
 PACKAGES = ["torch", "triton", "transformers", "pydantic"]
 STAGES = ["machine", "accuracy", "kernels bf16", "replay", "speed"]
 STAGES += [f"kernels {dtype} exact" for dtype in ("bf16", "fp16", "fp32")]
-STAGES += ["ranks", "speed transformers", "speed exact", "speed int4"]
+SPEEDS = ["operations", "exact", "fp8", "int4", "transformers"]
+SPEEDS += ["Qwen3-30B-A3B", "gpt-oss-20b", "Qwen3.5-0.8B"]
+STAGES += ["ranks", *(f"speed {name}" for name in SPEEDS)]
 # In place of a stage: notes that it began, writes a row, meets its fate, and ends.
 QUICK_STAGES = """
 import json, os, signal, subprocess, sys, time
@@ -72,7 +74,8 @@ def test_it_runs_to_its_end(gpu_check):
     assert verdicts["graph replay against eager, exact"] == "ok"
     assert (verdicts["gloo, tp 2, ep 0"], verdicts["gloo, tp 1, ep 1"]) == ("ok", "ok")
     assert list(verdicts.values()).count("ok") == 105
-    assert sum("tokens/s" in row["detail"] for row in finished.rows) == 16
+    assert sum("tokens/s" in row["detail"] for row in finished.rows) == 7 * 6 + 4
+    assert sum("as fast as torch" in row["detail"] for row in finished.rows) == 22
 
 
 @pytest.mark.parametrize(("stage", "rows"), [("accuracy", 2), ("ranks", 4)])
@@ -111,8 +114,8 @@ def test_it_goes_on_past_a_crash_and_resumes_there(gpu_check):
 def test_a_stage_that_hangs_is_ended_with_its_children(gpu_check, tmp_path):
     hang = "child = subprocess.Popen(['sleep', '600']); open('pid', 'w').write(str(child.pid))"
     fates = {"speed": f"{hang}; time.sleep(600)"}
-    finished = gpu_check("--only", "speed", "--seconds", "10", fates=fates)
-    assert (list(finished.failed), len(finished.began)) == (["speed"], 4)
+    finished = gpu_check("--only", "speed", "--seconds", "20", fates=fates)
+    assert (list(finished.failed), len(finished.began)) == (["speed"], 1 + len(SPEEDS))
     assert "ran out of time" in finished.failed["speed"]
     children = (each for each in psutil.process_iter(["status"]) if each.info["status"] != "zombie")
     assert int((tmp_path / "pid").read_text()) not in [each.pid for each in children]

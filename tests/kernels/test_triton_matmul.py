@@ -17,7 +17,7 @@ tiles = importlib.import_module("shoal.kernels.triton.tiles")
 
 FP8 = Packing("fp8", fp8_activations=True)
 PACKINGS = [None, Packing("int4", 32), Packing("int8"), Packing("w8a8"), MXFP4, NVFP4]
-PACKINGS += [FP8, replace(FP8, group=128), Packing("fp8", 48)]
+PACKINGS += [FP8, replace(FP8, group=128), replace(MXFP4, group=None), Packing("fp8", 48)]
 # Outputs, inputs and matrices: a router, Llama-8B's layers, and Qwen3-30B-A3B's experts.
 SHAPES = [(128, 2048, 1), (4096, 4096, 1), (6144, 4096, 1), (28_672, 4096, 1), (1536, 2048, 128)]
 AMPERE = HOPPER | {"arch": "80", "multiprocessors": 108, "shared_bytes": 163 << 10}

@@ -5,8 +5,8 @@ from itertools import accumulate
 
 import pytest
 import torch
-from shoal.tools.kernel_checks import _TOLERANCES
 
+from shoal.engine.checks.kernel_checks import _TOLERANCES
 from shoal.kernels import Batch, NgramHash, Recurrence, StatePages
 from tests.kernels.conftest import interpreted
 

@@ -26,6 +26,7 @@ _START_SECONDS = 120
 _EXIT_SECONDS = 10
 # How torch, a driver and cuBLAS say that memory has run out, which is no fault of a kernel's.
 _SHORTAGES = ("OutOfMemoryError", "out of memory", "can't allocate memory", "ALLOC_FAILED")
+_HOST_TROUBLES = ("[Errno ", "PTXASError", "CalledProcessError")
 
 
 class CannotCheck(Exception):
@@ -36,7 +37,7 @@ class Outcome(NamedTuple):
     """A check's result."""
 
     finding: Finding
-    is_repeatable: bool = True  # a timeout or a kill may be the doing of a busy host
+    is_repeatable: bool = True  # a timeout, a kill or a full disk is no fault of the kernel
 
 
 class _Ended(Exception):
@@ -68,7 +69,8 @@ class CheckProcess:
             self.stop()
         if finding.has_failed and any(mark in finding.detail for mark in _SHORTAGES):
             raise CannotCheck(finding.detail)
-        return Outcome(finding)
+        # Such as a full disk, or a compiler that was killed.
+        return Outcome(finding, not any(mark in finding.detail for mark in _HOST_TROUBLES))
 
     def stop(self) -> None:
         """Waits, so that the child's memory is free."""

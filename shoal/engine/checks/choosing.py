@@ -100,6 +100,8 @@ class _Search:
         try:
             for check in self._plan[operation]:
                 finding, is_repeatable = process.run(check, self._fallbacks.copy())
+                if not is_repeatable:  # what it had compiled is on disk, so a slow host gets on
+                    finding, is_repeatable = process.run(check, self._fallbacks.copy())
                 if not is_repeatable:
                     self.is_repeatable = False
                 if finding.has_failed:

@@ -13,7 +13,7 @@ from shoal.engine.checks.kernel_cases import KernelCases, Spans
 from shoal.kernels import Activation, Batch, HeadNorm, NgramHash, Recurrence, StatePages
 
 _HEADS, _KEY_HEADS, _TAPS, _LENGTH = 3, 2, 4, 21
-_CHUNK = 52  # values in a page's part, so that a state's rows straddle them
+_PLACE = 5, 52  # a state's offset, and the values in a page's part, which its rows then straddle
 _STEPS: list[Spans] = [
     {0: range(2), 1: range(1)},
     {1: range(1, 2), 0: range(2, 20)},
@@ -62,6 +62,7 @@ class HybridCases(KernelCases):
         steps: list[Spans] = _STEPS,
         counts: tuple[int, int] = (_HEADS, _KEY_HEADS),
         value_dim: int | None = None,
+        place: tuple[int, int] = _PLACE,
     ) -> Tensor:
         """`form` is "delta", "mamba", or "kimi" for a step in each dimension."""
         (count, key_heads), dim = counts, self.sizes.head_dim
@@ -79,7 +80,7 @@ class HybridCases(KernelCases):
             gates = (sizes, None if form == "mamba" else strengths)
             return self.kernels.scan(heads, *gates, rule, state, batch).flatten(1)
 
-        return self._run(run, count * dim * value_dim, steps)
+        return self._run(run, count * dim * value_dim, steps, place)
 
     def hash_ngrams(self) -> Tensor:
         ids = (self._random(2 * _LENGTH).abs() * 4).int()
@@ -148,10 +149,13 @@ class HybridCases(KernelCases):
             results.append(torch.cat([mixed.float(), blocks], dim=1))
         return torch.cat(results)
 
-    def _run(self, kernel: Stateful, values: int, steps: list[Spans]) -> Tensor:
+    def _run(
+        self, kernel: Stateful, values: int, steps: list[Spans], place: tuple[int, int] = _PLACE
+    ) -> Tensor:
         """Before each step comes one that writes no state, on other inputs."""
-        size, device = math.ceil((5 + values) / (2 * _CHUNK)), self.kernels.device
-        state = StatePages(torch.full((2, 4 * size, _CHUNK), torch.nan, device=device), offset=5)
+        (offset, chunk), device = place, self.kernels.device
+        size = math.ceil((offset + values) / (2 * chunk))
+        state = StatePages(torch.full((2, 4 * size, chunk), torch.nan, device=device), offset)
         pages, halves, results = torch.arange(4 * size).flip(0).view(-1, 2).T, [0, 0], []
         for spans in steps:
             owners, positions = torch.tensor([(s, p) for s, span in spans.items() for p in span]).T

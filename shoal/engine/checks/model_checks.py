@@ -203,7 +203,11 @@ class _Planner:
             "counts": (layer.heads.size, layer.key_heads.size),
             "value_dim": own.value_dim,
         }
-        yield from self._with_exactness("scan", self._check("scan", options, head_dim=own.key_dim))
+        check = self._check("scan", options, head_dim=own.key_dim)
+        yield from self._with_exactness("scan", check)
+        # A state whose rows lie whole within pages, as most do, has kernels of its own.
+        aligned = options | {"place": (0, 4096)}
+        yield from self._with_exactness("scan", replace(check, options=aligned))
 
     def _router(self, router: Router) -> Found:
         yield from self._matmul("logits", router.weight)

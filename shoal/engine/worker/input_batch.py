@@ -19,11 +19,12 @@ class InputBatch:
     def __init__(self, spec: EngineSpec, max_model_len: int, spare_page: int) -> None:
         """Sequences that only pad a batch write to the `spare_page`."""
         self._page_size, self._padding_row = spec.config.page_size, spec.max_sequences
+        self._max_sequences = spec.max_sequences
         groups, width = len(spec.cache_groups), math.ceil(max_model_len / self._page_size)
         self._pages = np.zeros((groups, spec.max_sequences + 1, width), np.int32)
         self._pages[:, self._padding_row] = spare_page
         # An encoder's prompts are never split, so the last one in a step may overrun the budget.
-        tokens = spec.step_tokens + (0 if groups else max_model_len)
+        self.most_tokens = tokens = spec.step_tokens + (0 if groups else max_model_len)
         # Token ids, positions, and then each group's slots.
         self._per_token = InputBuffer(spec.platform, 2 + groups, tokens)
         self._token_types = InputBuffer(spec.platform, 0 if groups else tokens)
@@ -49,7 +50,7 @@ class InputBatch:
     def padded_to_tokens(self, plan: StepPlan, tokens: int) -> StepPlan:
         """One sequence takes the spare tokens. Empty ones follow, up to the most there can be."""
         plan = self.padded(plan, len(plan.rows) + 1, tokens - len(plan.token_ids))
-        return self.padded(plan, min(tokens, self._padding_row) + 1, 0)
+        return self.padded(plan, min(tokens, self._max_sequences) + 1, 0)
 
     def write(self, plan: StepPlan) -> None:
         for row, group, first, *pages in plan.new_pages:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.kv_cache_size import PoolSize
-from shoal.engine.step_plan import StepPlan
+from shoal.engine.step_plan import MOST_DRAFT_TOKENS, SCORED_ROWS, StepPlan
 from shoal.engine.worker.draft_inputs import HiddenStates, TentativeTokens, with_next_tokens
 from shoal.engine.worker.input_batch import InputBatch
 from shoal.models.decoder import Model
@@ -55,7 +55,6 @@ class ModelRunner:
         if self._platform.is_accelerator and len(spec.cache_groups) > 1:
             for part in (part for buffer in self.cache for part in buffer.parts):
                 part.zero_()  # a page is sent whole, though its group may not fill it
-        self._generates = "generate" in spec.tasks
         self._layer_caches = model.layer_caches(self.cache)
         self._inputs = InputBatch(spec, pool.max_model_len, spare_page=pages)
         self._tentative = TentativeTokens(spec)
@@ -75,7 +74,7 @@ class ModelRunner:
             self._inputs.write(plan)
             self._recording(plan, None)
         if self._platform.is_accelerator:
-            self._warm_up(spec.max_sequences, longest)
+            self._warm_up(spec, longest)
 
     def run(self, plan: StepPlan, sampled: Tensor | None) -> Tensor:
         """Hidden states for the plan's tokens, in order. They are good until the next run.
@@ -107,14 +106,16 @@ class ModelRunner:
         hidden = self._recording(plan, kept)() if recorded else self._run_once(plan, kept)
         return hidden[:tokens] if len(plan.token_ids) > tokens else hidden
 
-    def _warm_up(self, max_sequences: int, longest_chunk: int) -> None:
+    def _warm_up(self, spec: EngineSpec, longest_chunk: int) -> None:
         """Meet every tile, on this pool, for whose size AMD's kernels are compiled."""
-        for tokens in _one_for_each_power_of_two(longest_chunk):
-            self.run(self._inputs.padded(_EMPTY, 1, tokens), None)
-        for sequences in _one_for_each_power_of_two(max_sequences):
-            hidden = self.run(self._inputs.padded(_EMPTY, sequences), None)
-            if self._generates:
-                self._model.logits(hidden)
+        self.run(self._inputs.padded(_EMPTY, spec.max_sequences), None)
+        sampled = spec.max_sequences + MOST_DRAFT_TOKENS * bool(spec.config.speculate)
+        for tokens in _one_for_each_power_of_two(self._inputs.most_tokens):
+            each = min(tokens, longest_chunk)
+            sequences = min(tokens // each, spec.max_sequences)
+            hidden = self.run(self._inputs.padded(_EMPTY, sequences, each), None)
+            if "generate" in spec.tasks:
+                self._model.logits(hidden[: max(sampled, SCORED_ROWS)])
 
     def _as_recorded(self, plan: StepPlan) -> StepPlan | None:
         """The plan, with any padding that a graph needs. None if it is to run eagerly."""

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from shoal.kernels.arguments import AttentionPattern, Batch
 from shoal.kernels.pages import KVPages
-from shoal.kernels.triton.attention_schedule import FIELDS, Share
+from shoal.kernels.triton.attention_schedule import Share, read_item
 from shoal.kernels.triton.chip import Chip, early_launch, is_last_of, wait_for_inputs
 from shoal.kernels.triton.indexer import sequence_of
 from shoal.kernels.triton.softmax import (
@@ -160,10 +160,8 @@ def _attend(
     )
     wait_for_inputs()
     if blocks is None:
-        items += item * FIELDS
-        sequence, first_token, tokens = tl.load(items), tl.load(items + 1), tl.load(items + 2)
-        first_position, tile = tl.load(items + 3), tl.load(items + 4)
-        lane, lanes, first_partial = tl.load(items + 5), tl.load(items + 6), tl.load(items + 7)
+        own = read_item(items, item)
+        sequence, first_token, tokens, first_position, tile, lane, lanes, first_partial = own
         if tokens == 0:
             return
     else:

@@ -1,7 +1,7 @@
 """Shares a step's attention out among programs. It runs on the device, so one graph fits any step.
 
 A work item is a tile of one sequence's rows. Where tiles alone wouldn't fill the chip, or would
-leave it waiting on one long context, each is several items, which split its context between them.
+leave it waiting on one long context, each is several items, its lanes, which split its context.
 """
 
 from typing import NamedTuple
@@ -14,8 +14,7 @@ from shoal.kernels.arguments import Batch
 from shoal.kernels.triton.chip import early_launch, wait_for_inputs
 from shoal.kernels.triton.softmax import split_of, window_start
 
-# An item's sequence, first token, tokens, first position, tile, lane, lanes and first partial.
-FIELDS = tl.constexpr(8)
+_FIELDS = tl.constexpr(8)  # of an item, as `read_item` gives them
 _SEQUENCES = tl.constexpr(256)  # in each turn of a loop
 
 
@@ -34,7 +33,7 @@ class Share(NamedTuple):
 
 
 def schedule(batch: Batch, share: Share) -> Tensor:
-    """[items, FIELDS] in int32, for as many as there could be. The spare ones have no tokens."""
+    """[items, fields] in int32, for as many as there could be. The spare ones have no tokens."""
     sequences, rows = len(batch.page_table), len(batch.positions) * share.group
     if share.fewest_rows > share.group:
         sequences, rows = sequences - batch.decodes, rows - batch.decodes * share.group
@@ -43,10 +42,19 @@ def schedule(batch: Batch, share: Share) -> Tensor:
         rows // share.tile_rows + sequences,
         sequences * triton.cdiv(share.most_rows, share.tile_rows),
     )
-    items = batch.positions.new_empty(tiles + share.programs - 1, FIELDS.value)
+    items = batch.positions.new_empty(tiles + share.programs - 1, _FIELDS.value)
     inputs = (batch.query_starts, batch.positions, len(batch.page_table))
     _schedule[(len(items),)](items, *inputs, *share, num_warps=1, **early_launch())
     return items
+
+
+@triton.jit
+def read_item(items: tl.tensor, number: tl.tensor) -> "tuple[tl.tensor, ...]":
+    """Its sequence, first token, tokens, first position, tile, lane, lanes and first partial."""
+    item = items + number * _FIELDS
+    sequence, first_token, tokens = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+    position, tile, lane = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+    return sequence, first_token, tokens, position, tile, lane, tl.load(item + 6), tl.load(item + 7)
 
 
 @triton.jit
@@ -98,7 +106,7 @@ def _schedule(
         work += tl.sum(found[3] * found[4])
 
     number, taken = tl.program_id(0), 0  # less the items, and the partials, of earlier blocks
-    items += number * FIELDS
+    items += number * _FIELDS
     for block in range(0, sequences, _SEQUENCES):
         each = block + tl.arange(0, _SEQUENCES)
         first, tokens, position, tiles, context = _read_sequences(
@@ -127,9 +135,9 @@ def _schedule(
             lanes,
             end - wanted + tile * partials,
         )
-        for field in tl.static_range(FIELDS):
+        for field in tl.static_range(_FIELDS):
             tl.store(items + field + 0 * each, fields[field], (own >= 0) & (own < tiles * lanes))
         number -= tl.sum(tiles * lanes)
         taken += tl.sum(wanted)
     if number >= 0:
-        tl.store(items + tl.arange(0, FIELDS), 0)
+        tl.store(items + tl.arange(0, _FIELDS), 0)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Self
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -98,6 +99,10 @@ class Chip:
     def has_fp8(self) -> bool:
         """Whether its matrix units take e4m3. MI300's take another form of it."""
         return self.backend == "cuda" and int(self.arch) >= 89
+
+    def precision(self, dtype: torch.dtype) -> str:
+        """For `dot`. NVIDIA's matrix units have no fp32, and three TF32 products come close."""
+        return "tf32x3" if self.backend == "cuda" and dtype == torch.float32 else "ieee"
 
     def options(self, warps: int, stages: int) -> dict[str, int]:
         """For a kernel on the matrix units. `stages` suits NVIDIA's larger shared memory."""

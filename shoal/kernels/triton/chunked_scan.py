@@ -38,7 +38,7 @@ def suits(keys: Tensor, steps: Tensor, chip: Chip) -> bool:
     """Whether the layer has a chunked form that fits the chip."""
     # `_prepare_chunks` shares up to three tiles of queries or keys, in two parts if they are split.
     tile = _TOKENS * _padded(keys.shape[2]) * _operand_dtype(keys).itemsize
-    needed = 3 * tile * (1 + _splits_fp32(keys, chip)) + 1024
+    needed = 3 * tile * (2 if chip.precision(_operand_dtype(keys)) == "tf32x3" else 1) + 1024
     return steps.shape[2] == 1 and (chip.is_interpreter or needed <= chip.shared_bytes)
 
 
@@ -62,7 +62,7 @@ def chunked_scan(
     scales = out.new_empty(count, 3, tokens, dtype=torch.float32)
     # Columns of the state in a program. Without wgmma, the operands take registers too.
     columns = 32 if chip.backend == "cuda" and int(chip.arch) < 90 else _ROW_BYTES // dtype.itemsize
-    precision = "tf32x3" if _splits_fp32(out, chip) else "ieee"
+    precision = chip.precision(dtype)
     shared = (
         *(rule.key_head_of, mixes, writes, scales, tokens, sequences),
         *(count, key_dim, width, _TOKENS, SHORTEST, precision),
@@ -86,10 +86,6 @@ def _operand_dtype(x: Tensor) -> torch.dtype:
 
 def _padded(key_dim: int) -> int:
     return max(int(triton.next_power_of_2(key_dim)), _ROW_BYTES // 2)
-
-
-def _splits_fp32(x: Tensor, chip: Chip) -> bool:
-    return _operand_dtype(x) == torch.float32 and chip.backend == "cuda"  # as in matmul.py
 
 
 def _stages(keys: Tensor, chip: Chip) -> int:

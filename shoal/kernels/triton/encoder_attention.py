@@ -27,7 +27,7 @@ def encoder_attention(qkv: Tensor, starts: Tensor, scale: float, chip: Chip) -> 
         PADDED_DIM=max(16, triton.next_power_of_2(dim)),
         ROWS=_ROWS,
         BLOCK=32 if is_wide else 64,
-        PRECISION="tf32x3" if is_wide and chip.backend == "cuda" else "ieee",  # as in matmul.py
+        PRECISION=chip.precision(qkv.dtype),
         **chip.options(4, 2),
     )
     return out

@@ -27,6 +27,8 @@ from shoal.kernels.triton.dequantise import dequantise, scale_of
 from shoal.kernels.triton.tiles import MatmulTile
 from shoal.kernels.weights import Weight
 
+_LONGEST_GROUP = 1 << 24
+
 
 def matmul(
     x: Tensor,
@@ -64,11 +66,8 @@ def matmul(
 
     operands: list[Any] = [x, data]
     is_aligned = not any((each.data_ptr() | each[0].nbytes) % 16 for each in operands)
-    if (
-        has_descriptors := tile.has_descriptors
-        and is_aligned
-        and (count == 1 or starts is not None)
-    ):
+    are_rows_adjacent = count == 1 or starts is not None
+    if has_descriptors := tile.has_descriptors and is_aligned and are_rows_adjacent:
         blocks = ([tile.rows, tile.inputs], [tile.outputs, tile.inputs // per_word])
         operands = list(map(TensorDescriptor.from_tensor, operands, blocks))
     group = _inputs_of_a_scale_word(weight)
@@ -90,8 +89,7 @@ def matmul(
         STEP=tile.inputs,
         STAGES=chip.options(tile.warps, tile.stages)["num_stages"],
         HAS_DESCRIPTORS=has_descriptors,
-        # NVIDIA's matrix units have no fp32, and three TF32 products come close.
-        PRECISION="tf32x3" if chip.backend == "cuda" and x.dtype == torch.float32 else "ieee",
+        PRECISION=chip.precision(x.dtype),
         **chip.options(tile.warps, tile.stages),
         **early_launch(),
     )
@@ -102,11 +100,11 @@ def _inputs_of_a_scale_word(weight: Weight) -> int | None:
     """None if there is no scale that can't wait until the sum is done."""
     if not (packing := weight.packing):
         return None
-    if packing.is_fp4 and packing.group:
-        return 4 * packing.group
-    if packing.groups(weight.inputs) > 1:
-        return packing.group
-    return 1 << 30 if packing.kind == "int4" else None  # its zero point can't
+    group = packing.group if packing.groups(weight.inputs) > 1 else None
+    if packing.bits == 8:
+        return group
+    # A lone group is taken to be longer than any step, and a word has the scales of four in fp4.
+    return (group or _LONGEST_GROUP) * (4 if packing.is_fp4 else 1)
 
 
 @triton.jit
@@ -123,7 +121,7 @@ def _find_group(
     ends = tl.load(starts + each + 1, each < COUNT, other=0)
     tiles = tl.cdiv(ends - firsts, HEIGHT)
     within = tile - (tl.cumsum(tiles, 0) - tiles)
-    # One sum finds all three, since one matrix at most has the tile.
+    # One sum finds all three, since one matrix at most has the tile. Rows are under 2^25.
     fields = each.to(tl.int64) << 50 | (firsts + within * HEIGHT).to(tl.int64) << 25 | ends
     found = tl.sum(tl.where((within >= 0) & (within < tiles), fields, 0))
     top, end = (found >> 25) & (2**25 - 1), found & (2**25 - 1)

@@ -13,9 +13,10 @@ import triton
 
 from shoal.kernels.pages import KVPages
 from shoal.kernels.triton.chip import Chip
-from shoal.kernels.weights import Weight
+from shoal.kernels.weights import Packing, Weight
 
 _MOST_SPLITS = 8
+_WIDENING_WAVES = 2.9  # the most that splitting may bring about
 
 
 class MatmulTile(NamedTuple):
@@ -40,56 +41,95 @@ class AttentionTile(NamedTuple):
     occupancy: int  # the programs to give each multiprocessor, if contexts must be split for it
 
 
+class _Product(NamedTuple):
+    """A matmul to choose a tile for."""
+
+    chip: Chip
+    weight: Weight
+    all_rows: int  # a power of two, which the weight's matrices share
+
+    @property
+    def rows(self) -> int:
+        """Of the average matrix."""
+        return math.ceil(self.all_rows / self.weight.count)
+
+    @property
+    def tile_rows(self) -> int:
+        """Experts' groups are uneven, and each tile more would read its weights again."""
+        rows = self.rows if self.weight.count == 1 else 2 * self.rows
+        return min(max(1 << (rows - 1).bit_length(), 16), 128)
+
+    def waves(self, rows: int, outputs: int) -> float:
+        """The programs for each multiprocessor, with tiles of this size."""
+        down = min(self.weight.count, self.all_rows) * math.ceil(self.rows / rows)
+        return down * math.ceil(self.weight.outputs / outputs) / self.chip.multiprocessors
+
+
 def matmul_tile(
-    chip: Chip, weight: Weight, all_rows: int, dtype: torch.dtype, *, may_split: bool
+    chip: Chip, weight: Weight, rows: int, dtype: torch.dtype, *, may_split: bool
 ) -> MatmulTile:
-    """For `all_rows` of activations in `dtype`, which the weight's matrices share."""
-    packing, count = weight.packing, weight.count
+    """For so many `rows` of activations in `dtype`."""
+    product, packing = _Product(chip, weight, triton.next_power_of_2(rows)), weight.packing
     is_widened = bool(packing and packing.is_widened)
-    all_rows = triton.next_power_of_2(all_rows)
-    rows = math.ceil(all_rows / count)
-    # Experts' groups are uneven, and each tile more would read its weights again.
-    height = min(max(triton.next_power_of_2(rows if count == 1 else 2 * rows), 16), 128)
     item_bytes = 1 if packing and not is_widened else dtype.itemsize
-
-    def waves(tile_rows: int, outputs: int) -> float:
-        tiles = min(count, all_rows) * math.ceil(rows / tile_rows)
-        return tiles * math.ceil(weight.outputs / outputs) / chip.multiprocessors
-
+    scales_each_step = packing and not is_widened and packing.groups(weight.inputs) > 1
     if not chip.is_hopper or dtype == torch.float32:
-        # One step for all tiles, since here it may decide the order of a sum.
-        step, outputs = 128 if is_widened else 128 // item_bytes, 128 if height == 128 else 64
-        height = min(height, (1 << 14) // (step * item_bytes))
-        stages = 2 if dtype == torch.float32 else 3 if height > 32 else 4
-        tile = MatmulTile(height, outputs, step, 8 if height == 128 else 4, stages)
+        tile = _untuned(product, 128 if is_widened else 128 // item_bytes, item_bytes)
     elif packing and is_widened:
-        if height < 64 or (height == 64 and waves(64, 128) < 1):
-            tile = MatmulTile(height, 64, 256, 4, 3, has_descriptors=height == 64)
-        elif waves(height, 128) < 1:
-            tile = MatmulTile(128, 64, 128, 4, 3, has_descriptors=True)
-        else:  # two programs fit on a multiprocessor, and one multiplies while the other widens
-            step = 128 if height == 64 or packing.is_fp4 else 64
-            tile = MatmulTile(height, 128, step, 4, 2 if height == step == 128 else 3, 1, True)
+        tile = _widening(product, packing)
     else:
-        has_groups = bool(packing and packing.groups(weight.inputs) > 1)  # which need a second sum
-        if height < 64:
-            shape = (height, 64, 512 if waves(height, 64) <= 0.5 else 256, 4, 4)
-        elif count > 1 and (height == 64 or rows < 128) and not has_groups:
-            shape = (height, 128, 128, 4, 4 if height == 64 else 3)
-        else:  # the smallest that needs only one wave of programs
-            ladder = [(64, 64, 256, 4, 5), (128, 64, 256, 4, 4), (128, 128, 128, 8, 6)]
-            ladder += [] if has_groups else [(128, 256, 128, 8, 4)]
-            ladder = [ladder[0], (64, 128, 256, 4, 4)] if height == 64 else ladder
-            shape = next((each for each in ladder if waves(*each[:2]) <= 1), ladder[-1])
-        tile = MatmulTile(*shape[:2], shape[2] // item_bytes, *shape[3:], has_descriptors=True)
-
-    if packing and not is_widened and packing.groups(weight.inputs) > 1:
+        tile = _direct(product, item_bytes, has_two_sums=bool(scales_each_step))
+    if packing and scales_each_step:
         tile = tile._replace(inputs=math.gcd(128, packing.group_size(weight.inputs)))
-    # Floats are bound by memory, which half the chip can saturate. Widening needs all of it.
-    share, steps = waves(tile.rows, tile.outputs), weight.inputs // tile.inputs
-    wanted = 2.9 / share if is_widened else 1 / share if share <= 0.25 else 1
-    splits = min(1 << max(int(wanted).bit_length() - 1, 0), _MOST_SPLITS, max(steps // 2, 1))
-    return tile._replace(splits=splits) if may_split and count == 1 else tile
+    if not may_split or weight.count > 1:
+        return tile
+
+    # A quarter of the chip can keep memory busy, but widening needs all of it, twice over.
+    waves = product.waves(tile.rows, tile.outputs)
+    wanted = int(_WIDENING_WAVES / waves if is_widened else 1 / waves if waves <= 0.25 else 1)
+    most = min(wanted, _MOST_SPLITS, weight.inputs // tile.inputs // 2)
+    return tile._replace(splits=1 << max(most.bit_length() - 1, 0))
+
+
+def _untuned(product: _Product, inputs: int, item_bytes: int) -> MatmulTile:
+    """All have one number of `inputs`, since here it may decide the order of a sum."""
+    rows = min(product.tile_rows, (16 << 10) // (inputs * item_bytes))
+    outputs = 128 if product.tile_rows == 128 else 64
+    stages = 2 if item_bytes == 4 else 3 if rows > 32 else 4
+    return MatmulTile(rows, outputs, inputs, warps=8 if rows == 128 else 4, stages=stages)
+
+
+def _widening(product: _Product, packing: Packing) -> MatmulTile:
+    """Several programs fit on a multiprocessor, so that one multiplies while another widens."""
+    rows = product.tile_rows
+    if rows >= 64 and product.waves(rows, 128) >= 1:
+        inputs = 128 if rows == 64 or packing.is_fp4 else 64
+        stages = 2 if rows == inputs == 128 else 3
+        return MatmulTile(rows, 128, inputs, warps=4, stages=stages, has_descriptors=True)
+    inputs = 128 if rows == 128 else 256
+    return MatmulTile(rows, 64, inputs, warps=4, stages=3, has_descriptors=rows >= 64)
+
+
+def _direct(product: _Product, item_bytes: int, *, has_two_sums: bool) -> MatmulTile:
+    """For weights that tensor cores take as they are."""
+
+    def tile(rows: int, outputs: int, step_bytes: int, warps: int, stages: int) -> MatmulTile:
+        inputs = step_bytes // item_bytes
+        return MatmulTile(rows, outputs, inputs, warps, stages, has_descriptors=True)
+
+    rows = product.tile_rows
+    if rows < 64:
+        return tile(rows, 64, 512 if product.waves(rows, 64) <= 0.5 else 256, warps=4, stages=4)
+    if product.weight.count > 1 and product.rows < 128 and not has_two_sums:
+        return tile(rows, 128, 128, warps=4, stages=4 if rows == 64 else 3)
+    # The smallest that needs only one wave of programs.
+    choices = [tile(64, 64, 256, warps=4, stages=5)]
+    if rows == 64:
+        choices += [tile(64, 128, 256, warps=4, stages=4)]
+    else:
+        choices += [tile(128, 64, 256, warps=4, stages=4), tile(128, 128, 128, warps=8, stages=6)]
+        choices += [] if has_two_sums else [tile(128, 256, 128, warps=8, stages=4)]
+    return next((t for t in choices if product.waves(t.rows, t.outputs) <= 1), choices[-1])
 
 
 def attention_tiles(
