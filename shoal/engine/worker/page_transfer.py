@@ -138,7 +138,12 @@ class PageTransfer:
         try:
             pieces[-1].is_read.synchronize()
             with self._platform.module.stream(stream):  # beside the steps, not between them
-                rows = np.concatenate([piece.rows.cpu().numpy() for piece in pieces])
+                # Torch pins these, so the driver needn't stage them while steps are launched.
+                copies = [piece.rows.to("cpu", non_blocking=True) for piece in pieces]
+                have_arrived = self._platform.module.Event()
+                have_arrived.record()
+            have_arrived.synchronize()
+            rows = np.concatenate([copy.numpy() for copy in copies])
             self._storage.put(self._rank, [h for piece in pieces for h in piece.hashes], rows)
         except Exception as error:  # a lost page costs only its computing
             logger.info("Couldn't send pages: %s", first_line(error))
