@@ -28,19 +28,15 @@ def dequantise(
     if not IS_BYTE:
         fields = tl.join(fields, fields >> 4)
     PAIRS: tl.constexpr = 2 if IS_BYTE else 4
-    blocks = tl.reshape(
-        _decode(fields, KIND, HALF), words.shape[0], words.shape[1] // 4, 4, PAIRS, 2
-    )
-    values = tl.reshape(
-        tl.permute(blocks, 0, 1, 3, 2, 4), words.shape[0], words.shape[1] * PAIRS * 2
-    )
+    OUTPUTS: tl.constexpr = words.shape[0]
+    INPUTS: tl.constexpr = words.shape[1] * PAIRS * 2
+    blocks = tl.reshape(_decode(fields, KIND, HALF), OUTPUTS, words.shape[1] // 4, 4, PAIRS, 2)
+    values = tl.reshape(tl.permute(blocks, 0, 1, 3, 2, 4), OUTPUTS, INPUTS)
     if KIND == "mxfp4" or KIND == "nvfp4":  # a word has four groups' scales
         twos = tl.join(scale_words, scale_words >> 16)
-        scale_words = tl.reshape(tl.join(twos, twos >> 8) & 255, twos.shape[0], 4 * twos.shape[1])
+        scale_words = tl.reshape(tl.join(twos, twos >> 8) & 255, OUTPUTS, 4 * twos.shape[1])
     if scale_words is not None:
-        groups = tl.reshape(
-            values, values.shape[0], scale_words.shape[1], values.numel // scale_words.numel
-        )
+        groups = tl.reshape(values, OUTPUTS, scale_words.shape[1], INPUTS // scale_words.shape[1])
         own = scale_words[:, :, None]
         if KIND == "int4":
             groups -= _as_float((own & 31 | _offset(HALF)).to(tl.uint16), HALF)
@@ -83,9 +79,8 @@ def _decode(fields: tl.tensor, KIND: tl.constexpr, HALF: tl.constexpr) -> tl.ten
         SHIFT: tl.constexpr = HALF.fp_mantissa_width - SIGN // 2
         signs = fields << 15 - SIGN & 0x8000 * _BOTH
         values = _halves(fields << SHIFT, 2**SIGN - 1 << SHIFT, signs, HALF)
-        values *= tl.full(
-            (), 2.0 ** (HALF.exponent_bias - (7 if KIND == "fp8" else 1)), values.dtype
-        )
+        BIAS: tl.constexpr = 7 if KIND == "fp8" else 1
+        values *= tl.full((), 2.0 ** (HALF.exponent_bias - BIAS), values.dtype)
     return values
 
 

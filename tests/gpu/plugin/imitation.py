@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from shoal.kernels.platforms import Platform
 
@@ -132,6 +133,11 @@ def _wait(result):
     torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
 
 
+def _overwrite(old, new):
+    for target, source in zip(tree_leaves(old), tree_leaves(new), strict=True):
+        target.copy_(source)
+
+
 class _Capture(TorchDispatchMode):
     def __init__(self, operations):
         super().__init__()
@@ -145,7 +151,7 @@ class _Capture(TorchDispatchMode):
         elif "empty" in op.name():
             result.zero_()  # this capture runs torch's operations, on what no kernel has written
         elif not op.is_view:
-            self.operations.append(lambda: result.copy_(op(*args, **kwargs or {})))
+            self.operations.append(lambda: _overwrite(result, op(*args, **kwargs or {})))
         return result
 
 
