@@ -72,14 +72,16 @@ def test_a_vocabulary_of_several_blocks(kernels, reference, settings):
 
 
 @pytest.mark.parametrize("settings", SETTINGS[1:6])
-def test_more_candidates_than_triton_has_room_for(reference, monkeypatch, settings):
-    kernels, logits, uniforms = interpreted(), torch.randn(1001), [0.05, 0.5, 0.97]
-    monkeypatch.setattr("shoal.kernels.triton.sample._MOST_CANDIDATES", 4)
+def test_triton_with_few_peaks_and_candidates_of_many_turns(reference, monkeypatch, settings):
+    kernels, logits, uniforms = interpreted(), torch.randn(601), [0.05, 0.5, 0.97]
+    logits[:100] += 2  # as in a real vocabulary, where the common tokens come first
+    for name, value in {"_BLOCK": 128, "_PEAKS": 32, "_SEARCHED": 256}.items():
+        monkeypatch.setattr(f"shoal.kernels.triton.sample.{name}", value)
     expected = draws(reference, logits, settings, uniforms)
     assert torch.equal(draws(kernels, logits, settings, uniforms), expected)
 
 
-@pytest.mark.parametrize(("width", "count"), [(1, 1), (6, 6), (9001, 20)])
+@pytest.mark.parametrize(("width", "count"), [(1, 1), (6, 6), (4099, 20)])
 def test_top_k_breaks_ties_by_id(kernels, width, count):
     logits = (torch.randn(2, width) * 3).round()
     logits[1, ::2] = -torch.inf
