@@ -165,6 +165,7 @@ class StartupCheck:
     failures: dict[str, str] = field(default_factory=dict)  # by operation: what first went wrong
     checks: int = 0
     is_cached: bool = False
+    tuned_tiles: int = 0  # that took the place of the usual ones
 
 
 @dataclass(frozen=True)

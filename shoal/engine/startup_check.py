@@ -4,12 +4,15 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shoal.engine.checks.choosing import SWITCH, choose, has_choices
 from shoal.engine.checks.collective_checks import check_collectives
+from shoal.engine.checks.kernel_checks import Check
+from shoal.engine.checks.model_checks import checks_for
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.executor.uniproc import UniProcExecutor
 from shoal.engine.executor.worker_proc import START_SECONDS
@@ -35,6 +38,8 @@ def check_before_loading(spec: EngineSpec, executor: UniProcExecutor) -> None:
     if has_choices(spec):
         with executor.guard(START_SECONDS):
             _adopt_everywhere(executor, *_agree(spec, executor))
+            if spec.config.tuning_seconds:
+                _tune(spec, executor)
 
 
 def check_graphs(spec: EngineSpec, executor: UniProcExecutor, decode: Callable[[], Tensor]) -> None:
@@ -77,6 +82,18 @@ def _agree(spec: EngineSpec, executor: UniProcExecutor) -> tuple[dict[str, str],
             return fallbacks, failures
 
 
+def _tune(spec: EngineSpec, executor: UniProcExecutor) -> None:
+    """Rank 0 tunes at every worker's sizes, so that all have the same tiles."""
+    from shoal.engine.tuning.tuner import tune
+
+    checks = dict[str, list[Check]]()
+    for plan in executor.collective_rpc(_passed_checks):
+        for name, own in plan.items():
+            checks[name] = checks.get(name, []) + [c for c in own if c not in checks.get(name, [])]
+    tiles = tune(spec, checks, spec.config.tuning_seconds)
+    executor.collective_rpc(_adopt_tiles, tiles, spec.kernels.arithmetic)
+
+
 def _adopt_everywhere(
     executor: UniProcExecutor, fallbacks: dict[str, str], failures: dict[str, str]
 ) -> None:
@@ -108,6 +125,18 @@ def _adopt(worker: Worker, fallbacks: dict[str, str], failures: dict[str, str]) 
         fallbacks=own.fallbacks | fallbacks,
         failures=own.failures | failures,
     )
+
+
+def _passed_checks(worker: Worker) -> dict[str, list[Check]]:
+    found = worker.startup_check
+    plan = checks_for(worker.spec) if found.verdict != "skipped" else {}
+    return {name: own for name, own in plan.items() if name not in found.fallbacks}
+
+
+def _adopt_tiles(worker: Worker, tiles: dict[str, Any], arithmetic: str) -> None:
+    if worker.spec.kernels.arithmetic == arithmetic:  # or else its device is of another kind
+        worker.spec.kernels.tuned_tiles.update(tiles)
+        worker.startup_check = replace(worker.startup_check, tuned_tiles=len(tiles))
 
 
 def _set_eager(worker: Worker, is_eager: bool) -> None:

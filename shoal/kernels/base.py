@@ -47,6 +47,7 @@ class Kernels(ABC):
         self.platform = platform
         self.device = platform.device
         self.dtype = dtype
+        self.tuned_tiles: dict[str, Any] = {}  # by kernel and size, for a set that has tiles
         self.fallbacks: dict[str, str] = {}  # as `fallbacks.fall_back` has set them
 
     @property

@@ -14,7 +14,7 @@ from shoal import LLM, SamplingParams, ShoalError
 from shoal.config import EngineConfig
 from shoal.distributed.process_group import disconnect
 from shoal.distributed.torch_collectives import DistributedCollectives
-from shoal.engine.checks import check_process, verdict_cache
+from shoal.engine.checks import check_process, device_cache
 from shoal.engine.checks.choosing import choose
 from shoal.engine.checks.model_checks import checks_for
 from shoal.engine.engine import Engine
@@ -35,7 +35,7 @@ from tests.tiny import VOCABULARY, logit_error, random_tokens, reference_logits,
 
 pytestmark = needs_triton
 
-SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 4, "max_model_len": 24}
+SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 4, "max_model_len": 24, "tuning_seconds": 0}
 WORKER = """
 import pickle, sys
 from shoal.engine.executor.worker_proc import run_worker
@@ -77,10 +77,11 @@ def only(monkeypatch):
     """Leaves out the other operations' checks, which are slow in the interpreter."""
 
     def only(*names):
-        monkeypatch.setattr(
-            "shoal.engine.checks.choosing.checks_for",
-            lambda spec: {name: own for name, own in checks_for(spec).items() if name in names},
-        )
+        for module in ("checks.choosing", "startup_check"):
+            monkeypatch.setattr(
+                f"shoal.engine.{module}.checks_for",
+                lambda spec: {name: own for name, own in checks_for(spec).items() if name in names},
+            )
 
     return only
 
@@ -249,18 +250,20 @@ def test_the_cache_misses_when_anything_changes_or_it_is_spoilt(
     spoil, folder, imitation, monkeypatch, tmp_path
 ):
     def cache(**options):
-        return verdict_cache.VerdictCache(spec := spec_of(folder, **options), checks_for(spec))
+        return device_cache.DeviceCache(
+            spec := spec_of(folder, **options), "checks", StartupCheck, checks_for(spec)
+        )
 
     cache().write(StartupCheck("passed"))
-    assert cache().read().is_cached
+    assert cache().read() == StartupCheck("passed")
     for options in ({"exact": True}, {"quantization": "int4"}, {"kv_cache_dtype": "fp8"}):
         assert cache(**options).read() is None
     (tmp_path / "kernel.py").write_text("changed")
     for change in (
         (torch, "__version__", "9.9.9"),
         ("triton.__version__", "0"),
-        (verdict_cache, "_DRIVER_FILES", [tmp_path / "kernel.py"]),
-        (verdict_cache, "_SOURCES", [*verdict_cache._SOURCES, tmp_path]),
+        (device_cache, "_DRIVER_FILES", [tmp_path / "kernel.py"]),
+        (device_cache, "_SOURCES", [*device_cache._SOURCES, tmp_path]),
         (imitation, "get_device_properties", lambda _: type("Device", (), {"name": "Other"})),
     ):
         with monkeypatch.context() as patch:
@@ -268,7 +271,7 @@ def test_the_cache_misses_when_anything_changes_or_it_is_spoilt(
             assert cache().read() is None
 
     [file] = (tmp_path / "cache").rglob("*.json")
-    for content in (b"\xff{", b"{}", b'{"verdict": "passed", "fallbacks": {"norm": "triton"}}'):
+    for content in (b"\xff{", b'{"verdict": "good"}'):
         file.write_bytes(content)
         assert cache().read() is None
     monkeypatch.setenv("XDG_CACHE_HOME", str(file))  # no folder can be made within a file
@@ -279,15 +282,60 @@ def test_the_cache_misses_when_anything_changes_or_it_is_spoilt(
 def test_doctor_checks_afresh(spoil, only, folder):
     only("activation")
     spec = spec_of(folder)
-    cache = verdict_cache.VerdictCache(
-        spec, ({"activation": checks_for(spec)["activation"]}, [], "auto")
-    )
-    cache.write(StartupCheck("passed"))
+    inputs = ({"activation": checks_for(spec)["activation"]}, [], "auto")
+    cache = device_cache.DeviceCache(spec, "startup_checks", StartupCheck, inputs)
+    for unsound in (StartupCheck(), StartupCheck("passed", {"norm": "triton"})):
+        cache.write(unsound)
+        assert not choose(spec, {}).is_cached
     assert choose(spec, {}).is_cached
     spoil(swiglu="nan")
     row = next(each for each in run_checks(spec.config, True) if each.name == "Start-up check")
     assert (row.verdict, row.detail[:34]) == ("FAILED", "activation falls back to reference")
     assert choose(spec, {}).fallbacks == {"activation": "reference"}
+
+
+def test_tuned_tiles_are_used_and_remembered(spoil, only, folder, monkeypatch):
+    monkeypatch.setenv("WIDEST_TILE_WINS", "1")
+    only("linear", "logits")
+    llm = LLM(folder, **SMALL | {"tuning_seconds": 600})
+    tiles = llm._engine.spec.kernels.tuned_tiles
+    assert [tile.outputs for tile in tiles.values()] == [256] * 5
+    assert llm.members[0].startup_check.tuned_tiles == 5
+    with monkeypatch.context() as patch:
+        patch.delattr("torch.nn.functional.linear")  # the usual choice here
+        llm.logits(PROMPT)
+    assert_answers_rightly(llm, folder)
+
+    monkeypatch.delattr(check_process.CheckProcess, "_start")
+    assert LLM(folder, **SMALL | {"tuning_seconds": 900})._engine.spec.kernels.tuned_tiles == tiles
+
+
+def test_rank_0_tunes_at_every_workers_sizes(spoil, only, start_workers, folder, monkeypatch):
+    only("logits")
+    asked, tiles = [], {"a tile": None}
+    monkeypatch.setattr("shoal.engine.tuning.tuner.tune", lambda *a: asked.append(a[1]) or tiles)
+    config = EngineConfig(model=str(folder), tp=2, **SMALL | {"tuning_seconds": 1})
+    executor = start_workers(2)
+    engine = Engine(executor.resolve(config), executor=executor)
+    assert [worker.startup_check.tuned_tiles for worker in engine.workers] == [1, 1]
+    [checks] = asked
+    shards = [Shard.aligned(VOCABULARY, 2, rank).size for rank in range(2)]
+    assert [check.sizes.intermediate for check in checks["logits"]] == shards
+
+
+def test_tuning_survives_a_crash_and_drops_a_tile_that_fails_its_check(
+    spoil, folder, monkeypatch, caplog
+):
+    from shoal.engine.tuning.tuner import tune
+
+    monkeypatch.setenv("WIDEST_TILE_WINS", "1")
+    spoil(logits="crash_if_tuned", linear="slightly_wrong_if_tuned")
+    spec = spec_of(folder)
+    plan = checks_for(spec)
+    assert tune(spec, {"logits": plan["logits"], "linear": plan["linear"][:1]}, 600) == {}
+    [warning] = warnings(caplog)
+    assert "A tuned tile failed its check" in warning
+    assert "error 1.0e-03" in warning
 
 
 @pytest.mark.parametrize("name", FAMILIES)

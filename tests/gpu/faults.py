@@ -7,6 +7,7 @@ import threading
 
 import torch
 
+from shoal.engine.tuning import search
 from shoal.kernels.platforms import Platform
 from shoal.kernels.triton.kernels import TritonKernels
 
@@ -33,6 +34,14 @@ def wrong_in_one_shard(kernels, result):
 
 def varies_with_the_batch(kernels, result):
     return result * (1 + 1e-6 * (len(result) > 1))
+
+
+def slightly_wrong_if_tuned(kernels, result):
+    return slightly_wrong(kernels, result) if kernels.tuned_tiles else result
+
+
+def crash_if_tuned(kernels, result):
+    return crash(kernels, result) if kernels.tuned_tiles else result
 
 
 def no_compile(kernels, result):
@@ -70,3 +79,5 @@ def spoilt(name, fault):
 
 for name, fault in json.loads(os.environ.get(VARIABLE, "{}")).items():
     setattr(TritonKernels, name, spoilt(name, fault))
+if os.environ.get("WIDEST_TILE_WINS"):  # in place of the clock
+    search._seconds = lambda _, __, tiles: [1 / getattr(tile, "outputs", 1) for tile in tiles]

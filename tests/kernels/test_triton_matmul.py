@@ -1,6 +1,8 @@
-"""Every tile that Triton's matmul can choose, in the interpreter."""
+"""Every tile that Triton's matmul can choose, tuned or not, in the interpreter."""
 
 import importlib
+import os
+import random
 from dataclasses import replace
 
 import pytest
@@ -14,6 +16,7 @@ from tests.kernels.conftest import HOPPER, interpreted
 
 pytest.importorskip("triton")
 tiles = importlib.import_module("shoal.kernels.triton.tiles")
+tile_search = importlib.import_module("shoal.kernels.triton.tile_search")
 
 FP8 = Packing("fp8", fp8_activations=True)
 PACKINGS = [None, Packing("int4", 32), Packing("int8"), Packing("w8a8"), MXFP4, NVFP4]
@@ -23,29 +26,44 @@ SHAPES = [(128, 2048, 1), (4096, 4096, 1), (6144, 4096, 1), (28_672, 4096, 1), (
 AMPERE = HOPPER | {"arch": "80", "multiprocessors": 108, "shared_bytes": 163 << 10}
 
 
-def chosen_tiles(chip, packing, *, may_split=True):
-    """Each with whether it is for experts."""
+def reachable(chip, weight, rows, *, exact=False):
+    """The usual tile, and then all that tuning can come to from it."""
+    product = (chip, weight, rows, torch.float16)
+    found = {tiles.matmul_tile(*product, may_split=not exact): None}
+    for tile in (waiting := list(found)):
+        for near in tile_search.matmul_neighbours(*product, tile, exact=exact):
+            waiting += [near] * (near not in found)
+            found[near] = None
+    return waiting
+
+
+def products(packing):
     weights = [Weight(torch.empty(0), *shape, packing) for shape in SHAPES]
-    return {
-        (
-            tiles.matmul_tile(chip, weight, 1 << power, torch.float16, may_split=may_split),
-            weight.count > 1,
-        )
-        for weight in weights
-        for power in range(18)
-    }
+    return [(weight, 1 << power) for weight in weights for power in range(18)]
 
 
 @pytest.mark.parametrize("packing", PACKINGS, ids=str)
 @pytest.mark.parametrize("chip", [HOPPER, AMPERE], ids=["Hopper", "Ampere"])
 def test_each_tile_matches_the_reference(monkeypatch, chip, packing):
-    kernels = interpreted(torch.float16, **chip)
-    # The interpreter has no warps or stages, and any split runs the same code.
-    alike = {
-        (tile._replace(warps=4, stages=2, splits=min(tile.splits, 3)), is_grouped)
-        for tile, is_grouped in chosen_tiles(kernels._chip, packing)
-    }
+    """The usual tiles and a few tuned ones, or with EXHAUSTIVE all."""
+    kernels, alike, tuned = interpreted(torch.float16, **chip), set(), set()
+    for weight, rows in products(packing):
+        product = (kernels.chip, weight, rows)
+        if os.environ.get("EXHAUSTIVE"):
+            found = reachable(*product)
+        else:
+            found = [tiles.matmul_tile(*product, torch.float16, may_split=True)]
+            found += tile_search.matmul_neighbours(*product, torch.float16, found[0], exact=False)
+        # The interpreter has no warps or stages, and any split runs the same code.
+        usual, *others = (
+            (tile._replace(warps=4, stages=2, splits=min(tile.splits, 3)), weight.count > 1)
+            for tile in found
+        )
+        alike.add(usual)
+        tuned.update(others)
     assert len(alike) >= 5
+    others = sorted(tuned - alike)
+    alike.update(others if os.environ.get("EXHAUSTIVE") else random.Random(0).sample(others, 4))
     for tile, is_grouped in sorted(alike):
         monkeypatch.setattr(
             "shoal.kernels.triton.kernels.matmul_tile", lambda *_, own=tile, **__: own
@@ -61,10 +79,13 @@ def test_each_tile_matches_the_reference(monkeypatch, chip, packing):
 
 
 @pytest.mark.parametrize("packing", PACKINGS, ids=str)
-def test_exact_tiles_never_split_a_sum(packing):
-    chip = interpreted(**HOPPER)._chip
-    assert {tile.splits for tile, _ in chosen_tiles(chip, packing, may_split=False)} == {1}
-    assert max(tile.splits for tile, _ in chosen_tiles(chip, packing)) > 1
+def test_tuning_an_exact_tile_never_splits_a_sum_or_changes_its_step(packing):
+    chip, splits = interpreted(**HOPPER).chip, set()
+    for weight, rows in products(packing)[::3]:
+        usual, *others = reachable(chip, weight, rows, exact=True)
+        assert {(tile.inputs, tile.splits) for tile in others} == {(usual.inputs, 1)}
+        splits.add(tiles.matmul_tile(chip, weight, rows, torch.float16, may_split=True).splits)
+    assert max(splits) > 1
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,23 @@
 """Runs checks in a child process, since a fault on a device spoils the process that caused it."""
 
+import math
 import os
 import resource
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from shoal.config import EngineConfig
 from shoal.engine.checks.findings import Finding, Verdict
-from shoal.engine.checks.kernel_checks import Check
-from shoal.host import usable_cores
-from shoal.kernels import choose_kernels
+from shoal.engine.engine_spec import EngineSpec
+from shoal.kernels import Kernels, choose_kernels
 from shoal.kernels.fallbacks import fall_back
 from shoal.kernels.platforms import choose_platform
 
@@ -33,11 +33,21 @@ class CannotCheck(Exception):
     """No check could be made, so nothing is known of the kernels."""
 
 
+class Job(Protocol):
+    """A check, or a search for a tile."""
+
+    @property
+    def name(self) -> str: ...
+
+    def run(self, kernels: Kernels, dtype: torch.dtype, /) -> Finding: ...
+
+
 class Outcome(NamedTuple):
-    """A check's result."""
+    """A job's result."""
 
     finding: Finding
-    is_repeatable: bool = True  # a timeout, a kill or a full disk is no fault of the kernel
+    is_repeatable: bool  # a timeout, a kill or a full disk is no fault of the kernel
+    tiles: dict[str, Any]  # the kernels' tuned ones, after it
 
 
 class _Ended(Exception):
@@ -49,28 +59,37 @@ class _Ended(Exception):
 
 
 class CheckProcess:
-    """A child that runs one check at a time. It is started when needed, and again after a crash."""
+    """A child that runs one job at a time. It is started when needed, and again after a crash."""
 
-    def __init__(self, config: EngineConfig, dtype: torch.dtype) -> None:
-        self._setup = config, dtype
+    def __init__(self, spec: EngineSpec, threads: int) -> None:
+        own = {"device": spec.platform.name, "kernels": "triton", "threads": threads}
+        self._setup = spec.config.model_copy(update=own), spec.source.dtype
         self._child: subprocess.Popen[bytes] | None = None
         self._is_cancelled = False
 
-    def run(self, check: Check, fallbacks: Mapping[str, str]) -> Outcome:
+    def run(
+        self,
+        job: Job,
+        fallbacks: Mapping[str, str],
+        tiles: Mapping[str, Any] | None = None,
+        deadline: float = math.inf,
+    ) -> Outcome:
+        """With those fallbacks and tuned tiles. `deadline` is by the monotonic clock."""
         if not self._child:
             self._start()
         self._check_not_cancelled()  # `cancel` may have come too early to find the child
+        seconds = min(CHECK_SECONDS, max(deadline - time.monotonic(), 0))
         try:
-            finding, is_usable = self._ask((check, fallbacks), CHECK_SECONDS)
+            finding, is_usable, tuned = self._ask((job, fallbacks, tiles or {}), seconds)
         except _Ended as ending:
             self._check_not_cancelled()
-            return Outcome(Finding(check.name, "FAILED", str(ending)), ending.is_repeatable)
+            return Outcome(Finding(job.name, "FAILED", str(ending)), ending.is_repeatable, {})
         if not is_usable:
             self.stop()
         if finding.has_failed and any(mark in finding.detail for mark in _SHORTAGES):
             raise CannotCheck(finding.detail)
         # Such as a full disk, or a compiler that was killed.
-        return Outcome(finding, not any(mark in finding.detail for mark in _HOST_TROUBLES))
+        return Outcome(finding, not any(mark in finding.detail for mark in _HOST_TROUBLES), tuned)
 
     def stop(self) -> None:
         """Waits, so that the child's memory is free."""
@@ -139,7 +158,7 @@ class CheckProcess:
 def _serve(connection: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     (config, dtype), _ = connection.recv()
-    torch.set_num_threads(config.threads or usable_cores())
+    torch.set_num_threads(config.threads)
     platform = choose_platform(config.device, config.kernels)
 
     def probe() -> tuple[Verdict, str]:
@@ -153,14 +172,15 @@ def _serve(connection: Connection) -> None:
     choose_kernels(config, platform, dtype)
     connection.send(None)
     while True:
-        (check, fallbacks), seconds = connection.recv()
+        (job, fallbacks, tiles), seconds = connection.recv()
         signal.alarm(int(seconds) + _EXIT_SECONDS)  # ends a hang even if the parent has gone
         fall_back(kernels := choose_kernels(config, platform, dtype), fallbacks)
-        finding = check.run(kernels, dtype)
-        fault = Finding.of(check.name, probe)
+        kernels.tuned_tiles.update(tiles)
+        finding = job.run(kernels, dtype)
+        fault = Finding.of(job.name, probe)
         signal.alarm(0)
         is_new = fault.has_failed and not finding.has_failed
-        connection.send((fault if is_new else finding, not fault.has_failed))
+        connection.send((fault if is_new else finding, not fault.has_failed, kernels.tuned_tiles))
 
 
 if __name__ == "__main__":

@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 
 from shoal.engine.checks.check_process import CannotCheck, CheckProcess
+from shoal.engine.checks.device_cache import DeviceCache
 from shoal.engine.checks.kernel_checks import Check
 from shoal.engine.checks.model_checks import checks_for
-from shoal.engine.checks.verdict_cache import VerdictCache
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.messages import StartupCheck
 from shoal.errors import ShoalError
 from shoal.host import usable_cores
-from shoal.kernels.fallbacks import GRAPHS, next_choices, stops_graphs
+from shoal.kernels.fallbacks import GRAPHS, OPERATIONS, next_choices, stops_graphs
 
 logger = logging.getLogger(__name__)
 
@@ -29,9 +29,10 @@ def has_choices(spec: EngineSpec) -> bool:
 def choose(spec: EngineSpec, given: Mapping[str, str], *, afresh: bool = False) -> StartupCheck:
     """Begins from the `given` fallbacks. Raises if an operation has no choice that is allowed."""
     plan = checks_for(spec)
-    cache = VerdictCache(spec, (plan, sorted(given.items()), spec.config.kernels))
-    if not afresh and (cached := cache.read()):
-        return cached
+    inputs = (plan, sorted(given.items()), spec.config.kernels)
+    cache = DeviceCache(spec, "startup_checks", StartupCheck, inputs)
+    if not afresh and (cached := cache.read()) and _is_sound(cached, spec):
+        return replace(cached, is_cached=True)
     search = _Search(spec, plan, given)
     try:
         search.run()
@@ -41,6 +42,13 @@ def choose(spec: EngineSpec, given: Mapping[str, str], *, afresh: bool = False) 
     if search.is_repeatable:
         cache.write(search.result())
     return search.result()
+
+
+def _is_sound(cached: StartupCheck, spec: EngineSpec) -> bool:
+    return cached.verdict != "skipped" and all(
+        name in (*OPERATIONS, GRAPHS) and choice in next_choices(spec.kernels, name)
+        for name, choice in cached.fallbacks.items()
+    )
 
 
 class _Search:
@@ -63,9 +71,7 @@ class _Search:
         spec = self._spec
         cores = spec.config.threads or usable_cores()
         count = min(max(cores // _CORES_EACH, 1), _MOST_PROCESSES)
-        own = {"device": spec.platform.name, "kernels": "triton", "threads": cores // count}
-        config = spec.config.model_copy(update=own)
-        processes = [CheckProcess(config, spec.source.dtype) for _ in range(count)]
+        processes = [CheckProcess(spec, cores // count) for _ in range(count)]
         for process in processes:
             self._idle.put(process)
         pool = ThreadPoolExecutor(count, "start-up check")
@@ -99,13 +105,13 @@ class _Search:
         process = self._idle.get()
         try:
             for check in self._plan[operation]:
-                finding, is_repeatable = process.run(check, self._fallbacks.copy())
-                if not is_repeatable:  # what it had compiled is on disk, so a slow host gets on
-                    finding, is_repeatable = process.run(check, self._fallbacks.copy())
-                if not is_repeatable:
+                outcome = process.run(check, self._fallbacks.copy())
+                if not outcome.is_repeatable:  # what it compiled is on disk, so a slow host gets on
+                    outcome = process.run(check, self._fallbacks.copy())
+                if not outcome.is_repeatable:
                     self.is_repeatable = False
-                if finding.has_failed:
-                    return f"{check.label}: {finding.detail}"
+                if outcome.finding.has_failed:
+                    return f"{check.label}: {outcome.finding.detail}"
             self._passed += self._plan[operation]
             return None
         finally:

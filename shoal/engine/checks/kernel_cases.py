@@ -96,7 +96,7 @@ class KernelCases:
         ids = torch.arange(rows - 1, -1, -(rows // 7 + 1), dtype=torch.int32)
         if self._is_reference:
             ids, rows = ids % self._period(rows), self._period(rows)
-        return self.kernels.embed(ids.to(self.kernels.device), self._weight(rows))
+        return self.kernels.embed(ids.to(self.kernels.device), self.weight(rows))
 
     def linear(self, packing: Packing | None = None, has_bias: bool = True) -> Tensor:
         return self._in_batches(self._linear(packing, has_bias))
@@ -115,7 +115,7 @@ class KernelCases:
     def replay(self) -> Tensor:
         """A recorded step, on another input than it was recorded with."""
         kernels, sizes = self.kernels, self.sizes
-        x, weight = self._activations(sizes.hidden), self._weight(sizes.intermediate)
+        x, weight = self._activations(sizes.hidden), self.weight(sizes.intermediate)
         gains = self._random(sizes.intermediate)
         step = kernels.record(
             lambda: kernels.add_rms_norm(kernels.linear(x, weight), None, gains, 0.1)
@@ -204,8 +204,8 @@ class KernelCases:
         heads, latent, tokens = sizes.heads, sizes.latent, sizes.rows
         rotary = sizes.rotary or 2 * math.ceil(latent / 16)
         projected = self._activations(heads * (sizes.head_dim + rotary)).unflatten(1, (heads, -1))
-        weight = self._weight(latent, None, heads, sizes.head_dim)
-        value_up = self._weight(value_dim, None, heads, latent) if value_dim else None
+        weight = self.weight(latent, None, heads, sizes.head_dim)
+        value_up = self.weight(value_dim, None, heads, latent) if value_dim else None
         compressed, rope = self._activations(latent + rotary), self._random(tokens, rotary).sin()
         keys = LatentKeys(self._random(latent), 0.1, is_interleaved=True)
         pattern = AttentionPattern.of([0] * heads, latent**-0.5, device)
@@ -279,12 +279,12 @@ class KernelCases:
         return self.kernels.sample(self._logits(), settings)[:, None]
 
     def _linear(self, packing: Packing | None, has_bias: bool) -> Rowwise:
-        x, weight = self._activations(self.sizes.hidden), self._weight(self._outputs, packing)
+        x, weight = self._activations(self.sizes.hidden), self.weight(self._outputs, packing)
         bias = self._by_output(1)[0] if has_bias else None
         return lambda rows: self.kernels.linear(x[rows], weight, bias)
 
     def _head(self, packing: Packing | None) -> Rowwise:
-        x, weight = self._activations(self.sizes.hidden), self._weight(self._outputs, packing)
+        x, weight = self._activations(self.sizes.hidden), self.weight(self._outputs, packing)
         return lambda rows: self.kernels.logits(x[rows], weight)
 
     def _experts(
@@ -297,7 +297,7 @@ class KernelCases:
         kernels, x = self.kernels, self._activations(self.sizes.hidden)
         shares = torch.rand(len(x), count, generator=self.generator)
         ids, shares = (t[:, :chosen].to(kernels.device) for t in (shares.argsort().int(), shares))
-        weight, shared = self._weight(self._outputs, packing, count), self._by_output(len(x))
+        weight, shared = self.weight(self._outputs, packing, count), self._by_output(len(x))
         bias = self._by_output(count) if has_bias else None
 
         def run(rows: Tensor) -> Tensor:
@@ -351,7 +351,7 @@ class KernelCases:
     def _logits(self) -> Tensor:
         return self._random(len(_FILTERS), self.sizes.vocabulary) * 4
 
-    def _weight(
+    def weight(
         self, outputs: int, packing: Packing | None = None, count: int = 1, inputs: int = 0
     ) -> Weight:
         inputs = inputs or self.sizes.hidden

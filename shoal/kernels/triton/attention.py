@@ -31,7 +31,8 @@ from shoal.kernels.triton.softmax import (
     split_start,
     window_start,
 )
-from shoal.kernels.triton.tiles import AttentionTile, attention_tiles
+from shoal.kernels.triton.tile_table import AttentionTile
+from shoal.kernels.triton.tiles import attention_tiles
 
 _EXACT_PARTIALS = 4  # for each program, since exact splits are more than the programs need
 
@@ -206,6 +207,7 @@ def _attend(
                 query, query_tail, position, earliest, keys, values, key_scales, value_scales,
                 kv_head, page_ids, blocks, low, high, scale,
                 PAGE_STRIDE, SCALES_STRIDE, DIM, TAIL, PAGE, WINDOW, BLOCK, SPARSE_BLOCK, CAP,
+                IS_EXACT,
             )
             if lanes > 1:
                 _keep(partials + split * PARTIAL, is_real, span_peak, span_total, span_mixed)
@@ -219,6 +221,7 @@ def _attend(
             query, query_tail, position, earliest, keys, values, key_scales, value_scales,
             kv_head, page_ids, blocks, low, high, scale,
             PAGE_STRIDE, SCALES_STRIDE, DIM, TAIL, PAGE, WINDOW, BLOCK, SPARSE_BLOCK, CAP,
+            IS_EXACT,
         )
     # fmt: on
     if partials is not None and lanes > 1:

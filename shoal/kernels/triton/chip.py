@@ -1,6 +1,6 @@
 """What the kernels need to know about the processor that they are compiled for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Self
 
@@ -12,6 +12,7 @@ from triton.language.target_info import cuda_capability_geq
 
 from shoal.errors import ShoalError, first_line
 from shoal.kernels.platforms import Platform
+from shoal.kernels.triton.tile_table import TileTable
 
 # Settled when Triton was imported, by TRITON_INTERPRET.
 IS_INTERPRETED = tl.constexpr(not isinstance(tl.sum, triton.JITFunction))
@@ -70,11 +71,12 @@ class Chip:
     arch: str
     multiprocessors: int
     shared_bytes: int = 0  # the most that one program may have
+    tuned_tiles: TileTable = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, platform: Platform) -> Self:
         if IS_INTERPRETED:
-            return cls("interpreter", "", multiprocessors=4)
+            return cls("interpreter", "", multiprocessors=4, shared_bytes=64 << 10)
         if not platform.is_accelerator:
             raise ShoalError(
                 "on a CPU, Triton needs its interpreter: start Python with TRITON_INTERPRET=1"
@@ -85,7 +87,8 @@ class Chip:
             raise ShoalError(f"Triton can't start on this device: {first_line(error)}") from None
         properties = platform.module.get_device_properties(platform.module.current_device())
         sizes = ("multi_processor_count", "shared_memory_per_block_optin")
-        return cls(target.backend, str(target.arch), *(getattr(properties, n, 1) for n in sizes))
+        multiprocessors, shared_bytes = (getattr(properties, name, 1) for name in sizes)
+        return cls(target.backend, str(target.arch), multiprocessors, shared_bytes)
 
     @property
     def is_interpreter(self) -> bool:
@@ -94,6 +97,11 @@ class Chip:
     @property
     def is_hopper(self) -> bool:
         return (self.backend, self.arch) == ("cuda", "90")
+
+    @property
+    def has_descriptors(self) -> bool:
+        """Whether a copy engine can fetch a tile's operands."""
+        return self.backend == "cuda" and int(self.arch) >= 90
 
     @property
     def has_fp8(self) -> bool:

@@ -44,11 +44,11 @@ from shoal.kernels.triton.encoder_attention import encoder_attention
 from shoal.kernels.triton.matmul import matmul
 from shoal.kernels.triton.scan import scan
 from shoal.kernels.triton.short_conv import short_conv
-from shoal.kernels.triton.tiles import matmul_tile
+from shoal.kernels.triton.tile_table import TileTable
+from shoal.kernels.triton.tiles import matmul_tile, prefers_vendor
 from shoal.kernels.weights import Packing, Weight
 
 _COUNTERS = 1 << 14
-_FEW_ROWS = 32
 
 
 class TritonKernels(Kernels):
@@ -61,10 +61,19 @@ class TritonKernels(Kernels):
         traits = [f"{chip.backend} {chip.arch}".strip(), str(dtype).removeprefix("torch.")]
         self.name = f"triton ({', '.join(traits + ['exact'] * exact)})"
         self.captures_graphs = graphs and GraphRecorder.is_supported(platform)
-        self._chip = chip
-        self.is_exact = exact
+        self.chip = chip
+        self.is_exact, self.tuned_tiles = exact, chip.tuned_tiles
         self._graphs = GraphRecorder(platform)
         self._schedules: dict[tuple[int, Share], tuple[Batch, Tensor]] | None = None
+
+    def with_tiles(self, tiles: TileTable) -> "TritonKernels":
+        """Another set, with these for its tuned tiles."""
+        options = {"exact": self.is_exact, "graphs": self.captures_graphs}
+        other = TritonKernels(
+            self.platform, replace(self.chip, tuned_tiles=tiles), self.dtype, **options
+        )
+        other._graphs = self._graphs
+        return other
 
     @cached_property
     def _counters(self) -> Tensor:
@@ -74,7 +83,7 @@ class TritonKernels(Kernels):
     def held_as(self, packing: Packing, inputs: int) -> Packing:
         # An FP8 tensor core takes 32 inputs at a time, which must share a scale.
         fits = packing.groups(inputs) == 1 or packing.group_size(inputs) % 32 == 0
-        is_fp8 = packing.kind == "fp8" and self._chip.has_fp8 and self.dtype != torch.float32
+        is_fp8 = packing.kind == "fp8" and self.chip.has_fp8 and self.dtype != torch.float32
         return replace(packing, fp8_activations=True) if is_fp8 and fits else packing
 
     def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1, first: int = 0) -> Tensor:
@@ -94,9 +103,8 @@ class TritonKernels(Kernels):
         return self._matmul(x, weight, torch.float32)
 
     def _suits_vendor(self, x: Tensor, weight: Weight) -> bool:
-        """Whether torch's own matmul is the better. For a few rows on an H100, it is slower."""
-        is_slower = self._chip.is_hopper and len(x) <= _FEW_ROWS and self.dtype != torch.float32
-        return not (self.is_exact or weight.packing or is_slower)
+        may_use = not (self.is_exact or weight.packing)
+        return may_use and prefers_vendor(self.chip, weight, len(x), self.dtype)
 
     def grouped_linear(
         self, x: Tensor, weight: Weight, starts: Tensor, bias: Tensor | None = None
@@ -114,8 +122,8 @@ class TritonKernels(Kernels):
         bias: Tensor | None = None,
         starts: Tensor | None = None,
     ) -> Tensor:
-        tile = matmul_tile(self._chip, weight, len(x), self.dtype, may_split=not self.is_exact)
-        return matmul(x, weight, dtype, self._chip, tile, self._counters, bias=bias, starts=starts)
+        tile = matmul_tile(self.chip, weight, len(x), self.dtype, may_split=not self.is_exact)
+        return matmul(x, weight, dtype, self.chip, tile, self._counters, bias=bias, starts=starts)
 
     def add_rms_norm(
         self,
@@ -133,7 +141,7 @@ class TritonKernels(Kernels):
         return rowwise.add_layer_norm(residual, update, weights, epsilon, self.dtype)
 
     def encoder_attention(self, qkv: Tensor, starts: Tensor, scale: float) -> Tensor:
-        return encoder_attention(qkv, starts, scale, self._chip)
+        return encoder_attention(qkv, starts, scale, self.chip)
 
     def store_latent(
         self,
@@ -167,7 +175,7 @@ class TritonKernels(Kernels):
         blocks: Tensor | None = None,
     ) -> Tensor:
         out = queries.new_empty(*queries.shape[:2], pages.values.shape[3], dtype=self.dtype)
-        inputs = (queries, pages, pattern, batch, blocks, out, self._chip, self._counters)
+        inputs = (queries, pages, pattern, batch, blocks, out, self.chip, self._counters)
         attention.attention(*inputs, self._schedule, exact=self.is_exact)
         return out.flatten(1)
 
@@ -203,7 +211,7 @@ class TritonKernels(Kernels):
         state: StatePages,
         batch: Batch,
     ) -> Tensor:
-        return scan(heads, steps, strengths, rule, state, batch, self._chip, exact=self.is_exact)
+        return scan(heads, steps, strengths, rule, state, batch, self.chip, exact=self.is_exact)
 
     def hash_ngrams(
         self, token_ids: Tensor, rule: NgramHash, state: StatePages, batch: Batch

@@ -24,7 +24,7 @@ from shoal.kernels.triton.chip import (
     wait_for_inputs,
 )
 from shoal.kernels.triton.dequantise import dequantise, scale_of
-from shoal.kernels.triton.tiles import MatmulTile
+from shoal.kernels.triton.tile_table import MatmulTile
 from shoal.kernels.weights import Weight
 
 _LONGEST_GROUP = 1 << 24

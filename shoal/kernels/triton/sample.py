@@ -18,7 +18,7 @@ from shoal.kernels.triton.chip import early_launch, wait_for_inputs
 from shoal.kernels.triton.logits import load_block
 
 _BITS_OF_ONE = tl.constexpr(0x3F800000)
-_BLOCK = 4096
+_BLOCK, _WARPS = 4096, 8
 _PEAKS = 1024  # of a row. With a larger top-k, every token is a candidate
 _SEARCHED = 2048  # the candidates in each turn of the search's loop
 
@@ -37,8 +37,8 @@ def sample(logits: Tensor, settings: Tensor) -> Tensor:
     grid, sizes = (rows, triton.cdiv(width, block)), (width, block, blocks, slices)
     shared = (logits, settings, peaks, kept, totals)
     _find_peaks[grid](logits, peaks, *sizes, **early_launch())
-    _keep_candidates[grid](*shared, *sizes, **early_launch())
-    _draw[(rows,)](*shared, tokens, *sizes, columns, num_warps=8, **early_launch())
+    _keep_candidates[grid](*shared, *sizes, num_warps=_WARPS, **early_launch())
+    _draw[(rows,)](*shared, tokens, *sizes, columns, num_warps=_WARPS, **early_launch())
     return tokens
 
 
@@ -136,7 +136,7 @@ def _keep_candidates(
 
 @triton.jit
 def _survey(
-    candidates: tuple[tl.tensor, ...], least: tl.tensor, BY_MASS: tl.constexpr
+    candidates: "tuple[tl.tensor, ...]", least: tl.tensor, BY_MASS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The survivors' masses or counts, the lightest of them, and the heaviest of the rest.
 
@@ -156,7 +156,7 @@ def _survey(
 
 @triton.jit
 def _cutoff(
-    candidates: tuple[tl.tensor, ...], least: tl.tensor, target: tl.tensor, BY_MASS: tl.constexpr
+    candidates: "tuple[tl.tensor, ...]", least: tl.tensor, target: tl.tensor, BY_MASS: tl.constexpr
 ) -> tl.tensor:
     """The greatest cut-off from `least` up whose survivors reach `target`, by bisection.
 

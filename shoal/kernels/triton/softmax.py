@@ -99,6 +99,14 @@ def _locate(
 
 
 @triton.jit
+def _sum_exactly(weights: tl.tensor) -> tl.tensor:
+    """Of each row of up to 128 weights, in integers, so that no tile's order of adding shows."""
+    # The bits of 1 + w count w in units of 2^-23. What the ones add wraps round, and is taken off.
+    units = tl.sum((weights + 1).to(tl.uint32, bitcast=True), axis=1)
+    return (units - weights.shape[1] * 0x3F800000 % 2**32).to(tl.float32) * 2**-23
+
+
+@triton.jit
 def attend_span(
     query: tl.tensor,  # [rows, padded head_dim]
     query_tail: tl.tensor,  # [rows, padded TAIL], for a latent cache; else None
@@ -123,6 +131,7 @@ def attend_span(
     BLOCK: tl.constexpr,
     SPARSE_BLOCK: tl.constexpr,
     CAP: tl.constexpr,  # times log2(e)
+    IS_EXACT: tl.constexpr,
 ) -> "State":
     peak, total, mixed = empty_state(query.shape[0], query.shape[1])
     dim = tl.arange(0, query.shape[1])[None, :]
@@ -156,8 +165,8 @@ def attend_span(
             scores = tl.where(seen[None, :] <= position, scores, float("-inf"))
         gain = scale if CAP is None else tl.full((), CAP, tl.float32)
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * gain)
-        weights, decay = tl.exp2(scores * gain - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, axis=1)
+        weights, decay = tl.exp2(tl.fma(scores, gain, -new_peak[:, None])), tl.exp2(peak - new_peak)
+        total = tl.fma(total, decay, _sum_exactly(weights) if IS_EXACT else tl.sum(weights, axis=1))
         mixed = dot(weights.to(tl.float16), value, mixed * decay[:, None], None)
         peak = new_peak
     return peak, total, mixed

@@ -1,52 +1,41 @@
-"""The tile that each matmul and attention takes.
+"""The tile that each matmul and attention takes: a tuned one, or else the usual one.
 
-Hopper's were chosen by timing on an H100. Other chips get smaller ones, which haven't been timed.
+Hopper's usual tiles were chosen on an H100. Other chips get smaller ones, which haven't been timed.
 A choice depends on a batch only through its size, rounded up to a power of two, so that a few
 steps at start-up compile them all.
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
-import triton
 
 from shoal.kernels.pages import KVPages
 from shoal.kernels.triton.chip import Chip
+from shoal.kernels.triton.tile_table import (
+    AttentionTile,
+    MatmulTile,
+    attention_name,
+    matmul_name,
+    rounded_rows,
+)
 from shoal.kernels.weights import Packing, Weight
 
-_MOST_SPLITS = 8
+MOST_SPLITS = 8
 _WIDENING_WAVES = 2.9  # the most that splitting may bring about
+_FEW_ROWS = 32
 
 
-class MatmulTile(NamedTuple):
-    """One program's share of a matmul, and how it runs."""
-
-    rows: int
-    outputs: int
-    inputs: int  # in each step of its loop
-    warps: int
-    stages: int
-    splits: int = 1  # the programs that each sum a part of the inputs
-    has_descriptors: bool = False  # whether Hopper's copy engine fetches the operands
-
-
-class AttentionTile(NamedTuple):
-    """One program's share of attention, and how it runs."""
-
-    rows: int
-    positions: int  # in each step of its loop
-    warps: int
-    stages: int
-    occupancy: int  # the programs to give each multiprocessor, if contexts must be split for it
-
-
-class _Product(NamedTuple):
+class Product(NamedTuple):
     """A matmul to choose a tile for."""
 
     chip: Chip
     weight: Weight
     all_rows: int  # a power of two, which the weight's matrices share
+
+    @classmethod
+    def of(cls, chip: Chip, weight: Weight, rows: int) -> Self:
+        return cls(chip, weight, rounded_rows(weight, rows))
 
     @property
     def rows(self) -> int:
@@ -65,21 +54,35 @@ class _Product(NamedTuple):
         return down * math.ceil(self.weight.outputs / outputs) / self.chip.multiprocessors
 
 
+def prefers_vendor(chip: Chip, weight: Weight, rows: int, dtype: torch.dtype) -> bool:
+    """Whether torch's own matmul is the faster. For a few rows on an H100, it is slower."""
+    if (name := matmul_name(weight, rows)) in chip.tuned_tiles:
+        return chip.tuned_tiles[name] is None
+    return not (chip.is_hopper and rows <= _FEW_ROWS and dtype != torch.float32)
+
+
+def scales_each_step(weight: Weight) -> bool:
+    """Whether codes are multiplied as they are, and each step's product is then scaled."""
+    packing = weight.packing
+    return bool(packing and not packing.is_widened and packing.groups(weight.inputs) > 1)
+
+
 def matmul_tile(
     chip: Chip, weight: Weight, rows: int, dtype: torch.dtype, *, may_split: bool
 ) -> MatmulTile:
     """For so many `rows` of activations in `dtype`."""
-    product, packing = _Product(chip, weight, triton.next_power_of_2(rows)), weight.packing
+    if isinstance(tuned := chip.tuned_tiles.get(matmul_name(weight, rows)), MatmulTile):
+        return tuned
+    product, packing = Product.of(chip, weight, rows), weight.packing
     is_widened = bool(packing and packing.is_widened)
     item_bytes = 1 if packing and not is_widened else dtype.itemsize
-    scales_each_step = packing and not is_widened and packing.groups(weight.inputs) > 1
     if not chip.is_hopper or dtype == torch.float32:
         tile = _untuned(product, 128 if is_widened else 128 // item_bytes, item_bytes)
     elif packing and is_widened:
         tile = _widening(product, packing)
     else:
-        tile = _direct(product, item_bytes, has_two_sums=bool(scales_each_step))
-    if packing and scales_each_step:
+        tile = _direct(product, item_bytes, has_two_sums=scales_each_step(weight))
+    if packing and scales_each_step(weight):
         tile = tile._replace(inputs=math.gcd(128, packing.group_size(weight.inputs)))
     if not may_split or weight.count > 1:
         return tile
@@ -87,11 +90,11 @@ def matmul_tile(
     # A quarter of the chip can keep memory busy, but widening needs all of it, twice over.
     waves = product.waves(tile.rows, tile.outputs)
     wanted = int(_WIDENING_WAVES / waves if is_widened else 1 / waves if waves <= 0.25 else 1)
-    most = min(wanted, _MOST_SPLITS, weight.inputs // tile.inputs // 2)
+    most = min(wanted, MOST_SPLITS, weight.inputs // tile.inputs // 2)
     return tile._replace(splits=1 << max(most.bit_length() - 1, 0))
 
 
-def _untuned(product: _Product, inputs: int, item_bytes: int) -> MatmulTile:
+def _untuned(product: Product, inputs: int, item_bytes: int) -> MatmulTile:
     """All have one number of `inputs`, since here it may decide the order of a sum."""
     rows = min(product.tile_rows, (16 << 10) // (inputs * item_bytes))
     outputs = 128 if product.tile_rows == 128 else 64
@@ -99,7 +102,7 @@ def _untuned(product: _Product, inputs: int, item_bytes: int) -> MatmulTile:
     return MatmulTile(rows, outputs, inputs, warps=8 if rows == 128 else 4, stages=stages)
 
 
-def _widening(product: _Product, packing: Packing) -> MatmulTile:
+def _widening(product: Product, packing: Packing) -> MatmulTile:
     """Several programs fit on a multiprocessor, so that one multiplies while another widens."""
     rows = product.tile_rows
     if rows >= 64 and product.waves(rows, 128) >= 1:
@@ -110,7 +113,7 @@ def _widening(product: _Product, packing: Packing) -> MatmulTile:
     return MatmulTile(rows, 64, inputs, warps=4, stages=3, has_descriptors=rows >= 64)
 
 
-def _direct(product: _Product, item_bytes: int, *, has_two_sums: bool) -> MatmulTile:
+def _direct(product: Product, item_bytes: int, *, has_two_sums: bool) -> MatmulTile:
     """For weights that tensor cores take as they are."""
 
     def tile(rows: int, outputs: int, step_bytes: int, warps: int, stages: int) -> MatmulTile:
@@ -153,4 +156,11 @@ def attention_tiles(
         many = AttentionTile(128, positions, 8, 3 if width <= 128 else 2, 1)
     elif 64 < width <= 128 and not exact:
         many = AttentionTile(128, 64, 8, stages, 1)
-    return few, many
+
+    def tuned_or(usual: AttentionTile, *, is_prefill: bool) -> AttentionTile:
+        tuned = chip.tuned_tiles.get(
+            attention_name(pages, group, exact=exact, is_prefill=is_prefill)
+        )
+        return tuned if isinstance(tuned, AttentionTile) else usual
+
+    return tuned_or(few, is_prefill=False), tuned_or(many, is_prefill=True)

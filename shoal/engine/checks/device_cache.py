@@ -1,24 +1,23 @@
-"""Keeps a check's verdict on disk, for later starts on the same hardware and software."""
+"""Keeps what a start found on disk, for later starts on the same hardware and software."""
 
 import hashlib
-import json
 import logging
 import os
 import re
 import tempfile
 from contextlib import suppress
-from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import torch
 from pydantic import TypeAdapter
 
 import shoal.kernels
 from shoal.engine.engine_spec import EngineSpec
-from shoal.engine.messages import StartupCheck
-from shoal.kernels.fallbacks import GRAPHS, OPERATIONS, next_choices
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _SOURCES = (Path(shoal.kernels.__file__).parent, Path(__file__).parent)
 _DRIVER_FILES = (
@@ -28,40 +27,35 @@ _DRIVER_FILES = (
 )
 
 
-class VerdictCache:
-    """One verdict's file. A file that can't be read or written is as if there were none."""
+class DeviceCache(Generic[T]):
+    """One result's file. A file that can't be read or written is as if there were none."""
 
-    def __init__(self, spec: EngineSpec, checked: object) -> None:
-        """`checked` is whatever else the verdict depends on, and counts by its `repr`."""
+    def __init__(self, spec: EngineSpec, folder: str, kind: type[T], inputs: object) -> None:
+        """`inputs` is whatever else the result depends on, and counts by its `repr`."""
         import triton
 
-        self._kernels = kernels = spec.kernels
+        self._adapter = TypeAdapter(kind)
         versions = (_driver(), torch.__version__, triton.__version__)
         files = (file for folder in _SOURCES for file in sorted(folder.rglob("*.py")))
-        parts = (kernels.arithmetic, spec.source.dtype, versions, checked)
+        parts = (spec.kernels.arithmetic, spec.source.dtype, versions, inputs)
         digest = hashlib.sha256(repr(parts).encode() + b"".join(map(Path.read_bytes, files)))
         cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-        self._path = cache / "shoal" / "startup_checks" / f"{digest.hexdigest()[:32]}.json"
+        self._path = cache / "shoal" / folder / f"{digest.hexdigest()[:32]}.json"
 
-    def read(self) -> StartupCheck | None:
+    def read(self) -> T | None:
         try:
-            found = TypeAdapter(StartupCheck).validate_json(self._path.read_bytes())
+            return self._adapter.validate_json(self._path.read_bytes())
         except (OSError, ValueError):
             return None
-        is_sound = found.verdict != "skipped" and all(
-            name in (*OPERATIONS, GRAPHS) and choice in next_choices(self._kernels, name)
-            for name, choice in found.fallbacks.items()
-        )
-        return replace(found, is_cached=True) if is_sound else None
 
-    def write(self, found: StartupCheck) -> None:
+    def write(self, found: T) -> None:
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=self._path.parent, delete=False) as file:
-                json.dump(asdict(found), file)
+            with tempfile.NamedTemporaryFile(dir=self._path.parent, delete=False) as file:
+                file.write(self._adapter.dump_json(found))
             os.replace(file.name, self._path)  # other workers may be reading it
         except OSError as error:
-            logger.info("Couldn't keep the start-up check's verdict: %s", error)
+            logger.info("Couldn't write %s: %s", self._path, error)
 
 
 def _driver() -> list[str]:
