@@ -60,11 +60,19 @@ def dispatch(x: Tensor, ids: Tensor, experts: int) -> Dispatch:
     return out
 
 
-def combine(rows: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
+def combine(
+    rows: Tensor,
+    places: Tensor,
+    weights: Tensor,
+    shared: Tensor | None,
+    starts: Tensor | None = None,
+) -> Tensor:
+    """With `starts`, the rows after the last expert's are not read."""
     (tokens, chosen), width = places.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)
     grid = (tokens, triton.cdiv(width, _BLOCK))
-    _combine[grid](rows, places, weights, shared, out, chosen, width, _BLOCK, **early_launch())
+    sizes = (0 if starts is None else len(starts) - 1, chosen, width, _BLOCK)
+    _combine[grid](rows, places, weights, shared, starts, out, *sizes, **early_launch())
     return out
 
 
@@ -211,7 +219,9 @@ def _combine(
     places: tl.tensor,
     weights: tl.tensor,
     shared: tl.tensor,
+    starts: tl.tensor,
     out: tl.tensor,
+    EXPERTS: tl.constexpr,
     CHOSEN: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -222,8 +232,9 @@ def _combine(
     if shared is not None:
         total += tl.load(shared + token * WIDTH + columns, inside).to(tl.float32)
     for choice in tl.static_range(CHOSEN):
-        row = rows + tl.load(places + token * CHOSEN + choice).to(tl.int64) * WIDTH
-        total += tl.load(weights + token * CHOSEN + choice) * tl.load(row + columns, inside).to(
-            tl.float32
-        )
+        place, is_read = tl.load(places + token * CHOSEN + choice), inside
+        if starts is not None:
+            is_read &= place < tl.load(starts + EXPERTS)
+        row = tl.load(rows + place.to(tl.int64) * WIDTH + columns, is_read, other=0.0)
+        total += tl.load(weights + token * CHOSEN + choice) * row.to(tl.float32)
     tl.store(out + token * WIDTH + columns, total, inside)
