@@ -376,6 +376,15 @@ class Kernels(ABC):
     ) -> Tensor:
         """`shared`, plus each token's rows times their weights, added in order."""
 
+    def combine_held(self, sent: Dispatch, weights: Tensor, shared: Tensor | None = None) -> Tensor:
+        """`combine`, but a choice of no expert adds nothing. Its row may be overwritten."""
+
+        def clear(rows: Tensor, starts: Tensor) -> None:
+            rows.masked_fill_(torch.arange(len(rows), device=rows.device)[:, None] >= starts[-1], 0)
+
+        self.on_host(clear, sent.rows, sent.starts)
+        return self.combine(sent.rows, sent.places, weights, shared)
+
     @abstractmethod
     def log_softmax(self, logits: Tensor) -> Tensor: ...
 

@@ -24,7 +24,7 @@ _ATTENTION = ("rotate_and_store", "store_latent", "store_index_keys", "select_bl
 OPERATIONS = {
     "attention": Operation((*_ATTENTION, "linear_by_head")),
     "linear": Operation(("linear",), may_use_vendor=True),
-    "experts": Operation(("dispatch", "grouped_linear", "combine")),
+    "experts": Operation(("dispatch", "grouped_linear", "combine", "combine_held")),
     "sample": Operation(("sample",), keeps_graphs=True),
     "logits": Operation(("logits",), may_use_vendor=True),
     "encoder_attention": Operation(("encoder_attention",)),

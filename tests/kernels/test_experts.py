@@ -70,6 +70,15 @@ def test_choices_of_no_expert_here(kernels, reference):
     assert_close(ours.rows[:4], theirs.rows[:4])
 
 
+@pytest.mark.parametrize("has_shared", [False, True])
+def test_choices_of_no_expert_here_add_nothing(kernels, has_shared):
+    x, ids = torch.randn(4, 37), torch.tensor([[0, 3], [3, 3], [1, 2], [3, 0]]).int()
+    sent, weights = kernels.dispatch(x, ids, 3), torch.rand(4, 2)
+    sent.rows[4:] = torch.nan
+    expected = x * ((weights * (ids < 3)).sum(dim=1, keepdim=True) + has_shared)
+    assert_close(kernels.combine_held(sent, weights, x if has_shared else None), expected)
+
+
 def test_look_up(kernels):
     ids, table = torch.tensor([[0, 2], [1, 2], [0, 1]]).int(), torch.arange(6).view(3, 2).int()
     assert kernels.look_up(ids, table).tolist() == [[0, 4], [3, 5], [0, 2]]

@@ -243,6 +243,9 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         return moe.combine(rows, places, weights, shared)
 
+    def combine_held(self, sent: Dispatch, weights: Tensor, shared: Tensor | None = None) -> Tensor:
+        return moe.combine(sent.rows, sent.places, weights, shared, sent.starts)
+
     def log_softmax(self, logits: Tensor) -> Tensor:
         return over_logits.log_softmax(logits)
 
