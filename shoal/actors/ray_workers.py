@@ -41,7 +41,10 @@ class Experts(_WorkerActor):
 
 
 def take_device(config: EngineConfig, environment: Environment) -> None:
-    """Hide other workers' devices. Ray does that itself only for the vendors that it knows."""
+    """Hide all other devices. Ray does that itself only for the vendors that it knows.
+
+    The executor then shows those of the replica's other workers again.
+    """
     os.environ.update(environment)
     assigned = ray.get_runtime_context().get_accelerator_ids()
     for platform in candidates(config.device, config.kernels):

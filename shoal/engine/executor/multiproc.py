@@ -22,6 +22,7 @@ from shoal.distributed import ParallelRank
 from shoal.distributed.process_group import Rendezvous
 from shoal.distributed.shm_segment import Segment, can_share_memory
 from shoal.engine.engine_spec import EngineSpec
+from shoal.engine.executor.peer_devices import own_device, show_peers
 from shoal.engine.executor.uniproc import Method, P, T, UniProcExecutor
 from shoal.engine.executor.worker_proc import (
     HEARTBEAT_SECONDS,
@@ -62,7 +63,8 @@ class MultiProcExecutor(UniProcExecutor):
         self._ended, self._ending = threading.Event(), threading.Lock()
         self._guarded: tuple[float | None, float] = (None, 0)  # when it began, and its deadline
         self._rendezvous: list[Rendezvous] = []
-        self._connections = self._accept_all(listener, len(nodes))
+        self._connections, devices = self._accept_all(listener, len(nodes))
+        show_peers(0, nodes, devices)
         self._replies = {index: queue.SimpleQueue[Any]() for index in self._connections}
         self._heard = dict.fromkeys(self._connections, time.monotonic())
 
@@ -70,7 +72,7 @@ class MultiProcExecutor(UniProcExecutor):
         self._segment = Segment(0, len(nodes)) if is_one_host else None
         self._calls = open_calls(self._segment, len(nodes)) if self._segment else None
         for connection in self._connections.values():
-            connection.send((nodes, self._segment.path if self._segment else None))
+            connection.send((nodes, devices, self._segment.path if self._segment else None))
         threading.Thread(target=self._watch, name="executor", daemon=True).start()
 
     def resolve(self, config: EngineConfig) -> EngineSpec:
@@ -147,18 +149,23 @@ class MultiProcExecutor(UniProcExecutor):
                 self._ended.set()
             return GroupError(str(self._failure), self._failure.worker)
 
-    def _accept_all(self, listener: Listener, workers: int) -> dict[int, Connection]:
+    def _accept_all(
+        self, listener: Listener, workers: int
+    ) -> tuple[dict[int, Connection], list[dict[str, str]]]:
+        """The others' connections, and every worker's `own_device`."""
         connections: dict[int, Connection] = {}
+        devices = [own_device()] * workers
         try:
             while len(connections) < workers - 1:
                 if connection := listener.accept(_TICK_SECONDS):
-                    connections[connection.recv()] = connection
+                    index, device = connection.recv()
+                    connections[index], devices[index] = connection, device
                 elif (dead := self._supervisor.find_dead()) is not None:
                     self._supervisor.kill_all()
                     raise GroupError(f"worker {dead} died as it started", dead)
         finally:
             listener.close()
-        return dict(sorted(connections.items()))
+        return dict(sorted(connections.items())), devices
 
     def _call(self, function: Callable[..., T], *arguments: object) -> list[T]:
         self._send(Call(function, arguments, wants_reply=True))

@@ -20,6 +20,7 @@ from shoal.distributed.process_group import RendezvousInfo, connect, disconnect
 from shoal.distributed.shm_segment import Segment
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.executor.affinity import CorePinning
+from shoal.engine.executor.peer_devices import own_device, show_peers
 from shoal.engine.kv_cache_size import out_of_memory
 from shoal.engine.step_plan import StepPlan
 from shoal.engine.tcp_connections import Address
@@ -147,8 +148,9 @@ def run_worker(address: Address, index: int, host: str) -> None:
         with sending:
             connection.send(message)
 
-    send(index)
-    nodes, segment_path = connection.recv()
+    send((index, own_device()))
+    nodes, devices, segment_path = connection.recv()
+    show_peers(index, nodes, devices)
     inbox = queue.SimpleQueue[bytes]()
     threading.Thread(target=_listen, args=(connection, inbox), daemon=True).start()
     threading.Thread(target=_beat, args=(send,), daemon=True).start()
