@@ -64,9 +64,7 @@ class ModelRunner:
         has_graphs = model.kernels.captures_graphs and model.can_record
         self._sizes = graph_sizes(spec.max_sequences) if has_graphs else []
         longest = min(spec.step_tokens, pool.max_model_len)
-        # In a graph, an exchange with experts sends as much as any routing could need.
-        most_tokens = min(longest, spec.max_sequences) if model.spread else longest
-        self._mixed_sizes = mixed_graph_sizes(most_tokens) if has_graphs else []
+        self._mixed_sizes = mixed_graph_sizes(longest) if has_graphs else []
         plans = [self._inputs.padded(_EMPTY, size) for size in self._sizes]
         plans += [self._inputs.padded_to_tokens(_EMPTY, size) for size in self._mixed_sizes]
         # The smaller then fit in the memory of the largest.
@@ -141,9 +139,7 @@ class ModelRunner:
     def _recording(self, plan: StepPlan, kept: Tensor | None) -> Callable[[], Tensor]:
         shape = (plan.mode, len(plan.rows), len(plan.token_ids), 0 if kept is None else len(kept))
         if shape not in self._recordings:
-            self._model.collectives.is_capturing = self._model.kernels.captures_graphs
             self._recordings[shape] = self._model.kernels.record(self._forward(plan, kept))
-            self._model.collectives.is_capturing = False
         return self._recordings[shape]
 
     def _forward(self, plan: StepPlan, kept: Tensor | None) -> Callable[[], Tensor]:
