@@ -1,5 +1,7 @@
 """Which rows travel between a token's owner and its experts' holders, and how many to each worker.
 
+These are for exchanges that return a row for each choice.
+
 Tokens go out in order of expert actor, then token. Results come back in order of holder, then
 token, then choice. `holders` is the whole step's [tokens, chosen], and `own` a rank's block of it.
 """
@@ -42,11 +44,11 @@ class ExchangePlan(ABC):
 
 
 class SparseExchange(ExchangePlan):
-    """An all-to-all of only the needed rows. The host must wait for the routing to count them."""
+    """For CPUs: an all-to-all of only the needed rows, which it reads the routing to count."""
 
     def tokens_out(self, x: Tensor, own: Tensor) -> tuple[Tensor, list[int]]:
         actors = torch.arange(self.parallel.ep)[:, None, None]
-        is_wanted = (own.cpu() == actors).any(dim=2)  # [actors, tokens]
+        is_wanted = (own == actors).any(dim=2)  # [actors, tokens]
         return x[is_wanted.nonzero()[:, 1]], is_wanted.sum(dim=1).tolist()
 
     def tokens_in(self, holders: Tensor) -> tuple[Selection, list[int]]:
@@ -56,20 +58,20 @@ class SparseExchange(ExchangePlan):
         return self._counted(self._is_mine(holders))
 
     def results_in(self, own: Tensor) -> list[int]:
-        return own.flatten().cpu().bincount(minlength=len(self.parallel.holders)).tolist()
+        return own.flatten().bincount(minlength=len(self.parallel.holders)).tolist()
 
     def result_rows(self, own: Tensor) -> Tensor:
         return own.flatten().argsort(stable=True).argsort()
 
     def _is_mine(self, holders: Tensor) -> Tensor:
-        return holders.cpu() == self.parallel.holders.index(self.parallel.index)
+        return holders == self.parallel.holders.index(self.parallel.index)
 
     def _counted(self, mask: Tensor) -> tuple[Tensor, list[int]]:
         return mask, [int(mask[block].numpy().sum()) for block in self.parallel.blocks(len(mask))]
 
 
 class DenseExchange(ExchangePlan):
-    """An all-to-all of every row that might be needed, so that no size depends on the routing."""
+    """For accelerators: every row that might be needed, so that no size depends on the routing."""
 
     def tokens_out(self, x: Tensor, own: Tensor) -> tuple[Tensor, list[int]]:
         return x.repeat(self.parallel.ep, 1), [len(x)] * self.parallel.ep

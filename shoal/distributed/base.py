@@ -52,11 +52,12 @@ class Collectives:
     `holders` is [tokens, chosen] in int32: who holds each choice's expert, for the whole step.
     """
 
-    name = "none"
-
     def __init__(self, parallel: ParallelRank) -> None:
         self.parallel = parallel
-        self.is_capturing = False  # if so, no size may depend on what is on the device
+
+    @property
+    def name(self) -> str:
+        return "none"
 
     def all_reduce(self, x: Tensor) -> None:
         """Add up the ranks' `x`, in place. With exact kernels, in order of rank."""
@@ -71,6 +72,22 @@ class Collectives:
 
     def broadcast(self, x: Tensor) -> None:
         """Overwrite every worker's `x` with rank 0's."""
+
+    def send_routed(self, x: Tensor, ids: Tensor, weights: Tensor) -> None:
+        """A rank sends its own tokens, with their choices, once to each expert actor."""
+        raise NotImplementedError
+
+    def receive_routed(self, tokens: int, width: int, chosen: int) -> tuple[Tensor, Tensor, Tensor]:
+        """An expert actor's copy of those three, for the whole step."""
+        raise NotImplementedError
+
+    def send_sums(self, sums: Tensor) -> None:
+        """An expert actor returns a row for each token."""
+        raise NotImplementedError
+
+    def receive_sums(self, tokens: int, width: int, shared: Tensor | None) -> Tensor:
+        """On every rank: `shared`, plus the expert actors' rows, in order of actor."""
+        raise NotImplementedError
 
     def send_tokens(self, x: Tensor, holders: Tensor) -> None:
         """A rank starts its own tokens on their way, once to each expert actor that they need."""

@@ -13,8 +13,6 @@ from shoal.kernels.cpu.kernels import CpuKernels
 class SharedMemoryCollectives(Collectives):
     """Collectives through shared memory, which can be part of a recorded CPU step."""
 
-    name = "shared memory"
-
     def __init__(
         self,
         parallel: ParallelRank,
@@ -39,6 +37,10 @@ class SharedMemoryCollectives(Collectives):
         self._among_ranks, self._from_first, self._to_pool, self._from_holders = (
             channel.address for channel in self._channels
         )
+
+    @property
+    def name(self) -> str:
+        return "shared memory"
 
     def all_reduce(self, x: Tensor) -> None:
         self._kernels.call("all_reduce", self._among_ranks, x, x.numel())

@@ -1,6 +1,7 @@
 """Collectives over `torch.distributed`: NCCL or its like on accelerators, and Gloo between hosts.
 
-Nearly all are one all-to-all.
+Nearly all are one all-to-all. Each ends on the device before the next begins, so a worker never has
+two communicators in flight, which could deadlock.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,11 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.distributed.all_to_all import DenseExchange, ExchangePlan, SparseExchange
+from shoal.distributed.all_to_all import DenseExchange, SparseExchange
 from shoal.distributed.base import Collectives, ParallelRank
+from shoal.distributed.symmetric_memory import SymmetricMemory
 from shoal.kernels.base import Kernels
-
-Arrival = Callable[[], Tensor]  # waits for what was received
 
 _MOST_GATHERED_VALUES = 1 << 18  # past this, a sum takes two exchanges, which move less
 
@@ -25,17 +25,11 @@ def all_to_all(
     sent: Sequence[int],
     expected: Sequence[int],
     group: dist.ProcessGroup | None = None,
-) -> Arrival:
-    """Start sending `sent[m]` of the rows to worker m, and receiving `expected[m]` from it."""
+) -> Tensor:
+    """Send `sent[m]` of the rows to worker m, and receive `expected[m]` from it."""
     received = rows.new_empty(sum(expected), *rows.shape[1:])
-    work = dist.all_to_all_single(received, rows, list(expected), list(sent), group, async_op=True)
-
-    def wait(_keeps_alive: Tensor = rows) -> Tensor:
-        assert work
-        work.wait()
-        return received
-
-    return wait
+    dist.all_to_all_single(received, rows, list(expected), list(sent), group)
+    return received
 
 
 class DistributedCollectives(Collectives):
@@ -45,19 +39,28 @@ class DistributedCollectives(Collectives):
         self, parallel: ParallelRank, kernels: Kernels, timeout_seconds: timedelta
     ) -> None:
         super().__init__(parallel)
-        self.name, self._kernels = kernels.platform.collectives, kernels
-        # None is the whole group.
-        self._ranks = (
-            dist.new_group(list(range(parallel.tp)), timeout_seconds) if parallel.ep else None
-        )
-        self._in_flight: Arrival | None = None
+        self._kernels, platform = kernels, kernels.platform
+        self._plan = (DenseExchange if platform.is_accelerator else SparseExchange)(parallel)
+        ranks = list(range(parallel.tp))
+        self._ranks = dist.new_group(ranks, timeout_seconds) if parallel.ep else dist.group.WORLD
+        self._results: Tensor | None = None  # between `send_results` and `receive_results`
+        self.symmetric: SymmetricMemory | None = None
+        if platform.has_symmetric_memory and parallel.is_rank and parallel.tp > 1:
+            assert self._ranks
+            self.symmetric = SymmetricMemory(self._ranks, kernels)
+            self.symmetric.open()
+
+    @property
+    def name(self) -> str:
+        is_symmetric = bool(self.symmetric and self.symmetric.is_open)
+        return self._kernels.platform.collectives + " and symmetric memory" * is_symmetric
 
     def all_reduce(self, x: Tensor) -> None:
-        add_up = (
-            self._add_in_order
-            if self._kernels.is_exact
-            else partial(dist.all_reduce, group=self._ranks)
-        )
+        add_up: Callable[[Tensor], object] = partial(dist.all_reduce, group=self._ranks)
+        if self.symmetric and self.symmetric.takes(x):
+            add_up = self.symmetric.all_reduce
+        elif self._kernels.is_exact:
+            add_up = self._add_in_order
         self._kernels.on_host(add_up, x)
 
     def join_columns(self, x: Tensor, widths: Sequence[int], *, everywhere: bool = True) -> Tensor:
@@ -67,7 +70,7 @@ class DistributedCollectives(Collectives):
         expected = [len(x) * width * is_taker for width in widths]
 
         def join(x: Tensor, out: Tensor) -> None:
-            parts = all_to_all(x.flatten().repeat(takers), sent, expected, self._ranks)()
+            parts = all_to_all(x.flatten().repeat(takers), sent, expected, self._ranks)
             if is_taker:
                 torch.cat([part.view(len(x), -1) for part in parts.split(expected)], 1, out=out)
 
@@ -82,6 +85,30 @@ class DistributedCollectives(Collectives):
 
     def broadcast(self, x: Tensor) -> None:
         self._kernels.on_host(partial(dist.broadcast, src=0), x)
+
+    def send_routed(self, x: Tensor, ids: Tensor, weights: Tensor) -> None:
+        self._kernels.on_host(self._send_routed, x, ids, weights)
+
+    def receive_routed(self, tokens: int, width: int, chosen: int) -> tuple[Tensor, Tensor, Tensor]:
+        empty = self._kernels.empty
+        x = empty(self._kernels.dtype, tokens, width)
+        ids, weights = empty(torch.int32, tokens, chosen), empty(torch.float32, tokens, chosen)
+        self._kernels.on_host(self._receive_routed, x, ids, weights)
+        return x, ids, weights
+
+    def send_sums(self, sums: Tensor) -> None:
+        self._kernels.on_host(self._send_sums, sums)
+
+    def receive_sums(self, tokens: int, width: int, shared: Tensor | None) -> Tensor:
+        kernels, parallel = self._kernels, self.parallel
+        adds_all = self._ranks_add_all(tokens * width)
+        own = slice(0, tokens) if adds_all else parallel.blocks(tokens)[parallel.index]
+        places = kernels.empty(torch.int32, own.stop - own.start, parallel.ep)
+        ones = kernels.empty(torch.float32, *places.shape)
+        rows = kernels.empty(kernels.dtype, places.numel(), width)
+        kernels.on_host(self._receive_sums, rows, places, ones)
+        total = kernels.combine(rows, places, ones, None if shared is None else shared[own])
+        return total if adds_all else self.join_rows(total, tokens)
 
     def send_tokens(self, x: Tensor, holders: Tensor) -> None:
         self._kernels.on_host(self._send_tokens, x, holders)
@@ -108,7 +135,7 @@ class DistributedCollectives(Collectives):
         else:
             rows, sent = x, self.parallel.block_sizes(len(x))
         own = sent[self.parallel.index]
-        first, *others = all_to_all(rows, sent, [own] * tp, self._ranks)().view(tp, own, x.shape[1])
+        first, *others = all_to_all(rows, sent, [own] * tp, self._ranks).view(tp, own, x.shape[1])
         total = sum(others, start=first.float())
         if is_small:
             x.copy_(total)
@@ -117,51 +144,77 @@ class DistributedCollectives(Collectives):
 
     def _join_rows(self, own: Tensor, out: Tensor) -> None:
         tp, sizes = self.parallel.tp, self.parallel.block_sizes(len(out))
-        out.copy_(all_to_all(own.repeat(tp, 1), [len(own)] * tp, sizes, self._ranks)())
+        dist.all_to_all_single(out, own.repeat(tp, 1), sizes, [len(own)] * tp, self._ranks)
+
+    def _send_routed(self, *parts: Tensor) -> None:
+        """In one message, with each token's parts side by side as bytes."""
+        ep, own = self.parallel.ep, [self._own(part.view(torch.uint8)) for part in parts]
+        rows = torch.cat([part.expand(ep, -1, -1) for part in own], dim=2)
+        self._send_across(rows.flatten(0, 1), [len(own[0])] * ep)
+
+    def _receive_routed(self, *parts: Tensor) -> None:
+        octets = [part.view(torch.uint8) for part in parts]
+        tokens, widths = len(parts[0]), [part.shape[1] for part in octets]
+        rows = octets[0].new_empty(tokens, sum(widths))
+        self._receive_across(rows, self.parallel.block_sizes(tokens))
+        for part, received in zip(octets, rows.split(widths, dim=1), strict=True):
+            part.copy_(received)
+
+    def _ranks_add_all(self, values: int) -> bool:
+        """Whether every rank gets all the tokens' sums, which spares a small step the gather."""
+        return self.parallel.tp == 1 or values * self.parallel.ep <= _MOST_GATHERED_VALUES
+
+    def _send_sums(self, sums: Tensor) -> None:
+        tp = self.parallel.tp
+        if tp > 1 and self._ranks_add_all(sums.numel()):
+            self._send_across(sums.repeat(tp, 1), [len(sums)] * tp)
+        else:
+            self._send_across(sums, self.parallel.block_sizes(len(sums)))
+
+    def _receive_sums(self, rows: Tensor, places: Tensor, ones: Tensor) -> None:
+        """The last two are for `Kernels.combine`, and are filled while the actors still work."""
+        tokens, ep = places.shape
+        places.copy_(torch.arange(tokens * ep, device=rows.device).view(ep, tokens).T)
+        ones.fill_(1)
+        self._receive_across(rows, [tokens] * ep)
 
     def _send_tokens(self, x: Tensor, holders: Tensor) -> None:
-        rows, sent = self._exchange_plan.tokens_out(self._own(x), self._own(holders))
-        self._in_flight = all_to_all(
-            rows, [0] * self.parallel.tp + sent, [0] * self.parallel.world_size
-        )
+        self._send_across(*self._plan.tokens_out(self._own(x), self._own(holders)))
 
     def _receive_tokens(self, holders: Tensor, out: Tensor) -> None:
-        wanted, expected = self._exchange_plan.tokens_in(holders)
-        out[wanted] = all_to_all(
-            out[:0], [0] * self.parallel.world_size, expected + [0] * self.parallel.ep
-        )()
+        wanted, expected = self._plan.tokens_in(holders)
+        out[wanted] = self._receive_across(out.new_empty(sum(expected), out.shape[1]), expected)
 
     def _send_results(self, rows: Tensor, places: Tensor, holders: Tensor) -> None:
-        mine, sent = self._exchange_plan.results_out(holders)
-        self._start_results(rows.index_select(0, places[mine].flatten()), sent, holders)
-        if not self.parallel.is_rank:
-            self._arrive()
+        mine, sent = self._plan.results_out(holders)
+        rows = rows.index_select(0, places[mine].flatten())
+        if self.parallel.ep:
+            self._send_across(rows, sent)
+        else:
+            self._results = all_to_all(rows, sent, self._plan.results_in(self._own(holders)))
 
     def _receive_results(self, holders: Tensor, rows: Tensor, places: Tensor) -> None:
-        if self.parallel.ep:
-            self._arrive()  # its tokens have gone
-            self._start_results(rows[:0], [0] * self.parallel.tp, holders)
-        found = self._exchange_plan.result_rows(self._own(holders))
-        torch.index_select(self._arrive(), 0, found, out=rows)
+        results, self._results, own = self._results, None, self._own(holders)
+        if results is None:
+            expected = self._plan.results_in(own)
+            results = self._receive_across(rows.new_empty(sum(expected), rows.shape[1]), expected)
+        torch.index_select(results, 0, self._plan.result_rows(own), out=rows)
         torch.arange(places.numel(), out=places.view(-1))
 
-    def _start_results(self, rows: Tensor, sent: list[int], holders: Tensor) -> None:
-        """`sent` is for each rank."""
-        parallel = self.parallel
-        expected = self._exchange_plan.results_in(
-            self._own(holders) if parallel.is_rank else holders[:0]
-        )
-        padded = (sent + [0] * parallel.ep, [0] * parallel.holders.start + expected)
-        self._in_flight = all_to_all(rows, *padded)
+    def _send_across(self, rows: Tensor, sent: list[int]) -> None:
+        """From a rank to each expert actor, or from an expert actor to each rank."""
+        nothing, none = rows.new_empty(0, rows.shape[1]), [0] * self.parallel.world_size
+        dist.all_to_all_single(nothing, rows, none, self._across(sent))
 
-    @property
-    def _exchange_plan(self) -> ExchangePlan:
-        return (DenseExchange if self.is_capturing else SparseExchange)(self.parallel)
+    def _receive_across(self, out: Tensor, expected: list[int]) -> Tensor:
+        nothing, none = out.new_empty(0, out.shape[1]), [0] * self.parallel.world_size
+        dist.all_to_all_single(out, nothing, self._across(expected), none)
+        return out
 
-    def _arrive(self) -> Tensor:
-        arrival, self._in_flight = self._in_flight, None
-        assert arrival
-        return arrival()
+    def _across(self, counts: list[int]) -> list[int]:
+        """Counts for the workers of the other kind, as counts for all."""
+        none = [0] * (self.parallel.world_size - len(counts))
+        return none + counts if self.parallel.is_rank else counts + none
 
     def _own(self, rows: Tensor) -> Tensor:
         return rows[self.parallel.blocks(len(rows))[self.parallel.index]]

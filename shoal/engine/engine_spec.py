@@ -181,7 +181,7 @@ class EngineSpec:
     def fingerprint(self, max_model_len: int) -> bytes:
         """Of all that decides the bits of a KV page, beside its tokens."""
         config, model = self.config, self.model
-        parts = (
+        parts: tuple[object, ...] = (
             __version__,
             (self.folder / "config.json").read_bytes(),
             self.weights.digest if isinstance(self.weights, Checkpoint) else None,
@@ -191,6 +191,8 @@ class EngineSpec:
             (self.layout.kv_dtype, bool(self.architecture.mtp)),
             model.rope.frequencies(model.rotary_dim, max_model_len).tolist(),  # longrope has two
         )
+        if config.redundant_experts and self.platform.is_accelerator:
+            parts += ("movable experts",)  # exact kernels then add their results in another order
         return hashlib.sha256(repr(parts).encode()).digest()
 
     def load_model(self, collectives: Collectives, max_model_len: int, progress: Progress) -> Model:

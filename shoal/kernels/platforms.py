@@ -31,6 +31,7 @@ class Platform:
     module_name: str | None = None  # of its torch.cuda look-alike, if that isn't the device type
     visibility_variable: str = "CUDA_VISIBLE_DEVICES"
     is_hidden_by_ray: bool = True  # whether Ray sets that for an actor
+    has_symmetric_memory: bool = False  # torch's, for small all-reduces
 
     @property
     def is_accelerator(self) -> bool:
@@ -46,7 +47,7 @@ class Platform:
 
     @property
     def device_in_use(self) -> str:
-        """Its name, and the device's number on the host if others are hidden."""
+        """Its name, and if some devices are hidden, the host's number for the first that isn't."""
         visible = os.environ.get(self.visibility_variable) if self.is_accelerator else None
         return f"{self.name}:{visible.split(',')[0]}" if visible else self.name
 
@@ -155,6 +156,7 @@ _BUILT_IN = (
         "GPU",
         "NVIDIA's driver and a CUDA build of torch",
         is_its_build=lambda: torch.version.cuda,
+        has_symmetric_memory=True,
     ),
     CPU,
 )

@@ -1,10 +1,8 @@
 """Faulty kernels on an imitation of an accelerator, which a start must catch."""
 
 import json
-import os
-import pickle
-import subprocess
 import sys
+from contextlib import ExitStack
 from functools import wraps
 
 import pytest
@@ -12,16 +10,13 @@ import torch
 
 from shoal import LLM, SamplingParams, ShoalError
 from shoal.config import EngineConfig
-from shoal.distributed.process_group import disconnect
 from shoal.distributed.torch_collectives import DistributedCollectives
 from shoal.engine.checks import check_process, verdict_cache
 from shoal.engine.checks.choosing import choose
 from shoal.engine.checks.model_checks import checks_for
 from shoal.engine.engine import Engine
 from shoal.engine.engine_spec import EngineSpec
-from shoal.engine.executor.multiproc import MultiProcExecutor, Supervisor
 from shoal.engine.messages import StartupCheck
-from shoal.engine.tcp_connections import Listener
 from shoal.engine.worker.worker import Worker
 from shoal.errors import GroupError
 from shoal.kernels.fallbacks import OPERATIONS
@@ -29,6 +24,7 @@ from shoal.kernels.reference import ReferenceKernels
 from shoal.models.sharding import Shard
 from shoal.tools.doctor import run_checks
 from tests.gpu.plugins import needs_triton
+from tests.gpu.workers import running_workers
 from tests.models.settings import FAMILIES
 from tests.models.zoo import build, save
 from tests.tiny import VOCABULARY, logit_error, random_tokens, reference_logits, write_llama
@@ -36,11 +32,6 @@ from tests.tiny import VOCABULARY, logit_error, random_tokens, reference_logits,
 pytestmark = needs_triton
 
 SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 4, "max_model_len": 24}
-WORKER = """
-import pickle, sys
-from shoal.engine.executor.worker_proc import run_worker
-run_worker(*pickle.load(sys.stdin.buffer), "127.0.0.1")
-"""
 PROMPT = random_tokens(5)
 
 
@@ -86,29 +77,10 @@ def only(monkeypatch):
 
 
 @pytest.fixture
-def start_workers(monkeypatch):
+def start_workers():
     """Returns an executor whose rank 0 is this process."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "=lo")
-    children, executors = [], []
-
-    def start(count):
-        listener = Listener("127.0.0.1")
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        for index in range(1, count):
-            command = [sys.executable, "-c", WORKER]
-            children.append(subprocess.Popen(command, stdin=subprocess.PIPE, env=environment))
-            with children[-1].stdin as pipe:
-                pickle.dump((listener.address, index), pipe)
-        supervisor = Supervisor(lambda: None, lambda: [c.kill() for c in children], lambda _: None)
-        executors.append(MultiProcExecutor(listener, ["here"] * count, supervisor))
-        return executors[0]
-
-    yield start
-    executors[0].end(GroupError("the test is over"))
-    for child in children:
-        child.wait()
-    disconnect()
+    with ExitStack() as stack:
+        yield lambda count: stack.enter_context(running_workers(count))
 
 
 def spec_of(folder, index=0, **options):

@@ -10,6 +10,7 @@ from shoal.distributed.torch_collectives import all_to_all
 from shoal.kernels.arguments import Dispatch
 from shoal.models.config import Experts, ModelConfig
 from shoal.models.layers.builder import LayerBuilder
+from shoal.models.layers.expert_exchange import ActorExchange, choose_exchange
 from shoal.models.layers.expert_map import ExpertMap
 from shoal.models.sharding import Shard
 
@@ -17,11 +18,13 @@ from shoal.models.sharding import Shard
 class ExpertHost(Protocol):
     """Runs a layer's experts. Between the two calls, tokens may be away on other devices."""
 
-    def dispatch(self, x: Tensor, ids: Tensor) -> tuple[Tensor, ...]:
+    adds_partial_sums: bool  # if so, `combine` takes each rank's own part of `shared`
+
+    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
         """Send each token to its experts, and return what `combine` needs."""
 
     def combine(self, sent: tuple[Tensor, ...], weights: Tensor, shared: Tensor | None) -> Tensor:
-        """`shared`, plus each token's results by their weights, in order of expert."""
+        """`shared`, plus each token's results by their weights."""
 
 
 def as_stored(config: ModelConfig, build: LayerBuilder, index: int) -> tuple[Experts, str]:
@@ -93,13 +96,15 @@ class ExpertBank:
 class LocalExperts:
     """A layer's experts, all on this worker."""
 
+    adds_partial_sums = False
+
     def __init__(self, config: ModelConfig, build: LayerBuilder, index: int) -> None:
         assert config.experts
         count = config.experts.count
         self.kernels = build.kernels
         self.bank = ExpertBank(config, build, index, range(count), count)
 
-    def dispatch(self, x: Tensor, ids: Tensor) -> tuple[Tensor, ...]:
+    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
         return self.bank(x, ids)
 
     def combine(self, sent: tuple[Tensor, ...], weights: Tensor, shared: Tensor | None) -> Tensor:
@@ -108,19 +113,12 @@ class LocalExperts:
 
 
 class ParallelExperts:
-    """Experts spread over workers. Every rank has all the step's tokens, but owns only a block.
-
-    A result returns to its token's owner on its own, not summed with its holder's others. So where
-    an expert is makes no difference to any bit.
-    """
+    """A layer's experts, spread over workers, between which they can move."""
 
     def __init__(self, config: ModelConfig, build: LayerBuilder, index: int) -> None:
         assert config.experts
         self.kernels = build.kernels
-        self.collectives = build.collectives
         self.parallel = build.parallel
-        self.hidden = config.experts.latent_width or config.hidden_size
-        self.chosen = config.experts.routing.chosen
         count = config.experts.count
         holders = len(self.parallel.holders)
         holder = self.parallel.holder
@@ -132,32 +130,21 @@ class ParallelExperts:
             capacity = len(self.map.slots[holder]) or 1
             self.bank = ExpertBank(config, build, index, held, capacity)
         self.tables = self._tables()
+        sizes = (config.experts.latent_width or config.hidden_size, config.experts.routing.chosen)
+        self._exchange = choose_exchange(build)(build, self.bank, self.tables, *sizes)
+        self.adds_partial_sums = self._exchange.adds_partial_sums
         build.spread[index] = self
 
-    def dispatch(self, x: Tensor, ids: Tensor) -> tuple[Tensor, ...]:
-        if has_pool := self.parallel.ep > 0:
-            self.collectives.broadcast(ids)  # expert actors have no router
-        holders = self.kernels.look_up(ids, self.tables[0])
-        if has_pool:
-            self.collectives.send_tokens(x, holders)
-        else:
-            self._compute(x, ids, holders)
-        return (holders,)
+    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
+        return self._exchange.dispatch(x, ids, weights)
 
     def combine(self, sent: tuple[Tensor, ...], weights: Tensor, shared: Tensor | None) -> Tensor:
-        own = self.parallel.blocks(len(weights))[self.parallel.index]
-        rows, places = self.collectives.receive_results(sent[0], self.hidden)
-        total = self.kernels.combine(
-            rows, places, weights[own], None if shared is None else shared[own]
-        )
-        return self.collectives.join_rows(total, len(weights)) if self.parallel.tp > 1 else total
+        return self._exchange.combine(sent, weights, shared)
 
     def serve(self, tokens: int) -> None:
         """An expert actor's answer to the ranks' `dispatch`."""
-        ids = self.kernels.empty(torch.int32, tokens, self.chosen)
-        self.collectives.broadcast(ids)
-        holders = self.kernels.look_up(ids, self.tables[0])
-        self._compute(self.collectives.receive_tokens(holders, self.hidden), ids, holders)
+        assert isinstance(self._exchange, ActorExchange)
+        self._exchange.serve(tokens)
 
     def move(self, new: ExpertMap) -> None:
         """All workers call it together, between steps. Recorded steps stay valid."""
@@ -174,16 +161,11 @@ class ParallelExperts:
                 expected[workers[source.holder]] += sum(part.nbytes for part in parts)
         nothing = torch.empty(0, dtype=torch.uint8, device=self.kernels.device)
         octets = torch.cat([nothing, *(part.flatten().view(torch.uint8) for part in leaving)])
-        received = all_to_all(octets, sent, expected)().split([part.nbytes for part in arriving])
+        received = all_to_all(octets, sent, expected).split([part.nbytes for part in arriving])
         for part, octets in zip(arriving, received, strict=True):
             part.copy_(octets.clone().view(part.dtype).view_as(part))  # the clone is aligned
         self.map = new
         self.tables.copy_(self._tables())
-
-    def _compute(self, x: Tensor, ids: Tensor, holders: Tensor) -> None:
-        assert self.bank
-        rows, _, places = self.bank(x, self.kernels.look_up(ids, self.tables[1]))
-        self.collectives.send_results(rows, places, holders)
 
     def _tables(self) -> Tensor:
         """For `Kernels.look_up`: each choice's holder, and its slot here, or else none."""

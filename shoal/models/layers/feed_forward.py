@@ -9,6 +9,7 @@ from shoal.kernels import Activation
 from shoal.models.config import ModelConfig
 from shoal.models.layers.builder import UNGATED, LayerBuilder
 from shoal.models.layers.experts import ExpertHost, LocalExperts, ParallelExperts, as_stored
+from shoal.models.layers.linear import RowParallelLinear
 
 
 class MLP:
@@ -25,6 +26,7 @@ class MLP:
         name = name or f"model.layers.{index}.mlp"
         hidden, bias = config.hidden_size, config.mlp_bias
         inner = build.share(width or config.intermediate_size)
+        self._is_first_rank = not build.parallel.index
         self.gate = build.activation(config.activation)
         parts = ["up_proj"] if config.activation in UNGATED else ["gate_proj", "up_proj"]
         self.gate_up = build.linear(hidden, {f"{name}.{part}": inner for part in parts}, bias=bias)
@@ -32,7 +34,17 @@ class MLP:
         self.down = build.linear(inner, {f"{name}.down_proj": hidden}, bias=bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.gate(self.gate_up(x))))
+        return self.down(self._inner(x))
+
+    def partial_sum(self, x: Tensor) -> Tensor | None:
+        """This rank's part of the result, if it has one, for the caller to add up over ranks."""
+        if isinstance(self.down, RowParallelLinear) and not self.down.is_hooked:
+            return self.down.partial_sum(self._inner(x))
+        whole = self(x)
+        return whole if self._is_first_rank else None
+
+    def _inner(self, x: Tensor) -> Tensor:
+        return self.activation(self.gate(self.gate_up(x)))
 
 
 class Router:
@@ -99,11 +111,16 @@ class MixtureOfExperts:
 
     def __call__(self, x: Tensor, for_router: Tensor | None = None) -> Tensor:
         logits, ids, weights = self.router(x if for_router is None else for_router)
-        sent = self.host.dispatch(self.narrow(x) if self.narrow else x, ids)
+        sent = self.host.dispatch(self.narrow(x) if self.narrow else x, ids, weights)
         self.router.tally(logits, ids)
-        shared = self.shared(x) if self.shared else None
+        shared = None
+        if self.shared:
+            is_partial = self.host.adds_partial_sums and not self.widen
+            shared = self.shared.partial_sum(x) if is_partial else self.shared(x)
         if self.shared_gate:
-            shared = self.kernels.activate(self.shared_gate(x), Activation.SIGMOID, times=shared)
+            gate = self.shared_gate(x)  # on every rank, for its hooks
+            if shared is not None:
+                shared = self.kernels.activate(gate, Activation.SIGMOID, times=shared)
         if not self.widen:
             return self.host.combine(sent, weights, shared)
         return self.kernels.activate(

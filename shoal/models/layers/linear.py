@@ -35,8 +35,16 @@ class RowParallelLinear(Linear):
 
     collectives: Collectives
 
+    @property
+    def is_hooked(self) -> bool:
+        return any(point for point, _ in self.parts)
+
+    def partial_sum(self, x: Tensor) -> Tensor:
+        """This rank's, before the all-reduce. No hook sees it."""
+        return super()._multiply(x)
+
     def _multiply(self, x: Tensor) -> Tensor:
-        out = super()._multiply(x)
+        out = self.partial_sum(x)
         self.collectives.all_reduce(out)
         return out
 

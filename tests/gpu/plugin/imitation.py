@@ -5,12 +5,14 @@ same arguments, and runs none of the Python between them.
 """
 
 import gc
+import os
 import sys
 import weakref
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
+import imitation_peers  # noqa: F401
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -25,6 +27,7 @@ PLATFORM = Platform(
     requirement="the imitation plug-in",
     kernel_sets=("triton", "reference", "cpu"),
     module_name="imitation",
+    has_symmetric_memory=True,
 )
 torch.imitation = sys.modules[__name__]
 
@@ -40,17 +43,28 @@ def is_available():
     return True
 
 
+def _visible():
+    return (os.environ.get("CUDA_VISIBLE_DEVICES") or "0,1").split(",")
+
+
 def device_count():
-    return 2
+    return len(_visible())
+
+
+def can_device_access_peer(device, peer):
+    return device != peer
 
 
 def current_device():
     return 0
 
 
-def get_device_properties(_):
+def get_device_properties(index):
     return SimpleNamespace(
-        name="Imitation", multi_processor_count=132, shared_memory_per_block_optin=shared_bytes
+        name="Imitation",
+        uuid=f"imitation {_visible()[index]}",
+        multi_processor_count=132,
+        shared_memory_per_block_optin=shared_bytes,
     )
 
 
