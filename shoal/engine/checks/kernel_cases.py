@@ -23,6 +23,7 @@ from shoal.kernels import (
     SamplingRow,
     Weight,
 )
+from shoal.kernels.arguments import Dispatch
 from shoal.models.config import ModelConfig
 from shoal.models.quantization.quantise import quantise
 
@@ -293,9 +294,10 @@ class KernelCases:
         has_bias: bool = False,
         count: int = 5,
         chosen: int = 2,
+        is_shard: bool = False,  # if so, some choices are of no expert here
     ) -> Rowwise:
         kernels, x = self.kernels, self._activations(self.sizes.hidden)
-        shares = torch.rand(len(x), count, generator=self.generator)
+        shares = torch.rand(len(x), count + is_shard, generator=self.generator)
         ids, shares = (t[:, :chosen].to(kernels.device) for t in (shares.argsort().int(), shares))
         weight, shared = self._weight(self._outputs, packing, count), self._by_output(len(x))
         bias = self._by_output(count) if has_bias else None
@@ -303,7 +305,10 @@ class KernelCases:
         def run(rows: Tensor) -> Tensor:
             sent, starts, places = kernels.dispatch(x[rows], ids[rows].contiguous(), count)
             results = kernels.grouped_linear(sent, weight, starts, bias)
-            return kernels.combine(results, places, shares[rows].contiguous(), shared[rows])
+            rest = (shares[rows].contiguous(), shared[rows])
+            if is_shard:
+                return kernels.combine_held(Dispatch(results, starts, places), *rest)
+            return kernels.combine(results, places, *rest)
 
         return run
 

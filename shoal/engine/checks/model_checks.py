@@ -115,8 +115,7 @@ class _Planner:
                 yield from self._experts(part)
             case ParallelExperts():
                 yield "route", self._check("tally and look_up")
-                if not part.bank:  # it still combines the results
-                    yield "experts", self._check("experts")
+                yield "experts", self._check("experts")  # to combine other workers' results
 
     def _calls_activate(self, part: object) -> bool:
         match part:
@@ -219,7 +218,7 @@ class _Planner:
 
     def _experts(self, bank: ExpertBank) -> Found:
         assert self._model.experts
-        counts = {"count": bank.capacity}
+        counts = {"count": bank.capacity, "is_shard": self._spec.parallel.world_size > 1}
         counts["chosen"] = min(self._model.experts.routing.chosen, bank.capacity)
         for weight, bias in zip(bank.weights, bank.biases, strict=True):
             yield from self._matmul("experts", weight, None, has_bias=bias is not None, **counts)
