@@ -1,129 +1,166 @@
-"""The stage on collectives, with as many ranks as the host has devices. It needs no Ray."""
+"""The stage on collectives. It needs no Ray, and with too few devices its workers share them."""
 
+import faulthandler
+import logging
 import multiprocessing
 import os
+import queue
+import signal
 import tempfile
-from collections.abc import Iterator
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
-
-import torch
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any
 
 from gpu.interpreter import allow_new_numpy
-from gpu.shapes import Setup
-from shoal.config import EngineConfig
-from shoal.distributed import ParallelRank
-from shoal.distributed.process_group import Rendezvous, connect, disconnect
-from shoal.engine.checks.findings import Finding, Verdict, verdict
-from shoal.engine.engine import Engine
-from shoal.engine.engine_spec import EngineSpec
+from gpu.rank_checks import Case, findings_of, write_checkpoint
+from gpu.shapes import TOY, Setup
+from shoal.distributed import symmetric_memory
+from shoal.engine.checks.findings import Finding
 from shoal.engine.executor.multiproc import MultiProcExecutor, Supervisor
 from shoal.engine.executor.worker_proc import run_worker
-from shoal.engine.messages import Request, Sampling
-from shoal.engine.tcp_connections import Address, Listener
-from shoal.errors import GroupError
-from shoal.kernels import choose_kernels
+from shoal.engine.tcp_connections import Listener
+from shoal.host import usable_cores
 
 HOST = "127.0.0.1"
-SHAPES = {2: [(2, 0), (1, 1)], 4: [(2, 2)]}  # (tp, ep), by the devices that they take
-OPTIONS = {"max_num_seqs": 2, "max_num_batched_tokens": 4, "kv_cache_tokens": 64, "exact": True}
+# A group's cases run in turn on one set of processes. Groups begin with different kernels, which
+# the others then find compiled.
+GROUPS = [
+    [Case(2, 0, is_symmetric=False), Case(2, 0), Case(2, 0, is_exact=True)],
+    [Case(1, 1), Case(1, 1, is_exact=True)],
+    [
+        Case(2, 2, is_exact=True, is_symmetric=False),
+        Case(2, 2),
+        Case(2, 2, is_exact=True, redundant_experts=2),
+    ],
+]
+TOY_GROUPS = [GROUPS[0][1:2], GROUPS[1][1:], GROUPS[2][2:]]  # the interpreter is slow
+_ROW_SECONDS, _TOY_ROW_SECONDS = 90, 600
+_STACK_SECONDS = 1  # in which a worker prints its stack
 
 
 def measure(setup: Setup) -> Iterator[Finding]:
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="=lo")  # that of HOST
-    library, count = setup.platform.collectives, setup.platform.module.device_count()
-    yield Finding.of(f"{library} in a recorded step", partial(_alone, setup))
-    disconnect()
-    with _checkpoint(setup) as folder:
-        for devices, shapes in SHAPES.items():
-            names = [f"{library}, tp {tp}, ep {ep}" for tp, ep in shapes]
-            if count < devices:
-                yield from (Finding(n, "skipped", f"it needs {devices} devices") for n in names)
-                continue
-            with _executor(setup, devices) as executor:
-                for name, (tp, ep) in zip(names, shapes, strict=True):
-                    config = setup.config(folder, **OPTIONS, tp=tp, ep=ep)
-                    yield Finding.of(name, partial(_against_one_rank, executor, config))
+    groups = TOY_GROUPS if setup.shape == TOY else GROUPS
+    has_cores = usable_cores() >= sum(cases[0].workers for cases in groups)
+    rows = queue.SimpleQueue[Finding | None]()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ThreadPoolExecutor(len(groups) if has_cores else 1) as threads,
+    ):
+        write_checkpoint(setup, folder)
+        jobs = [threads.submit(_run_group, setup, folder, cases, rows) for cases in groups]
+        for job in jobs:
+            job.add_done_callback(lambda _: rows.put(None))
+        for _ in jobs:
+            yield from iter(rows.get, None)
+        for job in jobs:
+            job.result()
 
 
-def _alone(setup: Setup) -> tuple[Verdict, str]:
-    """A group of one, which is all that one device allows."""
-    kernels = choose_kernels(setup.config(exact=True), setup.platform, torch.float16)
-    place = Rendezvous(HOST, shares_memory=False)
-    group = connect(place.info, ParallelRank(), kernels, HOST, most_values=0, timeout_seconds=60)
-    x = torch.zeros(3, 64, dtype=kernels.dtype, device=kernels.device)
+def _run_group(
+    setup: Setup, folder: str, cases: Sequence[Case], rows: queue.SimpleQueue[Finding | None]
+) -> None:
+    """A case that fails may have ended its workers, so the next gets new ones."""
+    waiting, workers = deque(cases), cases[0].workers
+    count, name = setup.platform.module.device_count(), setup.platform.collectives
+    devices = "one device" if count == 1 else f"{count} devices"
+    note = f" ({workers} workers shared {devices})" * (count < workers)
+    seconds = _TOY_ROW_SECONDS if setup.shape == TOY else _ROW_SECONDS
+    while waiting:
+        with _workers(setup, folder, workers) as (rank_0, processes):
+            has_failed = False
+            while waiting and not has_failed:
+                case = waiting.popleft()
+                for row in _run_case(case, rank_0, processes, seconds):
+                    title = ", ".join(filter(None, [name, case.name, row.name]))
+                    rows.put(replace(row, name=title, detail=row.detail + note))
+                    has_failed |= row.has_failed
 
-    def step() -> torch.Tensor:
-        group.all_reduce(doubled := x * 2)
-        return group.join_rows(doubled, len(x))
 
-    replay = kernels.record(step)
-    x.normal_()
-    return verdict(torch.equal(replay(), x * 2)), "a sum and a gather, replayed on new values"
-
-
-def _against_one_rank(executor: MultiProcExecutor, config: EngineConfig) -> tuple[Verdict, str]:
-    """A prefill with exchanges of variable size, then decode graphs with those of fixed size."""
-    engine, steps = Engine(executor.resolve(config), executor=executor), 3
-    prompts = {"first": [3, 1, 4], "second": [9]}
-    for name, prompt in prompts.items():
-        engine.add(Request(name, prompt, steps, Sampling(temperature=1), logprobs=0))
-    updates = [update for news in engine.run() for update in news]
-
-    single, worst = Engine(EngineSpec.resolve(config.model_copy(update={"tp": 1, "ep": 0}))), 0.0
-    for name, prompt in prompts.items():
-        answer = [entry for u in updates if u.request_id == name for entry in u.logprobs]
-        logits = single.logits(prompt + [entry.token_id for entry in answer[:-1]])
-        for entry, row in zip(answer, logits[-steps:].log_softmax(dim=1), strict=True):
-            worst = max(worst, abs(entry.logprob - float(row[entry.token_id])))
-    return verdict(worst <= 0.02), f"logprobs differ by {worst:.4f} at most, allowed 0.02"
+def _run_case(
+    case: Case, rank_0: Connection, processes: Sequence[Any], seconds: float
+) -> Iterator[Finding]:
+    try:
+        rank_0.send(case)
+        while rank_0.poll(seconds):
+            if (row := rank_0.recv()) is None:
+                return
+            yield row
+    except (EOFError, OSError):
+        processes[0].join(_STACK_SECONDS)
+        statuses = [process.exitcode for process in processes]
+        yield Finding("", "FAILED", f"rank 0 ended; the workers' statuses are {statuses}")
+        return
+    for process in processes:
+        with suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGUSR1)
+        time.sleep(_STACK_SECONDS)
+    yield Finding("", "FAILED", f"no row came in {seconds} s; the workers' stacks are above")
 
 
 @contextmanager
-def _executor(setup: Setup, workers: int) -> Iterator[MultiProcExecutor]:
-    listener, spawn = Listener(HOST), multiprocessing.get_context("spawn")
+def _workers(setup: Setup, folder: str, count: int) -> Iterator[tuple[Connection, list[Any]]]:
+    """Their processes, and a connection to rank 0's, which takes cases and returns their rows."""
+    spawn = multiprocessing.get_context("spawn")
+    (ours, theirs), addresses = spawn.Pipe(), spawn.SimpleQueue()
+    roles = [(_lead, setup, folder, count, theirs, addresses)]
+    roles += [(_follow, index, addresses) for index in range(1, count)]
     processes = [
-        spawn.Process(target=_work, args=(listener.address, i, setup.platform.showing([i])))
-        for i in range(1, workers)
+        spawn.Process(target=_work, args=(_environment(setup, index, count), *role))
+        for index, role in enumerate(roles)
     ]
-    for process in processes:
-        process.start()
-
-    def find_dead() -> int | None:
-        return next((i for i, each in enumerate(processes, 1) if not each.is_alive()), None)
-
-    def kill_all() -> None:
+    with theirs:
+        for process in processes:
+            process.start()
+    try:
+        yield ours, processes
+    finally:
         for process in processes:
             process.kill()
-
-    executor = MultiProcExecutor(
-        listener, [HOST] * workers, Supervisor(find_dead, kill_all, lambda _: None)
-    )
-    try:
-        yield executor
-        with suppress(GroupError):  # a finding has said so
-            executor.unload()
-    finally:
-        executor.end(GroupError("the check is over"))
+        for process in processes:
+            process.join()
 
 
-def _work(address: Address, index: int, environment: dict[str, str]) -> None:
+def _environment(setup: Setup, index: int, workers: int) -> dict[str, str]:
+    """A worker starts with one device in sight, as it does under Ray."""
+    devices = setup.platform.module.device_count()
+    variables = setup.platform.showing([index % devices])
+    variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo"}  # that of HOST
+    variables |= {"SHOAL_STARTUP_CHECK": "0", "NCCL_DEBUG": os.environ.get("NCCL_DEBUG", "WARN")}
+    if devices < workers:
+        # NCCL refuses two ranks on one device of a host. As hosts of their own, they use sockets.
+        variables |= {"NCCL_HOSTID": f"worker-{index}", "NCCL_NET": "Socket"}
+        variables |= {"NCCL_MNNVL_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
+    return variables
+
+
+def _work(environment: dict[str, str], role: Any, *arguments: object) -> None:
     os.environ.update(environment)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    for name in (Finding.__module__, symmetric_memory.__name__):  # for their tracebacks
+        logging.getLogger(name).addHandler(logging.StreamHandler())
+        logging.getLogger(name).setLevel(logging.DEBUG)
     allow_new_numpy()
-    run_worker(address, index, HOST)
+    role(*arguments)
 
 
-@contextmanager
-def _checkpoint(setup: Setup) -> Iterator[str]:
-    """A small Qwen3-MoE."""
-    from transformers import AutoConfig, AutoModelForCausalLM, logging
+def _lead(setup: Setup, folder: str, workers: int, parent: Connection, addresses: Any) -> None:
+    listener = Listener(HOST)
+    for _ in range(1, workers):
+        addresses.put(listener.address)
+    # The parent ends the processes, and a worker's connection tells of its death.
+    supervisor = Supervisor(lambda: None, lambda: None, logging.error)
+    executor = MultiProcExecutor(listener, [HOST] * workers, supervisor)
+    while True:
+        for row in findings_of(parent.recv(), setup, folder, executor):
+            parent.send(row)
+        parent.send(None)
 
-    logging.disable_progress_bar()
-    torch.manual_seed(0)
-    sizes = setup.shape.model | setup.shape.shrunk | {"model_type": "qwen3_moe"}
-    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    spread = sizes["hidden_size"] ** -0.5  # so that a wrong layer shows in the logits
-    config = AutoConfig.for_model(**sizes, **experts, initializer_range=spread)
-    with tempfile.TemporaryDirectory() as folder:
-        AutoModelForCausalLM.from_config(config).half().save_pretrained(folder)
-        yield folder
+
+def _follow(index: int, addresses: Any) -> None:
+    run_worker(addresses.get(), index, HOST)

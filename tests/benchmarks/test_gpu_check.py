@@ -72,13 +72,13 @@ def test_it_runs_to_its_end(gpu_check):
     assert (finished.returncode, finished.failed) == (0, {})
     verdicts = {row["name"]: row["verdict"] for row in finished.rows}
     assert verdicts["graph replay against eager, exact"] == "ok"
-    assert (verdicts["gloo, tp 2, ep 0"], verdicts["gloo, tp 1, ep 1"]) == ("ok", "ok")
-    assert list(verdicts.values()).count("ok") == 184
+    assert verdicts["gloo, tp 2, ep 0, symmetric memory"] == "ok"
+    assert list(verdicts.values()).count("ok") == 194
     assert sum("tokens/s" in row["detail"] for row in finished.rows) == 7 * 6 + 4
     assert sum("as fast as torch" in row["detail"] for row in finished.rows) == 22
 
 
-@pytest.mark.parametrize(("stage", "rows"), [("accuracy", 2), ("ranks", 4)])
+@pytest.mark.parametrize(("stage", "rows"), [("accuracy", 2), ("ranks", 14)])
 def test_a_stage_that_starts_engines(gpu_check, stage, rows):
     """Every stage's process imports the modules of all."""
     finished = gpu_check("--only", stage)
