@@ -38,7 +38,9 @@ GROUPS = [
         Case(2, 2, is_exact=True, redundant_experts=2),
     ],
 ]
-TOY_GROUPS = [GROUPS[0][1:2], GROUPS[1][1:], GROUPS[2][2:]]  # the interpreter is slow
+TOY_GROUPS = [  # the interpreter is slow
+    [Case(2, 0), Case(1, 1, is_exact=True), Case(2, 0, is_exact=True, redundant_experts=2)]
+]
 _ROW_SECONDS, _TOY_ROW_SECONDS = 90, 600
 _STACK_SECONDS = 1  # in which a worker prints its stack
 

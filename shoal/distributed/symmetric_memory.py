@@ -100,17 +100,17 @@ class SymmetricMemory:
         if os.environ.get(SWITCH) == "0":
             return "it is turned off"
         module = self._kernels.platform.module
-        visible = [str(module.get_device_properties(i).uuid) for i in range(module.device_count())]
-        if not set(devices) <= set(visible):
-            return "some are on other hosts, or hidden"
-        own = module.current_device()
         try:
+            each = map(module.get_device_properties, range(module.device_count()))
+            visible, own = [str(device.uuid) for device in each], module.current_device()
+            if not set(devices) <= set(visible):
+                return "some are on other hosts, or hidden"
             # The kernels signal with atomics, which PCIe doesn't carry between GPUs.
             are_linked = all(
                 module.can_device_access_peer(own, peer) and nvlinks()[own][peer]
                 for peer in set(map(visible.index, devices)) - {own}
             )
-        except RuntimeError as error:  # the driver's management library may be missing
+        except Exception as error:  # the driver's management library may be missing
             return first_line(error)
         return "" if are_linked else "some have no NVLink between them"
 

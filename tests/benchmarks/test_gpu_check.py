@@ -78,11 +78,18 @@ def test_it_runs_to_its_end(gpu_check):
     assert sum("as fast as torch" in row["detail"] for row in finished.rows) == 22
 
 
-@pytest.mark.parametrize(("stage", "rows"), [("accuracy", 2), ("ranks", 14)])
-def test_a_stage_that_starts_engines(gpu_check, stage, rows):
+def test_a_stage_that_starts_engines(gpu_check):
     """Every stage's process imports the modules of all."""
-    finished = gpu_check("--only", stage)
-    assert (finished.returncode, finished.failed, len(finished.rows)) == (0, {}, rows)
+    finished = gpu_check("--only", "accuracy")
+    assert (finished.returncode, finished.failed, len(finished.rows)) == (0, {}, 2)
+
+
+def test_ranks_share_a_device_if_they_must(gpu_check, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    finished = gpu_check("--only", "ranks")
+    assert (finished.returncode, finished.failed) == (0, {})
+    assert [row["verdict"] for row in finished.rows] == [""] + ["ok"] * 13
+    assert all(row["detail"].endswith("(2 workers shared one device)") for row in finished.rows)
 
 
 def test_what_the_slow_stages_import_on_first_use(bare, tiny_folder):
