@@ -24,7 +24,8 @@ from shoal.errors import GroupError
 from shoal.models.layers.expert_map import ExpertMap
 
 OPTIONS = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "kv_cache_tokens": 64, "threads": 1}
-PROMPTS, NEW_TOKENS, TOLERANCE = {"first": [3, 1, 4], "second": [9]}, 3, 0.02
+# With these, no choice of an expert or of a token is so close that rounding could turn it.
+PROMPTS, NEW_TOKENS, TOLERANCE = {"first": [20, 1, 4], "second": [16]}, 3, 0.02
 _VOCABULARY, _EXPECTED = 2000, "expected.pt"
 
 Answers = dict[str, list[tuple[int, float]]]  # by prompt: each token, and its logprob
