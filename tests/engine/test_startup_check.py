@@ -204,6 +204,21 @@ def test_workers_agree_on_what_one_finds_and_refuse_a_wrong_sum(
         Engine(executor.resolve(config), executor=executor)
 
 
+def test_a_shard_of_the_experts_is_checked_with_choices_that_are_elsewhere(
+    imitation, tmp_path, monkeypatch
+):
+    folder = save("mixtral", build("mixtral", num_hidden_layers=1), tmp_path)
+    spec = spec_of(folder, tp=2)
+    check = next(each for each in checks_for(spec)["experts"] if each.options.get("is_shard"))
+    assert not check.run(spec.kernels, torch.float32).has_failed
+
+    def add_all(sent, *rest):
+        return spec.kernels.combine(sent.rows.nan_to_num() + 1, sent.places, *rest)
+
+    monkeypatch.setattr(spec.kernels, "combine_held", add_all)
+    assert check.run(spec.kernels, torch.float32).has_failed
+
+
 @pytest.mark.parametrize("trouble", ["memory", "process"])
 def test_a_check_that_cannot_run_condemns_nothing(
     spoil, only, folder, caplog, monkeypatch, tmp_path, trouble
