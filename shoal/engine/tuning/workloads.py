@@ -28,6 +28,7 @@ Call = Callable[[TritonKernels], Tensor]
 
 _CACHE_BYTES = 128 << 20  # copies of a weight take turns, so that none is still in the L2 cache
 _MOST_COPIES = 8
+_FEW_ROWS = 64  # with more, no tile is likely to beat torch if the usual one doesn't
 _LONG_CONTEXT = 12  # times a check's
 
 
@@ -76,7 +77,7 @@ class MatmulWorkload(Workload):
     def neighbours(self, tile: Tile) -> Sequence[Tile]:
         if isinstance(tile, MatmulTile):
             return [*self._near(tile), *[None] * self._has_vendor]
-        return [self._own]
+        return [self._own, *(self._near(self._own) if self._own.rows <= _FEW_ROWS else [])]
 
 
 class AttentionWorkload(Workload):

@@ -151,7 +151,12 @@ def attention_tiles(
     few = many = middling
     if not exact and group <= 16:
         few = AttentionTile(16, min(middling.positions, 32), 4, 3 if width <= 256 else stages, 2)
-    if chip.is_hopper and 64 < width <= 256:
+    elif chip.is_hopper and group <= 16 and width <= 256:  # its two matrix instructions sum alike
+        few = AttentionTile(16, middling.positions, 4, 3, 2)
+    if chip.is_hopper and pages.is_latent and width > 256 and is_plain and not exact:
+        many = AttentionTile(64, 64, 8, 2, 1)
+        few = many if group >= 64 else few
+    elif chip.is_hopper and 64 < width <= 256:
         positions = middling.positions * (2 if is_plain and not exact else 1)
         many = AttentionTile(128, positions, 8, 3 if width <= 128 else 2, 1)
     elif 64 < width <= 128 and not exact:
