@@ -36,7 +36,10 @@ def measure(setup: Setup, variant: str = "") -> Iterator[Finding]:
     )
     began = time.perf_counter()
     subject = Transformers(setup) if variant == "transformers" else Shoal(setup, variant)
-    yield Finding(f"start: {subject.name}", "", f"{time.perf_counter() - began:8.0f} s")
+    start = f"{time.perf_counter() - began:8.0f} s"
+    if isinstance(subject, Shoal):
+        start += f", with {len(subject.engine.spec.kernels.tuned_tiles)} tuned tiles"
+    yield Finding(f"start: {subject.name}", "", start)
 
     def decode(batch: int) -> tuple[Verdict, str]:
         seconds, cached_tokens = subject.decode_step(batch)
@@ -62,7 +65,7 @@ def measure(setup: Setup, variant: str = "") -> Iterator[Finding]:
 class Shoal:
     """The whole engine, scheduler and sampler included. Requests are greedy, except offline."""
 
-    def __init__(self, setup: Setup, variant: str) -> None:
+    def __init__(self, setup: Setup, variant: str, **changes: int) -> None:
         shape = self._shape = setup.shape
         self.name = variant if variant in shape.others else f"Shoal {variant}".strip()
         self._model, self._prompt = shape.others.get(variant, shape.model), list[int]()
@@ -73,15 +76,15 @@ class Shoal:
                 load_format="dummy",
                 exact=variant == "exact",
                 quantization=variant if variant in _WEIGHT_BITS else None,
-                max_model_len=shape.long_tokens + shape.prefill_tokens,
                 gpu_memory_utilization=0.97,  # Qwen3-30B-A3B's largest batch needs it
+                **{"max_model_len": shape.long_tokens + shape.prefill_tokens} | changes,
             )
-            self._engine = Engine(EngineSpec.resolve(config))
+            self.engine = Engine(EngineSpec.resolve(config))
         gc.freeze()  # as a replica does
 
     def decode_step(self, batch: int) -> tuple[float, float]:
         """The seconds that a step takes, and the tokens that it reads from the cache."""
-        shape, engine = self._shape, self._engine
+        shape, engine = self._shape, self.engine
         longest = 2 * math.ceil(batch * shape.context_tokens / (shape.prefill_tokens - batch))
         longest += 2 * shape.decode_steps + 8
         ids = [self._add(self._tokens(shape.context_tokens), longest) for _ in range(batch)]
@@ -111,6 +114,10 @@ class Shoal:
         return "", f"{seconds * 1000:8.2f} ms to its first token, with {computed} tokens to compute"
 
     def offline(self) -> tuple[Verdict, str]:
+        total, made = self.offline_rates()
+        return "", f"{total:8,.0f} tokens/s with the prompts, {made:,.0f} without"
+
+    def offline_rates(self) -> tuple[float, float]:
         """Twice as many requests as run at once, all there at the start, and sampled."""
         draw, count = random.Random(0), 2 * max(self._shape.batches)
         prompts, answers = (draw.choices(self._shape.offline_tokens, k=count) for _ in range(2))
@@ -118,17 +125,16 @@ class Shoal:
         began = time.perf_counter()
         for seed, (prompt, length) in enumerate(zip(inputs, answers, strict=True)):
             self._add(prompt, length, Sampling(seed, temperature=1))
-        made = sum(len(update.token_ids) for news in self._engine.run() for update in news)
+        made = sum(len(update.token_ids) for news in self.engine.run() for update in news)
         seconds = time.perf_counter() - began
         assert made == sum(answers), "a request failed"
-        total = (sum(prompts) + made) / seconds
-        return "", f"{total:8,.0f} tokens/s with the prompts, {made / seconds:,.0f} without"
+        return (sum(prompts) + made) / seconds, made / seconds
 
     def _first_token(self, prompt: list[int]) -> "_FirstToken":
-        self._engine.step()  # finishes any step left in flight
+        self.engine.step()  # finishes any step left in flight
         began = time.perf_counter()
         self._add(prompt, 1)
-        while not (updates := self._engine.step()):
+        while not (updates := self.engine.step()):
             pass
         assert not updates[0].error, updates[0].error
         return _FirstToken(time.perf_counter() - began, updates[0].cached_tokens)
@@ -138,7 +144,7 @@ class Shoal:
 
     def _add(self, prompt: list[int], max_tokens: int, sampling: Sampling | None = None) -> str:
         request = Request(uuid.uuid4().hex, prompt, max_tokens, sampling or Sampling())
-        self._engine.add(request)
+        self.engine.add(request)
         return request.id
 
 
