@@ -20,10 +20,11 @@ from shoal.engine.expert_balancer import ExpertBalancer
 from shoal.engine.kv_cache_size import PoolSize, out_of_memory, size_pool
 from shoal.engine.kv_transfer.connector import KVConnector
 from shoal.engine.messages import ExpertLoad, Limits, Request, Sampling, Stats, Update
-from shoal.engine.sampling.sampler import Sampler, SamplerOutput
+from shoal.engine.sampling.sampler import Sampled, Sampler, SamplerOutput
 from shoal.engine.scheduler import Scheduler
 from shoal.engine.spec_decode.acceptance import Verification
 from shoal.engine.spec_decode.draft_model import DraftModelProposer, draft_spec
+from shoal.engine.spec_decode.draft_samples import DraftSamples
 from shoal.engine.spec_decode.mtp import MtpProposer
 from shoal.engine.spec_decode.ngram import NgramProposer
 from shoal.engine.spec_decode.spec_decoder import SpecDecoder
@@ -129,9 +130,23 @@ class Engine:
             self._finished, self.failed_steps = self._finished + 1, 0
         self._scheduler.remove(request_id)
 
-    def rewrite(self, request_id: str, first: int, tokens: list[int]) -> None:
-        """For a draft model: go on from these tokens, in place of its own from `first` on."""
-        self._scheduler.rewrite(self._scheduler.sequences[request_id], first, tokens)
+    def rewrite(self, request_id: str, first: int, tokens: list[int], agreed: int) -> None:
+        """For a draft model: as `Scheduler.rewrite`. It must replace every placeholder."""
+        self._scheduler.rewrite(self._scheduler.sequences[request_id], first, tokens, agreed)
+
+    def draft(self, samples: DraftSamples) -> dict[str, int]:
+        """For a draft model: a step that doesn't wait. Returns the new tokens' ids, by request."""
+        with self._scheduled() as chunks:
+            self.timer.begin(plan := StepPlan.of(chunks, rows_to_sample(chunks)))
+            sampling, tokens = [chunk for chunk in chunks if chunk.samples], list[int]()
+            rows = [(self._scheduler.sequences[chunk.request_id], chunk.end) for chunk in sampling]
+            for logits in self._execute(plan, samples.tensor):
+                tables, _ = self._sampler.sample(logits, rows)
+                tokens += samples.add(tables["tokens"])
+            for chunk, token in zip(sampling, tokens, strict=True):
+                self._scheduler.commit(chunk, token)
+            self.timer.end()
+        return {chunk.request_id: token for chunk, token in zip(sampling, tokens, strict=True)}
 
     def run(self) -> Iterator[list[Update]]:
         """Step until there is no work. Between steps, the caller may add, abort or stop reading."""
@@ -216,8 +231,7 @@ class Engine:
         trial = replace(self.pool, pages=min(self.pool.pages, count * each))
         self._is_profiling = True  # a prompt that is cached may stop short, for a snapshot
         self._init_cache(trial)
-        has_graphs = spec.kernels.captures_graphs and self._model.can_record
-        if has_graphs and "generate" in spec.tasks and startup_check.is_wanted(spec):
+        if self._model.has_graphs and "generate" in spec.tasks and startup_check.is_wanted(spec):
             decode = partial(self._trial_logits, min(count, 2), min(length, 5))
             startup_check.check_graphs(spec, self.executor, decode)
         sampling = Sampling(temperature=1, presence_penalty=1)
@@ -266,7 +280,7 @@ class Engine:
     def _advance(self, chunks: list[Chunk]) -> list[Update]:
         if not self._spec_decoder or not chunks or self.hooks or any(c.pools for c in chunks):
             return self._run_step(chunks)
-        step = self._spec_decoder.begin(chunks, self._scheduler)
+        step = self._spec_decoder.begin(chunks, self._scheduler, self._worker.runner.draft_limit)
         updates = self._verify(step, chunks) if step.drafted else self._run_step(chunks)
         self._spec_decoder.end(step, self.timer.step_seconds)
         return updates
@@ -280,28 +294,25 @@ class Engine:
             logits = self._execute(plan, self._in_flight.tokens if self._in_flight else None)
             # A mask needs the last step's token. The device has this step to get on with.
             if self._in_flight and any(map(self._sampler.grammar_masks.masks, sequences)):
-                updates, self._in_flight = self._commit(self._in_flight), None
+                updates, self._in_flight = self._commit(self._in_flight.sampled()), None
             launched = self._sampler.launch(chunks, sequences, logits)
         if due := self._in_flight if self._overlaps else launched:
-            updates = self._commit(due)
+            updates = self._commit(due.sampled())
         self._in_flight = launched if self._overlaps else None
         if is_working:
             self.timer.end()
         return updates
 
     def _verify(self, step: Verification, chunks: list[Chunk]) -> list[Update]:
-        """One run of the model, and then a round of sampling for each draft that is accepted."""
+        """One run of the model, and then a round of commits for each draft that is accepted."""
         self.timer.begin(step.plan)
-        [step.logits] = self._execute(step.plan)
-        if step.is_spoilt:
-            step.drop_drafts(self._execute)
+        step.run(self._execute, self._sampler)
         updates = []
         while chunks:
             if replay := step.replay(chunks):
                 self._execute(replay)
-            sequences = [self._scheduler.sequences[chunk.request_id] for chunk in chunks]
-            updates += self._commit(self._sampler.launch(chunks, sequences, step.logits_of(chunks)))
-            chunks = self._scheduler.skip_ahead(step.accept(sequences))
+            updates += self._commit(step.sampled(chunks, self._sampler))
+            chunks = self._scheduler.skip_ahead(step.accept(chunks))
         self.timer.end()
         return updates
 
@@ -319,11 +330,9 @@ class Engine:
             self._balancer.before_step(len(plan.token_ids))
         return self.executor.execute(plan, sampled)
 
-    def _commit(self, output: SamplerOutput) -> list[Update]:
+    def _commit(self, sampled: list[Sampled]) -> list[Update]:
         news = []
-        for chunk, request, update in zip(
-            output.chunks, output.requests, output.updates(), strict=True
-        ):
+        for chunk, request, update in sampled:
             sequence = self._scheduler.sequences.get(request.id)
             if not sequence or sequence.request is not request:
                 continue  # it ended while this step ran

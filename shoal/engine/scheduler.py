@@ -132,10 +132,13 @@ class Scheduler:
         self._advance(chunks)
         return chunks
 
-    def rewrite(self, sequence: Sequence, first: int, tokens: list[int]) -> None:
-        """Replace its tokens from `first` on. It must never have shared or freed a page."""
+    def rewrite(self, sequence: Sequence, first: int, tokens: list[int], agreed: int) -> None:
+        """Replace its tokens from `first` on. What was computed before `agreed` still holds.
+
+        It must never have shared or freed a page.
+        """
         sequence.tokens[first:] = tokens
-        sequence.computed = min(sequence.computed, first, len(sequence.tokens) - 1)
+        sequence.computed = min(sequence.computed, agreed, len(sequence.tokens) - 1)
 
     def stats(self) -> Stats:
         return Stats(

@@ -18,7 +18,8 @@ Mode = Literal["step", "replay", "draft"]
 class Chunk:
     """One sequence's part in a step: `token_ids`, at the positions from `start`.
 
-    A negative id is a placeholder: ~i means the i-th token that the previous step samples.
+    A negative id is a placeholder: ~i means the i-th token that the previous step samples, or the
+    i-th of this step's `DraftSamples`.
     """
 
     request_id: str
@@ -66,6 +67,10 @@ class StepPlan:
             pooled=_pooled_spans(chunks),
             token_types=b"".join([chunk.token_types for chunk in chunks]),
         )
+
+    @property
+    def only_decodes(self) -> bool:
+        return len(self.token_ids) == len(self.rows) and 0 not in self.counts
 
     @property
     def decodes(self) -> int:

@@ -19,5 +19,6 @@ def extend_hashes(
     """
     for start in range(len(hashes) * page_size, len(tokens) - page_size + 1, page_size):
         parent = hashes[-1] if hashes else root
-        page = struct.pack(f"<{page_size}I", *tokens[start : start + page_size])
+        # Signed, since a draft model's tokens may be placeholders. It shares no pages.
+        page = struct.pack(f"<{page_size}i", *tokens[start : start + page_size])
         hashes.append(hashlib.sha256(parent + page).digest())

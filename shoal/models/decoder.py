@@ -39,6 +39,10 @@ class Model(ABC):
         return self._can_record and not (self.hooks or self.is_eager)
 
     @property
+    def has_graphs(self) -> bool:
+        return self.kernels.captures_graphs and self.can_record
+
+    @property
     def cache_layout(self) -> CacheLayout:
         return CacheLayout.of({index: mixer.cache for index, mixer in self.mixers.items()})
 

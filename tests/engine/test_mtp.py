@@ -24,8 +24,8 @@ def test_the_drafts_logits_match_transformers_layers(tmp_path, name):
         {each: most for each, most in limits.items() if len(each.tokens) > 26}, budget
     )
 
-    def watch(plan):
-        [logits] = execute(plan)
+    def watch(plan, sampled):
+        [logits] = execute(plan, sampled)
         seen.append((plan.starts[0], plan.token_ids[0], logits.clone()))
         return iter([logits])
 

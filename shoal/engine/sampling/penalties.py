@@ -44,6 +44,10 @@ class Penalties:
             cells = slots.long() * self._tallies.shape[1] + tokens[rows].clamp(min=0)
             self._tallies.view(-1).index_add_(0, cells, torch.full_like(rows, 2))
 
+    def forget(self) -> None:
+        """Have every sequence tallied afresh."""
+        self._slots = {}
+
     def _slot(self, sequence: Sequence, slot: int) -> None:
         prompt, answer = sequence.request.prompt, sequence.tokens[len(sequence.request.prompt) :]
         tally = np.zeros(self._tallies.shape[1], np.int32)

@@ -5,8 +5,9 @@ import math
 import struct
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -26,6 +27,8 @@ from shoal.kernels.transfers import Download, download, upload
 _NOT_FINITE = "the model produced logits that are not finite"
 _VECTOR_NOT_FINITE = "the model produced values that are not finite"
 
+Sampled = tuple[Chunk, Request, Update]
+
 
 def draw(seed: int, choice: int, position: int) -> float:
     """A uniform number in [0, 1) that depends on these three alone."""
@@ -43,11 +46,16 @@ class SamplerOutput:
     wait: Download
     dead_ends: dict[str, str]  # why a mask allows no token, by request id
 
-    def updates(self) -> list[Update]:
-        """One for each chunk. This is the engine's only wait for the device."""
-        tables = self.wait()
+    @cached_property
+    def tables(self) -> dict[str, list[Any]]:
+        """This is the engine's only wait for the device."""
+        return self.wait()
+
+    def sampled(self) -> list[Sampled]:
+        """Each chunk, with its request and its update."""
+        tables = self.tables
         tokens, scores = iter(tables.get("tokens", [])), iter(tables.get("scores", []))
-        updates, pooled = [], iter(tables.get("pooled", []))
+        sampled, pooled = [], iter(tables.get("pooled", []))
         for chunk, request in zip(self.chunks, self.requests, strict=True):
             update = Update(request.id)
             rows = tables.get(f"prompt {request.id}", [])
@@ -66,8 +74,8 @@ class SamplerOutput:
                 update = Update(request.id, error=_NOT_FINITE)
             elif cause := self.dead_ends.get(request.id):
                 update = Update(request.id, error=cause, is_refusal=True)
-            updates.append(update)
-        return updates
+            sampled.append((chunk, request, update))
+        return sampled
 
 
 class Sampler:
@@ -80,10 +88,14 @@ class Sampler:
         self._biases = WeakKeyDictionary[Sequence, tuple[np.ndarray, np.ndarray]]()  # ids, values
 
     def launch(
-        self, chunks: list[Chunk], sequences: list[Sequence], logits: Iterator[Tensor]
+        self,
+        chunks: list[Chunk],
+        sequences: list[Sequence],
+        logits: Iterator[Tensor],
+        also: Mapping[str, Tensor] | None = None,  # to fetch in the same copy
     ) -> SamplerOutput:
         """`logits` are those of `rows_to_sample(chunks)`, after any pooled results."""
-        tables, sampling, dead_ends = {}, [], dict[str, str]()
+        tables, sampling, dead_ends = dict(also or {}), [], dict[str, str]()
         if any(chunk.pools for chunk in chunks):
             tables["pooled"] = next(logits)
         for chunk, sequence in zip(chunks, sequences, strict=True):
@@ -92,13 +104,21 @@ class Sampler:
             if chunk.samples:
                 sampling.append((sequence, chunk.end))
         if sampling:
-            sampled, dead_ends = self._sample(next(logits), sampling)
+            sampled, dead_ends = self.sample(next(logits), sampling)
             tables |= sampled
         requests = [sequence.request for sequence in sequences]
         wait = download(self._platform, tables)
         return SamplerOutput(chunks, requests, tables.get("tokens"), wait, dead_ends)
 
-    def _sample(
+    def needs_earlier_tokens(self, sequence: Sequence) -> bool:
+        """Unless it does, one launch may sample at several of its positions."""
+        return sequence.request.sampling.is_penalised or self.grammar_masks.masks(sequence)
+
+    def forget_last_launch(self) -> None:
+        """Its tokens are discarded, and the same positions will be sampled again."""
+        self._penalties.forget()
+
+    def sample(
         self, logits: Tensor, sampling: list[tuple[Sequence, int]]
     ) -> tuple[dict[str, Tensor], dict[str, str]]:
         """Each row comes with its sequence, and the position of the token to sample.

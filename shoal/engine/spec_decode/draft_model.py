@@ -6,10 +6,14 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Protocol
 
+import torch
+
 from shoal.engine.engine_spec import EngineSpec
-from shoal.engine.messages import Limits, Request, Update
+from shoal.engine.messages import Limits, Request
 from shoal.engine.sequence import Sequence
+from shoal.engine.spec_decode.draft_samples import DraftSamples
 from shoal.engine.spec_decode.proposer import DraftBudget, DraftDepth
+from shoal.engine.step_plan import MOST_DRAFT_TOKENS
 from shoal.engine.step_timer import StepTimer
 from shoal.errors import ShoalError
 
@@ -24,8 +28,8 @@ class DraftEngine(Protocol):
 
     def add(self, request: Request) -> None: ...
     def abort(self, request_id: str) -> None: ...
-    def rewrite(self, request_id: str, first: int, tokens: list[int]) -> None: ...
-    def step(self) -> list[Update]: ...
+    def rewrite(self, request_id: str, first: int, tokens: list[int], agreed: int) -> None: ...
+    def draft(self, samples: DraftSamples) -> dict[str, int]: ...
 
 
 def draft_spec(spec: EngineSpec) -> EngineSpec:
@@ -34,12 +38,12 @@ def draft_spec(spec: EngineSpec) -> EngineSpec:
     named = {"model": config.draft_model, "revision": config.draft_revision}
     own = named | {
         "kv_cache_tokens": tokens,
-        "enable_prefix_caching": False,
-    }  # drafts are rewritten
+        "enable_prefix_caching": False,  # drafts are rewritten
+        "max_num_seqs": min(spec.max_sequences, MOST_DRAFT_TOKENS),  # each gets a token or more
+    }
     unset = dict.fromkeys(("speculate", "quantization", "int8_compute", "max_model_len"))
     usual = unset | {"kv_cache": "paged"}
-    # A step's token is needed at once, so nothing would be gained by running one ahead.
-    alone = {"tp": 1, "ep": 0, "redundant_experts": 0, "enforce_eager": True}
+    alone = {"tp": 1, "ep": 0, "redundant_experts": 0}
     try:
         draft = EngineSpec.resolve(config.model_copy(update=own | usual | alone))
     except ShoalError as error:
@@ -63,8 +67,9 @@ class _Draft:
     """The draft model's request for one sequence."""
 
     id: str
-    agreed: int  # the tokens that were the sequence's own, when it last went on from them
-    tokens: list[int] = field(default_factory=list)  # that follow those
+    copied: int  # of the sequence's tokens, when it last went on from them
+    agreed: int  # those, and its draft tokens since that proved right
+    tokens: list[int] = field(default_factory=list)  # that follow those, and are yet to be judged
 
 
 class DraftModelProposer:
@@ -74,14 +79,15 @@ class DraftModelProposer:
         self._engine, self._vocab_size = engine, min(vocab_size, engine.limits.vocab_size)
         self._drafts: dict[Sequence, _Draft] = {}
         self._names = map(str, count())
-        self._depth = DraftDepth()
+        self._depth, self._samples = DraftDepth(), DraftSamples()
 
     def propose(
         self, limits: Mapping[Sequence, int], budget: DraftBudget
     ) -> dict[Sequence, list[int]]:
         for sequence, draft in self._drafts.items():
-            draft.agreed += self._depth.judge(draft.tokens, sequence.tokens[draft.agreed :])
-            draft.tokens = []
+            proposed, draft.tokens = self._samples.known(draft.tokens), []
+            draft.agreed += self._depth.judge(proposed, sequence.tokens[draft.agreed :])
+        self._samples = budget.samples
         # Each ends short of the draft model's own limit, where its request would be dropped.
         longest = self._engine.limits.max_model_len - 1
         limits = {s: min(n, longest - len(s.tokens)) for s, n in limits.items()}
@@ -94,29 +100,36 @@ class DraftModelProposer:
             return {}
         for sequence in limits:
             self._catch_up(sequence)
-        sequences = {draft.id: sequence for sequence, draft in self._drafts.items()}
-        for _ in range(depth):
-            updates, timer = self._engine.step(), self._engine.timer
-            for update in updates:
-                self._drafts[sequences[update.request_id]].tokens += update.token_ids
-                if update.is_last:  # it failed, and starts afresh next time
-                    del self._drafts[sequences[update.request_id]]
-            if len(updates) < len(sequences):
-                break  # one is catching up on its prompt, and streams shouldn't wait for that
-            if timer.step_tokens == len(sequences):
-                self._depth.time(timer.step_seconds)
+        try:
+            self._draft(depth)
+        except (torch.OutOfMemoryError, MemoryError):  # all start afresh next time
+            while self._drafts:
+                self._engine.abort(self._drafts.popitem()[1].id)
         return {sequence: draft.tokens for sequence, draft in self._drafts.items()}
 
+    def _draft(self, depth: int) -> None:
+        drafts, timer = {draft.id: draft for draft in self._drafts.values()}, self._engine.timer
+        for _ in range(depth):
+            tokens = self._engine.draft(self._samples)
+            for request_id, token in tokens.items():
+                drafts[request_id].tokens.append(token)
+            if len(tokens) < len(drafts):
+                break  # one is catching up on its prompt, and streams shouldn't wait for that
+            if timer.step_tokens == len(drafts):
+                self._depth.time(timer.step_seconds)
+
     def _catch_up(self, sequence: Sequence) -> None:
+        length = len(sequence.tokens)
         if not (draft := self._drafts.get(sequence)):
-            draft = self._drafts[sequence] = _Draft(next(self._names), len(sequence.tokens))
+            draft = self._drafts[sequence] = _Draft(next(self._names), length, length)
             rule = sequence.request.sampling
             rule = replace(rule, logit_bias={}, vocabulary=self._vocab_size)
-            left = self._engine.limits.max_model_len - len(sequence.tokens)
+            left = self._engine.limits.max_model_len - length
             self._engine.add(Request(draft.id, self._known(sequence.tokens), left, rule))
             return
-        self._engine.rewrite(draft.id, draft.agreed, self._known(sequence.tokens[draft.agreed :]))
-        draft.agreed = len(sequence.tokens)
+        tokens = self._known(sequence.tokens[draft.copied :])
+        self._engine.rewrite(draft.id, draft.copied, tokens, draft.agreed)
+        draft.copied = draft.agreed = length
 
     def _known(self, tokens: list[int]) -> list[int]:
         return [min(token, self._vocab_size - 1) for token in tokens]

@@ -1,15 +1,14 @@
 """Draft tokens from the checkpoint's own multi-token prediction (MTP) layer."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-
-from torch import Tensor
 
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.sampling.sampler import sampling_row
 from shoal.engine.sequence import Sequence
-from shoal.engine.spec_decode.proposer import DraftBudget, DraftDepth
+from shoal.engine.spec_decode.draft_samples import DraftSamples
+from shoal.engine.spec_decode.proposer import DraftBudget, DraftDepth, Execute
 from shoal.engine.step_plan import Chunk, StepPlan
 
 
@@ -19,15 +18,16 @@ class MtpProposer:
     The layer's keys and values are in the sequence's own pages, so they are cached with a prefix.
     """
 
-    def __init__(self, spec: EngineSpec, execute: Callable[[StepPlan], Iterator[Tensor]]) -> None:
+    def __init__(self, spec: EngineSpec, execute: Execute) -> None:
         self._spec, self._execute, self._depth = spec, execute, DraftDepth()
         self._proposed: dict[Sequence, tuple[int, list[int]]] = {}  # with their first position
+        self._samples = DraftSamples()  # of those
 
     def propose(
         self, limits: Mapping[Sequence, int], budget: DraftBudget
     ) -> dict[Sequence, list[int]]:
         for sequence, (first, tokens) in self._proposed.items():
-            self._depth.judge(tokens, sequence.tokens[first:])
+            self._depth.judge(self._samples.known(tokens), sequence.tokens[first:])
         # The first pass is at the position before the chunk's, and every pass needs a page.
         room = {
             sequence: min(most, sequence.table.capacity + 1 - chunk.start)
@@ -38,26 +38,25 @@ class MtpProposer:
         for depth in range(
             self._depth.choose(len(room), max(room.values()), budget) if room else 0
         ):
-            going = [s for s in room if len(drafts[s]) == depth < room[s]]
+            going = [sequence for sequence, most in room.items() if depth < most]
             for sequence, token in zip(going, self._draft(going, drafts, budget), strict=True):
-                if 0 <= token < self._spec.model.vocab_size:
-                    drafts[sequence].append(token)
+                drafts[sequence].append(token)
         self._proposed = {s: (len(s.tokens), tokens) for s, tokens in drafts.items()}
+        self._samples = budget.samples
         return drafts
 
     def _draft(
         self, sequences: list[Sequence], drafts: Mapping[Sequence, list[int]], budget: DraftBudget
     ) -> list[int]:
-        if not sequences:
-            return []
         began, chunks, settings = time.monotonic(), [], []
         for sequence in sequences:
             own, chunk = drafts[sequence], budget.chunks[sequence]
             start, token = chunk.start - 1 + len(own), (own or chunk.token_ids)[-1]
             chunks.append(replace(chunk, start=start, end=start + 1, token_ids=[token]))
             settings.append(sampling_row(sequence, start + 2))
-        [logits] = self._execute(StepPlan.of(chunks, [list(range(len(chunks)))], mode="draft"))
-        tokens: list[int] = self._spec.kernels.sample(logits, settings).tolist()
+        plan = StepPlan.of(chunks, [list(range(len(chunks)))], mode="draft")
+        [logits] = self._execute(plan, budget.samples.tensor)
+        tokens = budget.samples.add(self._spec.kernels.sample(logits, settings))
         self._depth.time(time.monotonic() - began)
         return tokens
 

@@ -1,12 +1,18 @@
 """What every source of draft tokens offers, and is offered."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from torch import Tensor
+
 from shoal.engine.sequence import Sequence
-from shoal.engine.step_plan import Chunk
+from shoal.engine.spec_decode.draft_samples import DraftSamples
+from shoal.engine.step_plan import Chunk, StepPlan
+
+# Runs a plan, given the tokens for its placeholders, and gives its logits.
+Execute = Callable[[StepPlan, Tensor | None], Iterator[Tensor]]
 
 _PROBE_STEPS = 64  # drafts that don't pay are tried again after so many
 
@@ -19,6 +25,7 @@ class DraftBudget:
     token_seconds: float  # that each adds to the step
     rate: float  # the tokens of answers that a second is worth
     chunks: Mapping[Sequence, Chunk] = field(default_factory=dict)  # the step's own
+    samples: DraftSamples = field(default_factory=DraftSamples)  # for what a model proposes
 
 
 class Proposer(Protocol):
@@ -27,7 +34,7 @@ class Proposer(Protocol):
     def propose(
         self, limits: Mapping[Sequence, int], budget: DraftBudget
     ) -> dict[Sequence, list[int]]:
-        """Tokens to follow each sequence's, no more than its `limits`."""
+        """Tokens to follow each sequence's, no more than its `limits`. They may be placeholders."""
 
 
 @dataclass
@@ -56,6 +63,7 @@ class DraftDepth:
         return depth or min(len(depths), 2) * (self._idle_steps % _PROBE_STEPS == 0)
 
     def time(self, seconds: float) -> None:
+        """The host's, for a pass. What an accelerator has left to do counts as the step's."""
         self._pass_seconds = min(seconds, (self._pass_seconds or math.inf) * 1.2)
 
     def judge(self, drafts: list[int], tokens: list[int]) -> int:

@@ -4,6 +4,7 @@ from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.scheduler import Scheduler
 from shoal.engine.sequence import Sequence
 from shoal.engine.spec_decode.acceptance import Verification
+from shoal.engine.spec_decode.draft_samples import DraftSamples
 from shoal.engine.spec_decode.proposer import DraftBudget, Proposer
 from shoal.engine.step_plan import MOST_DRAFT_TOKENS, Chunk
 
@@ -45,33 +46,33 @@ class SpecDecoder:
     """Asks the proposer for as many draft tokens as a step can afford, and counts the outcome."""
 
     def __init__(self, proposer: Proposer, spec: EngineSpec) -> None:
-        self._proposer, self._platform = proposer, spec.platform
-        self._step_tokens, self._has_state = spec.step_tokens, spec.state_pages > 0
-        is_accelerator = self._platform.is_accelerator
+        self._proposer, self._spec = proposer, spec
+        is_accelerator = spec.platform.is_accelerator
         self._costs = StepCosts(_FREE_ON_AN_ACCELERATOR if is_accelerator else _FREE_ON_A_CPU)
         self.drafted = self.accepted = 0
 
-    def begin(self, chunks: list[Chunk], scheduler: Scheduler) -> Verification:
-        spare = self._step_tokens - sum(len(chunk.token_ids) for chunk in chunks)
-        sequences = [scheduler.sequences[chunk.request_id] for chunk in chunks]
+    def begin(self, chunks: list[Chunk], scheduler: Scheduler, most_tokens: int) -> Verification:
+        """Draft tokens may bring the step up to `most_tokens`."""
+        spare = most_tokens - sum(len(chunk.token_ids) for chunk in chunks)
+        own = {scheduler.sequences[chunk.request_id]: chunk for chunk in chunks}
         limits = {
             sequence: min(_MOST_FOR_ONE, _tokens_left(sequence) - 1)
-            for chunk, sequence in zip(chunks, sequences, strict=True)
+            for sequence, chunk in own.items()
             if chunk.samples
         }
         drafts: dict[Sequence, list[int]] = {}
+        samples = DraftSamples(on_device=self._spec.platform.is_accelerator)
         # A sequence's last step has given up its pages already, and a draft might write to them.
         # A scored prompt's logits come in pieces, which a verification doesn't keep.
         is_plain = not any(chunk.is_last or chunk.scored for chunk in chunks)
-        if spare and limits and self._costs.seconds and is_plain:
+        if spare > 0 and limits and self._costs.seconds and is_plain:
             terms = (min(spare, MOST_DRAFT_TOKENS), self._costs.token_seconds, self._costs.rate)
-            budget = DraftBudget(*terms, dict(zip(sequences, chunks, strict=True)))
-            drafts = self._proposer.propose(limits, budget)
+            drafts = self._proposer.propose(limits, DraftBudget(*terms, own, samples))
         wider = [
             scheduler.with_draft_tokens(chunk, drafts.get(sequence, []))
-            for chunk, sequence in zip(chunks, sequences, strict=True)
+            for sequence, chunk in own.items()
         ]
-        return Verification(chunks, wider, self._platform, self._has_state)
+        return Verification(self._spec, own, wider, samples)
 
     def end(self, step: Verification, seconds: float) -> None:
         self.drafted += step.drafted

@@ -8,30 +8,32 @@ import torch
 from torch import Tensor
 
 from shoal.engine.engine_spec import EngineSpec
-from shoal.engine.step_plan import MOST_DRAFT_TOKENS, StepPlan
+from shoal.engine.step_plan import StepPlan
 from shoal.kernels.transfers import InputBuffer, upload
+from shoal.models.layers.recurrent import MOST_KEPT_TOKENS
 
 
 class TentativeTokens:
     """Numbers the tokens whose inputs recurrent layers keep, until it is known which count."""
 
     def __init__(self, spec: EngineSpec) -> None:
-        self._indices = InputBuffer(spec.platform, 2 * MOST_DRAFT_TOKENS)
+        self._indices = InputBuffer(spec.platform, MOST_KEPT_TOKENS)
         self._shift: dict[int, int] = {}  # by row: from a position to its place among those kept
 
-    def write(self, plan: StepPlan) -> Tensor | None:
-        """For `ForwardContext.kept_tokens`."""
+    def write(self, plan: StepPlan, at_least: int = 0) -> Tensor | None:
+        """For `ForwardContext.kept_tokens`. A graph needs a fixed number, so zeros may follow."""
         if plan.mode == "replay":
             indices = [
                 start + self._shift[row] for row, start in zip(plan.rows, plan.starts, strict=True)
             ]
-        elif plan.tentative:
+        elif plan.tentative or at_least:
             firsts, indices = [0, *accumulate(plan.counts)], []
             for index in plan.tentative:
                 self._shift[plan.rows[index]] = len(indices) - plan.starts[index]
                 indices += range(firsts[index], firsts[index + 1])
         else:
             return None
+        indices += [0] * (at_least - len(indices))
         self._indices.write(np.s_[: len(indices)], indices)
         return self._indices.tensor[: len(indices)]
 

@@ -18,8 +18,8 @@ class InputBatch:
 
     def __init__(self, spec: EngineSpec, max_model_len: int, spare_page: int) -> None:
         """Sequences that only pad a batch write to the `spare_page`."""
-        self._page_size, self._padding_row = spec.config.page_size, spec.max_sequences
-        self._max_sequences = spec.max_sequences
+        self._page_size = spec.config.page_size
+        self._padding_row = spec.max_sequences  # after those of the most sequences that can run
         groups, width = len(spec.cache_groups), math.ceil(max_model_len / self._page_size)
         self._pages = np.zeros((groups, spec.max_sequences + 1, width), np.int32)
         self._pages[:, self._padding_row] = spare_page
@@ -50,7 +50,7 @@ class InputBatch:
     def padded_to_tokens(self, plan: StepPlan, tokens: int) -> StepPlan:
         """One sequence takes the spare tokens. Empty ones follow, up to the most there can be."""
         plan = self.padded(plan, len(plan.rows) + 1, tokens - len(plan.token_ids))
-        return self.padded(plan, min(tokens, self._max_sequences) + 1, 0)
+        return self.padded(plan, min(tokens, self._padding_row) + 1, 0)
 
     def write(self, plan: StepPlan) -> None:
         for row, group, first, *pages in plan.new_pages:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,11 +10,12 @@ from torch import Tensor
 
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.kv_cache_size import PoolSize
-from shoal.engine.step_plan import MOST_DRAFT_TOKENS, SCORED_ROWS, StepPlan
+from shoal.engine.step_plan import MOST_DRAFT_TOKENS, SCORED_ROWS, Mode, StepPlan
 from shoal.engine.worker.draft_inputs import HiddenStates, TentativeTokens, with_next_tokens
 from shoal.engine.worker.input_batch import InputBatch
 from shoal.models.decoder import Model
 from shoal.models.forward_context import ForwardContext
+from shoal.models.layers.recurrent import MOST_KEPT_TOKENS
 
 _MOST_GRAPH_TOKENS = 2048  # a longer step outlasts the launching of its kernels
 _SMALL_STEP_TOKENS = 24
@@ -61,25 +63,25 @@ class ModelRunner:
         self._hidden = HiddenStates(spec) if spec.architecture.mtp else None
 
         self._recordings: dict[Hashable, Callable[[], Tensor]] = {}
-        has_graphs = model.kernels.captures_graphs and model.can_record
-        self._sizes = graph_sizes(spec.max_sequences) if has_graphs else []
+        self._most_drafts = MOST_DRAFT_TOKENS * bool(spec.config.speculate)
+        self._replays_states = bool(self._most_drafts and spec.state_pages and model.mixers)
+        self._sizes: list[int] = []  # of the graphs for decodes
+        self._mixed_sizes: list[int] = []
         longest = min(spec.step_tokens, pool.max_model_len)
-        # In a graph, an exchange with experts sends as much as any routing could need.
-        most_tokens = min(longest, spec.max_sequences) if model.spread else longest
-        self._mixed_sizes = mixed_graph_sizes(most_tokens) if has_graphs else []
-        plans = [self._inputs.padded(_EMPTY, size) for size in self._sizes]
-        plans += [self._inputs.padded_to_tokens(_EMPTY, size) for size in self._mixed_sizes]
-        # The smaller then fit in the memory of the largest.
-        for plan in sorted(plans, key=lambda plan: -len(plan.token_ids)):
-            self._inputs.write(plan)
-            self._recording(plan, None)
+        if model.has_graphs:
+            self._capture(spec, longest)
         if self._platform.is_accelerator:
             self._warm_up(spec, longest)
+
+    @property
+    def draft_limit(self) -> int:
+        """The most tokens in a step that has drafts. Where there are graphs, it must fit one."""
+        return max(self._mixed_sizes, default=0) if self._sizes else self._step_tokens
 
     def run(self, plan: StepPlan, sampled: Tensor | None) -> Tensor:
         """Hidden states for the plan's tokens, in order. They are good until the next run.
 
-        On rank 0, `sampled` holds the previous step's tokens, for the plan's placeholders.
+        On rank 0, `sampled` holds the tokens that the plan's placeholders stand for.
         """
         if not self._hidden or plan.mode == "replay":
             return self._run_pass(plan, sampled)
@@ -90,15 +92,15 @@ class ModelRunner:
             self._run_pass(unfinished, None)
         hidden = self._hidden.keep(plan, self._run_pass(plan, sampled))
         if plan.mode == "step":
-            self._run_pass(with_next_tokens(plan), None)
+            self._run_pass(with_next_tokens(plan), sampled)
         return hidden
 
     def _run_pass(self, plan: StepPlan, sampled: Tensor | None) -> Tensor:
         tokens, recorded = len(plan.token_ids), self._as_recorded(plan)
         if self._sizes and self._model.tallies:
             self._model.real_tokens.fill_(tokens)
-        self._inputs.write(plan := recorded or plan)
-        kept = self._tentative.write(plan)
+        kept = self._write(plan, recorded)
+        plan = recorded or plan
         if self._platform.is_accelerator and min(plan.token_ids) < 0:
             if sampled is not None:
                 _replace_placeholders(self._inputs.token_ids(plan), sampled)
@@ -106,22 +108,56 @@ class ModelRunner:
         hidden = self._recording(plan, kept)() if recorded else self._run_once(plan, kept)
         return hidden[:tokens] if len(plan.token_ids) > tokens else hidden
 
+    def _write(self, plan: StepPlan, recorded: StepPlan | None) -> Tensor | None:
+        """Fill the input buffers. Returns `ForwardContext.kept_tokens`."""
+        self._inputs.write(recorded or plan)
+        if not (recorded and self._sizes and self._replays_states):
+            return self._tentative.write(plan)
+        # Any graph for mixed steps may get draft tokens, so all keep their layers' inputs.
+        tokens = len(recorded.token_ids)
+        keeps = plan.mode == "replay" or (plan.mode == "step" and not recorded.only_decodes)
+        return self._tentative.write(plan, min(tokens, MOST_KEPT_TOKENS) * keeps)
+
+    def _capture(self, spec: EngineSpec, longest_chunk: int) -> None:
+        """Every graph that a step can need."""
+        most_tokens = longest_chunk
+        if self._model.spread:  # a graph's exchange sends as much as any routing could need
+            most_tokens = min(most_tokens, spec.max_sequences + self._most_drafts)
+        self._sizes = graph_sizes(spec.max_sequences)
+        self._mixed_sizes = mixed_graph_sizes(most_tokens)
+        shapes = [self._inputs.padded(_EMPTY, size) for size in self._sizes]
+        shapes += [self._inputs.padded_to_tokens(_EMPTY, size) for size in self._mixed_sizes]
+        # The smaller then fit in the memory of the largest.
+        shapes.sort(key=lambda shape: -len(shape.token_ids))
+        modes: list[Mode] = ["step", "draft"] if self._hidden else ["step"]
+        plans = [replace(shape, mode=mode) for shape in shapes for mode in modes]
+        if self._replays_states and self._mixed_sizes:  # last, as they read what those keep
+            sizes = self._sizes[: bisect_left(self._sizes, MOST_DRAFT_TOKENS) + 1]
+            plans += [self._inputs.padded(replace(_EMPTY, mode="replay"), n) for n in sizes[::-1]]
+        for plan in plans:
+            self._recording(plan, self._write(replace(_EMPTY, mode=plan.mode), plan))
+
     def _warm_up(self, spec: EngineSpec, longest_chunk: int) -> None:
-        """Meet every tile, on this pool, for whose size AMD's kernels are compiled."""
-        self.run(self._inputs.padded(_EMPTY, spec.max_sequences), None)
-        sampled = spec.max_sequences + MOST_DRAFT_TOKENS * bool(spec.config.speculate)
+        """Meet every tile that no graph has, on this pool, for whose size AMD's are compiled."""
+        plans = [self._inputs.padded(_EMPTY, spec.max_sequences)]
         for tokens in _one_for_each_power_of_two(self._inputs.most_tokens):
             each = min(tokens, longest_chunk)
-            sequences = min(tokens // each, spec.max_sequences)
-            hidden = self.run(self._inputs.padded(_EMPTY, sequences, each), None)
-            if "generate" in spec.tasks:
-                self._model.logits(hidden[: max(sampled, SCORED_ROWS)])
+            plans.append(self._inputs.padded(_EMPTY, min(tokens // each, spec.max_sequences), each))
+        for plan in plans:
+            if not (self._sizes and self._as_recorded(plan)):
+                self.run(plan, None)
+        if "generate" in spec.tasks and spec.parallel.is_rank:
+            most = min(max(spec.max_sequences + self._most_drafts, SCORED_ROWS), spec.step_tokens)
+            dtype, width = self._model.kernels.dtype, spec.model.hidden_size
+            hidden = torch.zeros(most, width, dtype=dtype, device=self._platform.device)
+            for rows in _one_for_each_power_of_two(most):
+                self._model.logits(hidden[:rows])
 
     def _as_recorded(self, plan: StepPlan) -> StepPlan | None:
         """The plan, with any padding that a graph needs. None if it is to run eagerly."""
         if not self._model.can_record:
             return None
-        tokens, only_decodes = len(plan.token_ids), len(plan.token_ids) == len(plan.rows)
+        tokens, only_decodes = len(plan.token_ids), plan.only_decodes
         if not self._sizes:
             # Decodes recur. So do steps with a few draft tokens, and a long prompt's full ones.
             recurs = tokens <= _SMALL_STEP_TOKENS or tokens == self._step_tokens
@@ -129,7 +165,7 @@ class ModelRunner:
                 plan if only_decodes or (recurs and self._model.kernels.records_any_step) else None
             )
         sizes = self._sizes if only_decodes else self._mixed_sizes
-        if plan.mode != "step" or plan.tentative or tokens > max(sizes, default=0):
+        if tokens > max(sizes, default=0) or (plan.mode == "replay" and not self._replays_states):
             return None
         pad = self._inputs.padded if only_decodes else self._inputs.padded_to_tokens
         return pad(plan, sizes[bisect_left(sizes, tokens)])
