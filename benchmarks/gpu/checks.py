@@ -2,7 +2,7 @@
 
 import random
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -60,7 +60,7 @@ def accuracy(setup: Setup) -> Iterator[Finding]:
 
     def check(dtype: str) -> tuple[Verdict, str]:
         truth = theirs(torch.float32)
-        with _small_llm(setup, folder, dtype=dtype, enforce_eager=True) as llm:
+        with small_llm(setup, folder, dtype=dtype, enforce_eager=True) as llm:
             ours = error(llm.logits(prompt), truth)
         # No engine reaches 0.5% in bf16, which has eight bits.
         allowed = max(0.005, error(theirs(torch.bfloat16), truth)) if dtype == "bf16" else 0.005
@@ -84,10 +84,6 @@ def replay(setup: Setup) -> Iterator[Finding]:
     def answers(llm: LLM, chosen: slice = slice(None)) -> list[Any]:
         return [result.logprobs for result in llm.generate(prompts[chosen], params[chosen])]
 
-    def same_bits(ours: list[Any], theirs: list[Any]) -> tuple[Verdict, str]:
-        same = sum(a == b for a, b in zip(ours, theirs, strict=True))
-        return verdict(same == len(ours)), f"{same} of {len(ours)} answers have the same bits"
-
     def against_eager() -> tuple[Verdict, str]:
         graphs, eager = (small(exact=True, enforce_eager=flag) for flag in (False, True))
         return same_bits(answers(graphs), answers(eager))
@@ -110,31 +106,40 @@ def replay(setup: Setup) -> Iterator[Finding]:
         )
         return verdict(worst <= 0.02), f"logprobs differ by {worst:.4f} at most, allowed 0.02"
 
-    def never_waits() -> tuple[Verdict, str]:
-        if setup.platform.device_type != "cuda":
-            return "skipped", "torch can only watch CUDA for this"
-        llm = small()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            answers(llm)
-            llm.generate(prompts[0], SamplingParams(max_tokens=2, prompt_logprobs=1))
-            try:
-                torch.zeros(1, device="cuda").item()
-            except RuntimeError:
-                return "ok", "torch was set to raise on any, and raised only on a planted one"
-            return "FAILED", "torch didn't notice a planted synchronisation"
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+    def no_stray_waits() -> tuple[Verdict, str]:
+        llm, scored = small(), SamplingParams(max_tokens=2, prompt_logprobs=1)
+        return never_waits(setup, lambda: (answers(llm), llm.generate(prompts[0], scored)))
 
     with _checkpoint(setup) as folder:
-        small = partial(_small_llm, setup, folder, dtype="fp16")
+        small = partial(small_llm, setup, folder, dtype="fp16")
         yield Finding.of("graph replay against eager, exact", against_eager)
         yield Finding.of("graph replay against eager, cuBLAS", with_cublas)
         yield Finding.of("in a batch against alone, exact", alone)
-        yield Finding.of("no stray synchronisation", never_waits)
+        yield Finding.of("no stray synchronisation", no_stray_waits)
 
 
-def _small_llm(setup: Setup, folder: str, **changes: Any) -> LLM:
+def same_bits(ours: list[Any], theirs: list[Any]) -> tuple[Verdict, str]:
+    same = sum(a == b for a, b in zip(ours, theirs, strict=True))
+    return verdict(same == len(ours)), f"{same} of {len(ours)} answers have the same bits"
+
+
+def never_waits(setup: Setup, work: Callable[[], object]) -> tuple[Verdict, str]:
+    """But for events, by which the engine waits for a step's tokens."""
+    if setup.platform.device_type != "cuda":
+        return "skipped", "torch can only watch CUDA for this"
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        work()
+        try:
+            torch.zeros(1, device="cuda").item()
+        except RuntimeError:
+            return "ok", "torch was set to raise on any, and raised only on a planted one"
+        return "FAILED", "torch didn't notice a planted synchronisation"
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def small_llm(setup: Setup, folder: str, **changes: Any) -> LLM:
     pool = setup.shape.context_tokens * 128
     share = 0.4  # other stages run beside this one
     return LLM(
