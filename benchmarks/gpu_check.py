@@ -31,6 +31,7 @@ SCHEDULE = [
     (["machine"], 30),
     (["accuracy", "kernels bf16", "replay"], 130),
     (["speed"], 100),
+    (["replay mtp", "replay draft", "replay ngram"], 90),
     (["kernels bf16 exact", "kernels fp16 exact", "kernels fp32 exact", "ranks"], 130),
     (["speed operations"], 70),
     (["speed exact"], 70),
@@ -125,7 +126,7 @@ def be_stage(stage: str, path: str, options: argparse.Namespace) -> None:
             print(json.dumps(asdict(finding)), file=file)
 
     def run() -> tuple[Verdict, str]:
-        from gpu import checks, interpreter, operations, ranks, shapes, speed
+        from gpu import checks, interpreter, operations, ranks, shapes, speculation, speed
 
         interpreter.allow_new_numpy()
         name, *words = stage.split()
@@ -136,7 +137,7 @@ def be_stage(stage: str, path: str, options: argparse.Namespace) -> None:
             "machine": checks.machine,
             "kernels": checks.kernels,
             "accuracy": checks.accuracy,
-            "replay": checks.replay,
+            "replay": speculation.replay if words else checks.replay,
             "ranks": ranks.measure,
             "speed": operations.measure if words == ["operations"] else speed.measure,
         }

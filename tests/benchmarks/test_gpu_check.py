@@ -12,6 +12,7 @@ from tests.gpu.plugins import PLUGIN, needs_triton
 
 PACKAGES = ["torch", "triton", "transformers", "pydantic"]
 STAGES = ["machine", "accuracy", "kernels bf16", "replay", "speed"]
+STAGES += [f"replay {proposer}" for proposer in ("mtp", "draft", "ngram")]
 STAGES += [f"kernels {dtype} exact" for dtype in ("bf16", "fp16", "fp32")]
 SPEEDS = ["operations", "exact", "fp8", "int4", "transformers"]
 SPEEDS += ["Qwen3-30B-A3B", "gpt-oss-20b", "Qwen3.5-0.8B"]
@@ -73,7 +74,7 @@ def test_it_runs_to_its_end(gpu_check):
     verdicts = {row["name"]: row["verdict"] for row in finished.rows}
     assert verdicts["graph replay against eager, exact"] == "ok"
     assert (verdicts["gloo, tp 2, ep 0"], verdicts["gloo, tp 1, ep 1"]) == ("ok", "ok")
-    assert list(verdicts.values()).count("ok") == 184
+    assert list(verdicts.values()).count("ok") == 199
     assert sum("tokens/s" in row["detail"] for row in finished.rows) == 7 * 6 + 4
     assert sum("as fast as torch" in row["detail"] for row in finished.rows) == 22
 
