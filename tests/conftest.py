@@ -110,3 +110,16 @@ def imitation(monkeypatch):
     module = importlib.import_module("imitation")
     module.reset()
     return module
+
+
+@pytest.fixture
+def padded_cpp(imitation, monkeypatch):
+    """The C++ kernels, which are quick and exact, under an accelerator's way of running."""
+    monkeypatch.setattr("shoal.kernels.cpu.kernels.CpuKernels.captures_graphs", True)
+    return lambda folder, **options: LLM(folder, device="imitation", kernels="cpu", **options)
+
+
+@pytest.fixture
+def free_drafts(monkeypatch):
+    """So that what is drafted doesn't depend on this machine's speed."""
+    monkeypatch.setattr("shoal.engine.spec_decode.spec_decoder.StepCosts.rate", 0)

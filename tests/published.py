@@ -1,5 +1,21 @@
 """Real models' configs, as the Hub spells them."""
 
+import json
+from pathlib import Path
+
+
+def text_config(name):
+    """Of one of models/published."""
+    path = Path(__file__).parent / f"models/published/{name}.json"
+    config = json.loads(path.read_text())["config"]
+    return config.get("text_config", config)
+
+
+def first_layers(config, count):
+    config = config | {"num_hidden_layers": count}
+    return config | {key: config[key][:count] for key in {"layer_types"} & set(config)}
+
+
 LLAMA_8B = {
     "model_type": "llama",
     "vocab_size": 128_256,

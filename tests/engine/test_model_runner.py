@@ -13,7 +13,6 @@ from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.messages import Request
 from shoal.engine.worker.model_runner import ModelRunner, graph_sizes
 from shoal.engine.worker.page_transfer import TRANSIT_BYTES
-from shoal.kernels.cpu.kernels import CpuKernels
 from tests.gpu.plugins import needs_triton
 from tests.tiny import logit_error, random_tokens, write_llama
 
@@ -36,13 +35,6 @@ def varied_requests(count, longest=20):
 
 def bits(results):
     return [(r.token_ids, r.finish_reason, r.logprobs, r.prompt_logprobs) for r in results]
-
-
-@pytest.fixture
-def padded_cpp(imitation, monkeypatch):
-    """The C++ kernels, which are quick and exact, under an accelerator's way of running."""
-    monkeypatch.setattr(CpuKernels, "captures_graphs", True)
-    return lambda folder, **options: LLM(folder, device="imitation", kernels="cpu", **options)
 
 
 @pytest.mark.parametrize("most", [1, 2, 3, 17, 64, 250, 256, 4096])

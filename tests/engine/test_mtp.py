@@ -5,7 +5,6 @@ import torch
 
 from shoal import LLM, SamplingParams, ShoalError
 from tests.engine.test_model_runner import bits, varied_requests
-from tests.engine.test_spec_decode import free_drafts  # noqa: F401
 from tests.models.zoo import MTP_FAMILIES, build, save, with_mtp
 from tests.tiny import logit_error, random_tokens
 

@@ -22,12 +22,6 @@ from tests.tiny import random_tokens, write_llama
 FREE = DraftBudget(tokens=32, token_seconds=0, rate=1)
 
 
-@pytest.fixture
-def free_drafts(monkeypatch):
-    """So that what is drafted doesn't depend on this machine's speed."""
-    monkeypatch.setattr(StepCosts, "rate", 0)
-
-
 class Oracle:
     """Knows each answer, and errs now and then."""
 
@@ -93,14 +87,19 @@ def test_any_drafts_in_any_batch(tiny_folder, tmp_path, family, options):
     assert 50 < llm.stats().accepted_tokens < llm.stats().guessed_tokens
 
 
+def write_with_nan(folder):
+    """In the embedding of token 0."""
+    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    tensors["model.embed_tokens.weight"][0] = torch.nan
+    save_file(tensors, folder / "model.safetensors")
+
+
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
 @pytest.mark.parametrize("is_hybrid", [False, True])
 def test_a_rejected_draft_token_that_gives_nan_harms_nothing(tiny_copy, kernels, is_hybrid):
     if is_hybrid:
         save("qwen3_next", build("qwen3_next"), tiny_copy)
-    tensors = {k: v.clone() for k, v in load_file(tiny_copy / "model.safetensors").items()}
-    tensors["model.embed_tokens.weight"][0] = torch.nan
-    save_file(tensors, tiny_copy / "model.safetensors")
+    write_with_nan(tiny_copy)
     own = SamplingParams(max_tokens=20, seed=1, logit_bias={0: -100}, logprobs=1, ignore_eos=True)
     llm = LLM(tiny_copy, speculate="ngram", kernels=kernels)
     llm._engine._spec_decoder._proposer = SimpleNamespace(

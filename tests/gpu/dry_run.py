@@ -1,27 +1,23 @@
 """Usage: python -m tests.gpu.dry_run TARGET. Prints a JSON report.
 
-Runs the real engine at real sizes with no GPU. Triton specialises and compiles each launch for the
-target, and skips only the launch itself. Tensors are on the meta device, where to read one raises.
+Runs the engine on the meta device. Triton specialises and compiles each launch for the target, and
+skips only the launch itself.
 """
 
 import json
 import os
 import random
 import sys
-import tempfile
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import triton
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from triton.backends.compiler import GPUTarget
 
-from shoal import LLM, SamplingParams
+from shoal import SamplingParams
+from shoal.engine.spec_decode.spec_decoder import StepCosts
+from shoal.engine.worker.model_runner import ModelRunner
 from shoal.kernels import (
     Activation,
     AttentionPattern,
@@ -33,31 +29,26 @@ from shoal.kernels import (
     Recurrence,
     Routing,
     StatePages,
-    platforms,
 )
 from shoal.kernels.triton.kernels import Chip, TritonKernels
 from shoal.kernels.weights import MXFP4, NVFP4
 from tests.gpu.binaries import describe
+from tests.gpu.meta_device import Customs, imitate, start
 from tests.gpu.plugin import imitation
-from tests.gpu.targets import SHARED_BYTES, TARGETS
-from tests.published import DEEPSEEK_V3, LLAMA_8B, QWEN3_30B_A3B
+from tests.published import DEEPSEEK_V3, LLAMA_8B, QWEN3_30B_A3B, first_layers, text_config
 
-
-def first_layers(config, count):
-    if isinstance(config, str):
-        path = Path(__file__).parents[1] / f"models/published/{config}.json"
-        config = json.loads(path.read_text())["config"]
-    config = config.get("text_config", config) | {"num_hidden_layers": count}
-    return config | {key: config[key][:count] for key in {"layer_types"} & set(config)}
-
-
+LLAMA, MIXTURE = first_layers(LLAMA_8B, 1), first_layers(QWEN3_30B_A3B, 1)
 DEEPSEEK = first_layers(DEEPSEEK_V3, 2) | {"first_k_dense_replace": 1}
-# Each model, and whether it is exact.
-RUNS = [(first_layers(LLAMA_8B, 1), False), (first_layers(LLAMA_8B, 1), True)]
-RUNS += [(first_layers("gpt-oss-20b", 2), False), (DEEPSEEK, True)]
+HYBRID = first_layers(text_config("Qwen3.5-35B-A3B"), 4)
+SMALL_STEPS = {"max_num_seqs": 4, "max_num_batched_tokens": 32}
+# Each model, and its options.
+RUNS = [(LLAMA, {}), (LLAMA, {"exact": True})]
+RUNS += [(first_layers(text_config("gpt-oss-20b"), 2), {}), (DEEPSEEK, {"exact": True})]
+SPECULATIVE_RUNS = [(LLAMA, {"draft": LLAMA, **SMALL_STEPS})]
+SPECULATIVE_RUNS += [(DEEPSEEK, {"exact": True, "speculate": "mtp", **SMALL_STEPS})]
 if os.environ.get("EXHAUSTIVE"):
-    RUNS += [(DEEPSEEK, False), (first_layers(QWEN3_30B_A3B, 1), False)]
-    RUNS.append((first_layers("Qwen3.5-35B-A3B", 4), False))
+    RUNS += [(DEEPSEEK, {}), (MIXTURE, {}), (HYBRID, {})]
+    SPECULATIVE_RUNS += [(HYBRID, {"speculate": name}) for name in ("mtp", "ngram")]
 SETTINGS = [
     {"temperature": 0},
     {"top_k": 40, "top_p": 0.9, "logit_bias": {7: 1}},
@@ -76,27 +67,6 @@ def compile_only(kernel, *arguments, grid, warmup, run=triton.JITFunction.run, *
     compiled[binary.hash] = binary
 
 
-class Customs(TorchDispatchMode):
-    """Counts what crosses between host and device, which a GPU would have to wait for or refuse."""
-
-    def __init__(self):
-        super().__init__()
-        self.crossings = Counter()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        places = {tensor.device.type for tensor in tensors if tensor.ndim or tensor.is_meta}
-        if op is torch.ops.aten._to_copy.default and "device" in kwargs:
-            destination = kwargs["device"].type
-            if places != {destination}:
-                manner = "queued" if kwargs.get("non_blocking") else "blocking"
-                self.crossings[f"{manner} copy to {destination}"] += 1
-                return torch.zeros(args[0].shape, dtype=args[0].dtype, device=destination)
-        if len(places) > 1:
-            self.crossings[f"{op} on mixed devices"] += 1
-        return op(*args, **kwargs or {})
-
-
 def serve_traffic(llm):
     draw = random.Random(0)
     for lengths in (
@@ -113,6 +83,28 @@ def serve_traffic(llm):
             for i in range(len(prompts))
         ]
         llm.generate(prompts, params)
+
+
+def serve_with_drafts(llm):
+    """Every token comes back as 0, so drafts are accepted."""
+    for count in (1, 3, 4):
+        params = [SamplingParams(max_tokens=20 + 9 * i, **SETTINGS[i % 2]) for i in range(count)]
+        llm.generate([[0] * (2 + i) for i in range(count)], params)
+
+
+def observe(llm, serve):
+    ready, forward = len(compiled), ModelRunner._forward
+    with (
+        llm,
+        Customs() as customs,
+        mock.patch.object(StepCosts, "rate", 0),  # so that every draft is worth its time
+        mock.patch.object(ModelRunner, "_forward", autospec=True, side_effect=forward) as eager,
+    ):
+        serve(llm)
+        stats = llm.stats()
+    events = Counter(event for event, _ in imitation.log)
+    counts = {"late": len(compiled) - ready, "eager": eager.call_count, "steps": stats.steps}
+    return {**counts, "accepted": stats.accepted_tokens, "events": customs.crossings + events}
 
 
 def empty(*shape, dtype=torch.int32):
@@ -228,34 +220,16 @@ def launch_the_rest(platform):
     )
 
 
-def main(target, folder):
-    driver = SimpleNamespace(
-        get_current_target=lambda: GPUTarget(*TARGETS[target]),
-        get_current_device=lambda: 0,
-        get_current_stream=lambda _: 0,
-    )
-    triton.runtime.driver.set_active(driver)
-    triton.JITFunction.run = compile_only
-    name = "amd" if target.startswith("gfx") else "nvidia"
-    hollow = replace(imitation.PLATFORM, name=name, device_type="meta")
-    imitation.total_bytes, imitation.shared_bytes = 80 << 30, SHARED_BYTES[target]
-
-    runs = []
-    for config, exact in RUNS:
-        (folder / "config.json").write_text(json.dumps(config))
-        imitation.reset()
-        with mock.patch.object(platforms, "_BUILT_IN", [hollow]), Customs():
-            llm = LLM(folder, load_format="dummy", exact=exact)
-        ready = len(compiled)
-        imitation.log.clear()
-        with llm, Customs() as customs:
-            serve_traffic(llm)
-        events = Counter(event for event, _ in imitation.log)
-        runs.append({"late": len(compiled) - ready, **customs.crossings, **events})
-    launch_the_rest(hollow)
-    print(json.dumps({"kernels": list(map(describe, compiled.values())), "runs": runs}))
+def main(target):
+    platform = imitate(target, compile_only)
+    runs = [observe(start(platform, model, **own), serve_traffic) for model, own in RUNS]
+    speculative = [
+        observe(start(platform, model, **own), serve_with_drafts) for model, own in SPECULATIVE_RUNS
+    ]
+    launch_the_rest(platform)
+    kernels = list(map(describe, compiled.values()))
+    print(json.dumps({"kernels": kernels, "runs": runs, "speculative": speculative}))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(sys.argv[1], Path(scratch))
+    main(sys.argv[1])

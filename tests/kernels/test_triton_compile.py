@@ -13,6 +13,8 @@ from tests.gpu.plugins import needs_triton
 from tests.gpu.targets import SHARED_BYTES
 
 ROOT = Path(__file__).parents[2]
+# So no blocking copy, no host tensor in a device's operation, and no other kind of wait.
+EVENTS = {"replay", "record", "wait", "queued copy to cpu", "queued copy to meta"}
 
 TARGETS = [
     pytest.param(name, marks=[] if name == "sm_90" else pytest.mark.exhaustive)
@@ -83,13 +85,20 @@ def test_the_variants_of_an_exact_kernel_sum_alike(report):
 
 
 def test_no_batch_size_or_length_compiles_anything(report):
-    assert {run["late"] for run in report["runs"]} == {0}
+    assert {run["late"] for run in report["runs"] + report["speculative"]} == {0}
 
 
 def test_a_step_has_one_copy_back_and_one_wait(report):
-    for run in report["runs"]:
-        steps = run.pop("record")
+    for events in (run["events"] for run in report["runs"]):
+        steps = events["record"]
         assert steps > 30
-        assert 20 < run["replay"] < run["queued copy to cpu"] <= run["wait"] <= steps
-        # So there was no blocking copy, no host tensor in a device's operation, and no other wait.
-        assert run.keys() == {"late", "replay", "wait", "queued copy to cpu", "queued copy to meta"}
+        assert 20 < events["replay"] < events["queued copy to cpu"] <= events["wait"] <= steps
+        assert events.keys() == EVENTS
+
+
+def test_a_speculative_step_is_replays_and_then_one_copy_back_and_one_wait(report):
+    for run in report["speculative"]:
+        events = run["events"]
+        assert (run["eager"], events.keys()) == (0, EVENTS)
+        assert run["accepted"] > 100
+        assert events["queued copy to cpu"] == events["wait"] == run["steps"] < events["replay"]

@@ -15,7 +15,7 @@ from shoal.engine.step_timer import StepTimer
 from shoal.models.architecture import Architecture
 from shoal.tools.compare import compare
 from shoal.tools.convert import convert
-from tests.engine.test_model_runner import bits, padded_cpp, varied_requests  # noqa: F401
+from tests.engine.test_model_runner import bits, varied_requests
 from tests.models.settings import FAMILIES, LONGROPE, VARIANTS, YARN
 from tests.models.zoo import KERNELS, build, errors, save, state_tokens, wrap
 from tests.tiny import edit_json, logit_error, random_tokens, reference_logits
@@ -300,14 +300,14 @@ def test_8_bit_caches_are_smaller_and_int8_is_the_closer(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen4_moe", "granitemoehybrid", "gemma4"])
-def test_a_step_ahead_and_in_padded_graphs(padded_cpp, tmp_path, name):  # noqa: F811
+def test_a_step_ahead_and_in_padded_graphs(padded_cpp, tmp_path, name):
     folder, (prompts, params) = save(name, build(name), tmp_path), varied_requests(12)
     llm = padded_cpp(folder, page_size=4, max_num_seqs=8, max_num_batched_tokens=16)
     expected = bits(LLM(folder, device="cpu").generate(prompts, params))
     assert [bits(llm.generate(prompts, params)) for _ in range(2)] == [expected] * 2
 
 
-def test_a_hybrid_is_profiled_on_its_largest_step(padded_cpp, tmp_path, monkeypatch):  # noqa: F811
+def test_a_hybrid_is_profiled_on_its_largest_step(padded_cpp, tmp_path, monkeypatch):
     steps, begin = [], StepTimer.begin
     monkeypatch.setattr(
         StepTimer, "begin", lambda self, plan: steps.append(plan) or begin(self, plan)
