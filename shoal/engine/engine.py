@@ -123,7 +123,7 @@ class Engine:
 
     def add(self, request: Request, matcher: "LLMatcher | None" = None) -> None:
         """A request that has a grammar comes with its compiled `matcher`."""
-        self._sampler.grammar_masks.add(self._scheduler.add(request, shares=self._shares), matcher)
+        self._sampler.add(self._scheduler.add(request, shares=self._shares), matcher)
 
     def abort(self, request_id: str, *, is_finished: bool = False) -> None:
         if is_finished and request_id in self._scheduler.sequences:
@@ -293,7 +293,7 @@ class Engine:
         if chunks:
             logits = self._execute(plan, self._in_flight.tokens if self._in_flight else None)
             # A mask needs the last step's token. The device has this step to get on with.
-            if self._in_flight and any(map(self._sampler.grammar_masks.masks, sequences)):
+            if self._in_flight and self._sampler.grammar_masks.masks_any(sequences):
                 updates, self._in_flight = self._commit(self._in_flight.sampled()), None
             launched = self._sampler.launch(chunks, sequences, logits)
         if due := self._in_flight if self._overlaps else launched:

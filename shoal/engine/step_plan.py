@@ -56,15 +56,17 @@ class StepPlan:
 
     @classmethod
     def of(cls, chunks: list[Chunk], logit_rows: list[list[int]], mode: Mode = "step") -> Self:
+        counts = [chunk.end - chunk.start for chunk in chunks]
+        ends = zip(chunks, accumulate(counts), strict=True)
         return cls(
             [chunk.row for chunk in chunks],
             [chunk.start for chunk in chunks],
-            [chunk.end - chunk.start for chunk in chunks],
+            counts,
             [token for chunk in chunks for token in chunk.token_ids],
             [(c.row, run.group, run.first, *run.pages) for c in chunks for run in c.new_pages],
             logit_rows,
             mode=mode,
-            pooled=_pooled_spans(chunks),
+            pooled=[(end - len(chunk.token_ids), end) for chunk, end in ends if chunk.pools],
             token_types=b"".join([chunk.token_types for chunk in chunks]),
         )
 
@@ -76,11 +78,6 @@ class StepPlan:
     def decodes(self) -> int:
         """How many of the first sequences have one token each."""
         return next((i for i, count in enumerate(self.counts) if count > 1), len(self.counts))
-
-
-def _pooled_spans(chunks: list[Chunk]) -> list[tuple[int, int]]:
-    ends = accumulate([len(chunk.token_ids) for chunk in chunks])
-    return [(end - len(c.token_ids), end) for c, end in zip(chunks, ends, strict=True) if c.pools]
 
 
 def rows_to_sample(chunks: list[Chunk]) -> list[list[int]]:

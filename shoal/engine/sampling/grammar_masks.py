@@ -113,6 +113,9 @@ class GrammarMasks:
             is_early = is_early or own.bounds_thinking
         return bool(is_early or request.grammar or request.allowed_token_ids or request.bad_words)
 
+    def masks_any(self, sequences: list[Sequence]) -> bool:
+        return bool(self._grammar_masks) and any(map(self.masks, sequences))
+
     def apply(self, logits: Tensor, sequences: list[Sequence]) -> dict[str, str]:
         """The host must know all their tokens. Returns why any can't go on, by request id."""
         width, masks, dead_ends = logits.shape[1], {}, {}

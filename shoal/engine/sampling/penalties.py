@@ -1,5 +1,7 @@
 """Penalties, from tallies that are kept on the device: the host may not know the latest token."""
 
+from weakref import WeakSet
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,12 +22,18 @@ class Penalties:
         self._kernels = kernels
         shape = (max_sequences, vocab_size)
         self._tallies = torch.empty(shape, dtype=torch.int32, device=kernels.device)
+        self._penalised = WeakSet[Sequence]()
         self._slots: dict[Sequence, int] = {}
         self._places: Tensor | None = None  # this step's pairs of (row, slot)
 
+    def add(self, sequence: Sequence) -> None:
+        if sequence.request.sampling.is_penalised:
+            self._penalised.add(sequence)
+
     def apply(self, logits: Tensor, sequences: list[Sequence]) -> None:
         """Call `count` next, with the tokens that are then sampled."""
-        rows = {s: row for row, s in enumerate(sequences) if s.request.sampling.is_penalised}
+        penalised = set(self._penalised)
+        rows = {s: row for row, s in enumerate(sequences) if s in penalised}
         self._slots = {sequence: slot for sequence, slot in self._slots.items() if sequence in rows}
         self._places = None
         if not rows:

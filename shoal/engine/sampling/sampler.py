@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -24,8 +24,12 @@ from shoal.engine.step_plan import SCORED_ROWS, Chunk
 from shoal.kernels import SamplingRow
 from shoal.kernels.transfers import Download, download, upload
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
 _NOT_FINITE = "the model produced logits that are not finite"
 _VECTOR_NOT_FINITE = "the model produced values that are not finite"
+_GREEDY = SamplingRow(temperature=0, top_k=0, top_p=1, min_p=0, uniform=0)
 
 Sampled = tuple[Chunk, Request, Update]
 
@@ -57,23 +61,25 @@ class SamplerOutput:
         tokens, scores = iter(tables.get("tokens", [])), iter(tables.get("scores", []))
         sampled, pooled = [], iter(tables.get("pooled", []))
         for chunk, request in zip(self.chunks, self.requests, strict=True):
-            update = Update(request.id)
-            rows = tables.get(f"prompt {request.id}", [])
-            for position, (rank, *row) in zip(chunk.scored, rows, strict=True):
-                token, top = request.prompt[position + 1], request.prompt_logprobs
-                update.prompt_logprobs.append(_entry(token, row, top, request, int(rank)))
+            update, error = Update(request.id), None
+            if chunk.scored:
+                update.prompt_logprobs = _prompt_entries(chunk, request, tables)
+                if any(math.isnan(entry.logprob) for entry in update.prompt_logprobs):
+                    error = _NOT_FINITE
             if chunk.samples:
-                update.token_ids = [token := int(next(tokens))]
+                update.token_ids.append(token := int(next(tokens)))
                 if request.logprobs is not None:
                     update.logprobs = [_entry(token, next(scores), request.logprobs, request)]
+                if token < 0:
+                    error = _NOT_FINITE
             if chunk.pools:
                 update.pooled = array("f", vector := next(pooled)).tobytes()
                 if not math.isfinite(sum(vector)):
-                    update = Update(request.id, error=_VECTOR_NOT_FINITE)
-            if -1 in update.token_ids or any(math.isnan(e.logprob) for e in update.prompt_logprobs):
-                update = Update(request.id, error=_NOT_FINITE)
-            elif cause := self.dead_ends.get(request.id):
-                update = Update(request.id, error=cause, is_refusal=True)
+                    error = _VECTOR_NOT_FINITE
+            if error:
+                update = Update(request.id, error=error)
+            elif request.id in self.dead_ends:
+                update = Update(request.id, error=self.dead_ends[request.id], is_refusal=True)
             sampled.append((chunk, request, update))
         return sampled
 
@@ -86,6 +92,11 @@ class Sampler:
         self._penalties = Penalties(self._kernels, spec.max_sequences, spec.model.vocab_size)
         self.grammar_masks = GrammarMasks(self._platform, self._kernels.device)
         self._biases = WeakKeyDictionary[Sequence, tuple[np.ndarray, np.ndarray]]()  # ids, values
+
+    def add(self, sequence: Sequence, matcher: "LLMatcher | None") -> None:
+        """Note what it needs now, so that steps can pass over those that need nothing."""
+        self._penalties.add(sequence)
+        self.grammar_masks.add(sequence, matcher)
 
     def launch(
         self,
@@ -194,8 +205,20 @@ class Sampler:
 
 def sampling_row(sequence: Sequence, position: int) -> SamplingRow:
     rule = sequence.request.sampling
-    uniform = draw(rule.seed, rule.choice, position) if rule.temperature else 0
+    if not rule.temperature:
+        return _GREEDY
+    uniform = draw(rule.seed, rule.choice, position)
     return SamplingRow(rule.temperature, rule.top_k, rule.top_p, rule.min_p, uniform)
+
+
+def _prompt_entries(
+    chunk: Chunk, request: Request, tables: Mapping[str, list[Any]]
+) -> list[TokenLogprob]:
+    rows = zip(chunk.scored, tables[f"prompt {request.id}"], strict=True)
+    return [
+        _entry(request.prompt[position + 1], row, request.prompt_logprobs, request, int(rank))
+        for position, (rank, *row) in rows
+    ]
 
 
 def _entry(
