@@ -62,15 +62,16 @@ def test_every_step_is_replayed_and_changes_no_bit(
     with_mtp(family, tmp_path) if proposer == "mtp" else save(family, build(family), tmp_path)
     speculate = str(write_llama(tmp_path / "draft")) if proposer == "model" else proposer
     expected = bits(LLM(tmp_path, device="cpu").generate(*requests(9)))
-    eager = padded_cpp(tmp_path, speculate=speculate, **SIZES)
-    eager._engine._model.is_eager = True
-    assert bits(eager.generate(*requests(9))) == expected
+    unpadded = LLM(tmp_path, device="cpu", speculate=speculate, **SIZES)  # and with no placeholders
+    assert bits(unpadded.generate(*requests(9))) == expected
+    counts = (unpadded.stats().accepted_tokens, unpadded.stats().guessed_tokens)
 
     llm = padded_cpp(tmp_path, speculate=speculate, **SIZES)
     only_replays()
     assert bits(llm.generate(*requests(9))) == expected
     before = llm.stats()
     assert 10 < before.accepted_tokens < before.guessed_tokens
+    assert counts == (before.accepted_tokens, before.guessed_tokens)
 
     imitation.log.clear()
     llm.generate(*requests(2, SETTINGS[:2]))
