@@ -111,14 +111,14 @@ def test_a_draft_that_gives_nan_is_dropped_without_counting_a_penalty_twice(
 ):
     write_with_nan(save("qwen3_next", build("qwen3_next"), tiny_copy))
     rule = {"logit_bias": {0: -100}, "frequency_penalty": 2, "logprobs": 1, "ignore_eos": True}
-    own = SamplingParams(max_tokens=40, seed=1, **rule)
-    expected = bits(LLM(tiny_copy, device="cpu").generate([5, 6], own))
+    prompts, own = [[5, 6], [7]], [SamplingParams(max_tokens=40, seed=n, **rule) for n in (1, 2)]
+    expected = bits(LLM(tiny_copy, device="cpu").generate(prompts, own))
     llm = padded_cpp(tiny_copy, speculate="ngram", **SIZES)
     llm._engine._spec_decoder._proposer = SimpleNamespace(
-        propose=lambda room, budget: {each: [0] * min(most, 3) for each, most in room.items()}
+        propose=lambda room, budget: {each: [0] * min(room[each], 3) for each in list(room)[:1]}
     )
     only_replays()
-    assert bits(llm.generate([5, 6], own)) == expected
+    assert bits(llm.generate(prompts, own)) == expected
 
 
 @needs_triton
