@@ -7,7 +7,13 @@ import pytest
 import torch
 
 from shoal import LLM, SamplingParams
+from shoal.config import EngineConfig
+from shoal.distributed import Collectives
+from shoal.engine.engine_spec import EngineSpec
+from shoal.engine.kv_cache_size import PoolSize
+from shoal.engine.step_plan import StepPlan
 from shoal.engine.worker.model_runner import ModelRunner
+from shoal.models.decoder import ExpertShard
 from tests.engine.test_model_runner import bits
 from tests.engine.test_spec_decode import write_with_nan
 from tests.gpu.plugins import needs_triton
@@ -77,6 +83,19 @@ def test_every_step_is_replayed_and_changes_no_bit(
     llm.generate(*requests(2, SETTINGS[:2]))
     assert llm.stats().accepted_tokens > before.accepted_tokens + 5
     assert imitation.log.count(("wait", "main")) == llm.stats().steps - before.steps
+
+
+@pytest.mark.usefixtures("padded_cpp")
+def test_a_hybrids_expert_actor_captures_nothing_late(only_replays, monkeypatch, tmp_path):
+    """A capture runs its collectives once more than the ranks' replay does, which would hang."""
+    folder = save("qwen3_5_moe", build("qwen3_5_moe"), tmp_path)
+    config = EngineConfig(model=str(folder), kernels="cpu", speculate="ngram", ep=1, **SIZES)
+    spec = EngineSpec.resolve(config, index=1)
+    monkeypatch.setattr(ExpertShard, "_serve", lambda self, layers, context: context.token_ids)
+    model = spec.load_model(Collectives(spec.parallel), 64, lambda _: None)
+    runner = ModelRunner(model, spec, PoolSize(pages=99, page_bytes=0, max_model_len=64))
+    only_replays()
+    assert runner.run(StepPlan([0], [9], [3], [5, 6, 7], tentative=[0]), None).tolist() == [5, 6, 7]
 
 
 def test_a_step_that_fits_no_graph_gets_no_drafts(padded_cpp, only_replays, tiny_folder):

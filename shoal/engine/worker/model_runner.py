@@ -111,7 +111,9 @@ class ModelRunner:
     def _write(self, plan: StepPlan, recorded: StepPlan | None) -> Tensor | None:
         """Fill the input buffers. Returns `ForwardContext.kept_tokens`."""
         self._inputs.write(recorded or plan)
-        if not (recorded and self._sizes and self._replays_states):
+        if not self._replays_states:  # an expert actor has no state, but gets the same plans
+            return None
+        if not (recorded and self._sizes):
             return self._tentative.write(plan)
         # Any graph for mixed steps may get draft tokens, so all keep their layers' inputs.
         tokens = len(recorded.token_ids)
