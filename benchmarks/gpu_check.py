@@ -31,11 +31,13 @@ SCHEDULE = [
     (["machine"], 30),
     (["accuracy", "kernels bf16", "replay"], 130),
     (["speed"], 100),
+    (["replay mtp", "replay draft", "replay ngram"], 90),
     (["kernels bf16 exact", "kernels fp16 exact", "kernels fp32 exact", "ranks"], 130),
     (["speed operations"], 70),
     (["speed exact"], 70),
     (["speed fp8"], 70),
     (["speed Qwen3-30B-A3B"], 90),
+    (["speed cold tier"], 60),
     (["speed int4"], 70),
     (["speed gpt-oss-20b"], 70),
     (["speed Qwen3.5-0.8B"], 70),
@@ -125,7 +127,16 @@ def be_stage(stage: str, path: str, options: argparse.Namespace) -> None:
             print(json.dumps(asdict(finding)), file=file)
 
     def run() -> tuple[Verdict, str]:
-        from gpu import checks, interpreter, operations, ranks, shapes, speed
+        from gpu import (
+            checks,
+            cold_tier,
+            interpreter,
+            operations,
+            ranks,
+            shapes,
+            speculation,
+            speed,
+        )
 
         interpreter.allow_new_numpy()
         name, *words = stage.split()
@@ -136,11 +147,12 @@ def be_stage(stage: str, path: str, options: argparse.Namespace) -> None:
             "machine": checks.machine,
             "kernels": checks.kernels,
             "accuracy": checks.accuracy,
-            "replay": checks.replay,
+            "replay": speculation.replay if words else checks.replay,
             "ranks": ranks.measure,
-            "speed": operations.measure if words == ["operations"] else speed.measure,
+            "speed": speed.measure,
         }
-        for finding in kinds[name](setup, *words):
+        own = {"speed operations": operations.measure, "speed cold tier": cold_tier.measure}
+        for finding in own[stage](setup) if stage in own else kinds[name](setup, *words):
             write(finding)
         return "ok", ""
 

@@ -28,14 +28,19 @@ class Storage:
         return [self._kept[key][None] for key in hashes]
 
 
-def measure(setup: Setup, *_stage: str) -> Iterator[Finding]:
+def measure(setup: Setup) -> Iterator[Finding]:
     """With a pool that an offline job overflows."""
     shape = setup.shape
     tokens = max(shape.batches) * shape.context_tokens
-    lengths = {"max_model_len": 2 * shape.context_tokens, "page_size": min(shape.context_tokens // 4, 16)}
+    lengths = {
+        "max_model_len": 2 * shape.context_tokens,
+        "page_size": min(shape.context_tokens // 4, 16),
+    }
     subject = Shoal(setup, "", kv_cache_tokens=tokens, **lengths)
     engine, prompt, hashes = subject.engine, list(range(shape.context_tokens + 1)), list[bytes]()
-    extend_hashes(hashes, prompt[:-1], engine.spec.config.page_size, root_hash(engine.fingerprint, ""))
+    extend_hashes(
+        hashes, prompt[:-1], engine.spec.config.page_size, root_hash(engine.fingerprint, "")
+    )
     storage = Storage(hashes)
 
     def answer() -> tuple[int, object]:
@@ -54,7 +59,9 @@ def measure(setup: Setup, *_stage: str) -> Iterator[Finding]:
         while connector.land(fetch):
             pass
         is_same = connector.fetched == len(hashes) and answer() == expected
-        return verdict(is_same), f"{connector.fetched} of {len(hashes)} pages, and the same logprobs"
+        return verdict(
+            is_same
+        ), f"{connector.fetched} of {len(hashes)} pages, and the same logprobs"
 
     def cost() -> tuple[Verdict, str]:
         engine.start_connector(None)

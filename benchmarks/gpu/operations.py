@@ -24,7 +24,7 @@ _PACKINGS = PACKINGS | {"fp8 in blocks": Packing("fp8", 128), "mxfp4": MXFP4, "n
 Work = Callable[[], Tensor]
 
 
-def measure(setup: Setup, _stage: str) -> Iterator[Finding]:
+def measure(setup: Setup) -> Iterator[Finding]:
     timer, shape = Timer(setup), setup.shape
     rows: dict[str, Callable[[], tuple[Verdict, str]]] = {}
     for name, form in ({"bf16": timer.kernels.dtype} | _PACKINGS).items():

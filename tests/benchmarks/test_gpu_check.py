@@ -12,8 +12,9 @@ from tests.gpu.plugins import PLUGIN, needs_triton
 
 PACKAGES = ["torch", "triton", "transformers", "pydantic"]
 STAGES = ["machine", "accuracy", "kernels bf16", "replay", "speed"]
+STAGES += [f"replay {proposer}" for proposer in ("mtp", "draft", "ngram")]
 STAGES += [f"kernels {dtype} exact" for dtype in ("bf16", "fp16", "fp32")]
-SPEEDS = ["operations", "exact", "fp8", "int4", "transformers"]
+SPEEDS = ["operations", "exact", "fp8", "cold tier", "int4", "transformers"]
 SPEEDS += ["Qwen3-30B-A3B", "gpt-oss-20b", "Qwen3.5-0.8B"]
 STAGES += ["ranks", *(f"speed {name}" for name in SPEEDS)]
 # In place of a stage: notes that it began, writes a row, meets its fate, and ends.

@@ -5,7 +5,6 @@ import torch
 
 from shoal import LLM, SamplingParams, ShoalError
 from tests.engine.test_model_runner import bits, varied_requests
-from tests.engine.test_spec_decode import free_drafts  # noqa: F401
 from tests.models.zoo import MTP_FAMILIES, build, save, with_mtp
 from tests.tiny import logit_error, random_tokens
 
@@ -24,8 +23,8 @@ def test_the_drafts_logits_match_transformers_layers(tmp_path, name):
         {each: most for each, most in limits.items() if len(each.tokens) > 26}, budget
     )
 
-    def watch(plan):
-        [logits] = execute(plan)
+    def watch(plan, sampled):
+        [logits] = execute(plan, sampled)
         seen.append((plan.starts[0], plan.token_ids[0], logits.clone()))
         return iter([logits])
 
