@@ -6,6 +6,7 @@ import torch
 from shoal.engine.executor.uniproc import UniProcExecutor
 from shoal.engine.messages import ExpertLoad, LayerLoad
 from shoal.engine.worker.worker import Worker
+from shoal.kernels.transfers import Download, download
 from shoal.models.decoder import Model
 
 # A round of moves follows once the average expert has had this many tokens. Each wait is then
@@ -27,24 +28,28 @@ class ExpertBalancer:
         self._recent = np.zeros((len(self._layers), 2, self._experts.count))
         self._wait, self._waited = _FIRST_WAIT if executor else _LONGEST_WAIT, 0.0
         self._unplanned: list[int] = []  # rows of the above, in this round
+        self._arrival: Download | None = None  # of tallies on their way
         self._moves = 0
         for tally in model.tallies.values():
             tally.zero_()  # of warming up
 
     def before_step(self, tokens: int) -> None:
         """A round takes a layer a step, so that no stream notices."""
+        self._collect_tallies()
         if self._unplanned:
             self._even_out(self._unplanned.pop())
         elif self._waited >= self._wait:
             self._recent /= 2
-            self._read_tallies()
+            self._send_for_tallies()
             self._wait, self._waited = min(2 * self._wait, _LONGEST_WAIT), 0
             self._unplanned = list(range(len(self._layers))) if self._executor else []
         self._waited += tokens * self._experts.routing.chosen / self._experts.count
 
     def load(self) -> ExpertLoad:
         """It waits for the device."""
-        self._read_tallies()
+        self._collect_tallies()
+        self._send_for_tallies()
+        self._collect_tallies()
         layers = []
         for layer, total, (tokens, mass) in zip(
             self._layers, self._total, self._recent, strict=True
@@ -55,13 +60,19 @@ class ExpertBalancer:
             layers.append(LayerLoad(layer, total.tolist(), loss, float(imbalance)))
         return ExpertLoad(layers, self._moves)
 
-    def _read_tallies(self) -> None:
+    def _send_for_tallies(self) -> None:
+        """They have arrived by the next step, so no step waits for them."""
         tallies = [self._model.tallies[layer] for layer in self._layers]
-        news = torch.stack(tallies).nan_to_num().cpu().numpy()  # a failed request leaves NaNs
+        news = torch.stack(tallies).nan_to_num()  # a failed request leaves NaNs
+        self._arrival = download(self._model.kernels.platform, {"news": news})
         for tally in tallies:
             tally.zero_()
-        self._total += news[:, 0].astype(np.int64)
-        self._recent += news
+
+    def _collect_tallies(self) -> None:
+        if self._arrival:
+            news, self._arrival = np.array(self._arrival()["news"]), None
+            self._total += news[:, 0].astype(np.int64)
+            self._recent += news
 
     def _even_out(self, row: int) -> None:
         assert self._executor
