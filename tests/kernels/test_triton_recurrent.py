@@ -1,7 +1,7 @@
 """The Triton kernels of recurrent layers, on steps that only they divide up or pad."""
 
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, product
 
 import pytest
 import torch
@@ -99,7 +99,7 @@ def loads(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("form", ["delta", "mamba"])
+@pytest.mark.parametrize("form", ["delta", "mamba", "kimi"])
 @pytest.mark.parametrize("dtype", list(_TOLERANCES), ids=str)
 def test_chunks_of_ragged_sequences(reference, loads, form, dtype):
     assert_matches(reference, Step((1, 131, 16, 64, 65, 1, 2), dtype, decodes=1), form)
@@ -127,7 +127,7 @@ def alike_keys(heads, steps, strengths):
 @pytest.mark.parametrize("change", [strong_among_weak, alike_keys])
 @pytest.mark.parametrize(
     ("form", "dtype"),
-    [("delta", torch.float32), ("delta", torch.bfloat16), ("mamba", torch.float32)],
+    [*product(["delta", "kimi"], [torch.float32, torch.bfloat16]), ("mamba", torch.float32)],
     ids=str,
 )
 def test_chunks_keep_their_digits(reference, form, dtype, change):

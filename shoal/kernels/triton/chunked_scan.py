@@ -10,6 +10,11 @@ strengths. With unit keys K and queries Q, the delta rule's UT transform is
 
 T has no decay in it, and no entry above 1. Mamba-2's SSD form is the same with T = I, R = V and
 the steps for b. One kernel finds M and W for all chunks at once, and another carries S along them.
+
+In Kimi's delta attention each key channel has its own f. That goes into the operands, as f * Q,
+f * K and K * f[-1] / f, and into each term of K @ K.T and Q @ K.T, as f[i] / f[j]. A strong decay
+would overflow 1 / f[j]. So the chunk is halved again and again, and the pair is taken at the cut
+that parts it, as the decay from j to the cut times that from the cut to i. Neither is above 1.
 """
 
 from collections.abc import Sequence
@@ -31,15 +36,18 @@ _TOKENS = 64  # of a chunk
 # can compute a wgmma descriptor from the wrong register, for wrong results or an illegal access.
 _ROW_BYTES = 128
 _MOST_LANES = 8  # programs for a tile of the state, which share out the sequences
+_CHANNEL_WARPS = 4
+_CHANNELS = tl.constexpr(64)  # at a time, where each has its own decay
 _SEARCHED = tl.constexpr(256)  # sequences at a time
 
 
-def suits(keys: Tensor, steps: Tensor, chip: Chip) -> bool:
+def suits(keys: Tensor, steps: Tensor, strengths: Tensor | None, chip: Chip) -> bool:
     """Whether the layer has a chunked form that fits the chip."""
     # `_prepare_chunks` shares up to three tiles of queries or keys, in two parts if they are split.
     tile = _TOKENS * _padded(keys.shape[2]) * _operand_dtype(keys).itemsize
     needed = 3 * tile * (2 if chip.precision(_operand_dtype(keys)) == "tf32x3" else 1) + 1024
-    return steps.shape[2] == 1 and (chip.is_interpreter or needed <= chip.shared_bytes)
+    has_form = steps.shape[2] == 1 or strengths is not None
+    return has_form and (chip.is_interpreter or needed <= chip.shared_bytes)
 
 
 def chunked_scan(
@@ -59,22 +67,31 @@ def chunked_scan(
     dtype, width = _operand_dtype(out), _padded(key_dim)
     mixes = out.new_empty(tokens, count, _TOKENS, dtype=dtype)  # M
     writes = None if strengths is None else out.new_empty(tokens, count, width, dtype=dtype)  # W
-    scales = out.new_empty(count, 3, tokens, dtype=torch.float32)
     # Columns of the state in a program. Without wgmma, the operands take registers too.
     columns = 32 if chip.backend == "cuda" and int(chip.arch) < 90 else _ROW_BYTES // dtype.itemsize
-    precision = chip.precision(dtype)
+    precision, by_channel = chip.precision(dtype), steps.shape[2] > 1
+    shape = (tokens // _TOKENS + sequences, count, width) if by_channel else (count, 3, tokens)
+    scales, chunks = out.new_empty(shape, dtype=torch.float32), prefilled // _TOKENS + most
     shared = (
         *(rule.key_head_of, mixes, writes, scales, tokens, sequences),
         *(count, key_dim, width, _TOKENS, SHORTEST, precision),
     )
-    _prepare_chunks[count, prefilled // _TOKENS + most](
+    inputs = (
         *(*with_strides(*heads[:2], steps, strengths), rule.log_rates, rule.step_bias),
         *(batch.query_starts, *shared),
-        **chip.options(warps=4, stages=1),
     )
+    if by_channel:
+        decayed = [out.new_empty(tokens, count, key_dim, dtype=dtype) for _ in heads[:2]]
+        _prepare_channel_chunks[count, chunks](
+            *inputs, *decayed, **chip.options(warps=_CHANNEL_WARPS, stages=1)
+        )
+        heads = [*decayed, heads[2]]
+    else:
+        _prepare_chunks[count, chunks](*inputs, **chip.options(warps=4, stages=1))
     _carry_state[count * triton.cdiv(value_dim, columns), min(most, _MOST_LANES)](
         *(*with_strides(*heads), rule.skips, out, *state_arguments(state, batch), *shared),
         *(value_dim, columns, is_aligned(state, value_dim, columns), _stages(heads[1], chip)),
+        by_channel,
         **chip.options(warps=4, stages=1),
     )
 
@@ -136,7 +153,7 @@ def _product(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _invert(lower: tl.tensor, TOKENS: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
-    """The inverse of I + a strictly lower triangle, by doubling the inverted diagonal blocks.
+    """The inverse of I + a strictly lower (or upper) triangle, by doubling its diagonal blocks.
 
     A power series takes as many products, but its terms grow large when keys are alike.
     """
@@ -237,6 +254,118 @@ def _prepare_chunks(
     tl.store(scales + 2 * tokens + token, key_scale, is_real)
 
 
+@triton.jit
+def _decay(is_within: tl.tensor, logs: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """For each row of `is_within`, each channel's decay over those tokens.
+
+    The logarithms, in base 2, have one sign, so nothing cancels as between two running sums.
+    """
+    return tl.exp2(_product(tl.where(is_within, 1.0, 0.0).to(logs.dtype), logs, PRECISION))
+
+
+@triton.jit(do_not_specialize=["tokens", "sequences"])
+def _prepare_channel_chunks(
+    queries: tl.tensor,
+    QUERY_TOKEN: tl.constexpr,  # strides
+    QUERY_HEAD: tl.constexpr,
+    keys: tl.tensor,
+    KEY_TOKEN: tl.constexpr,
+    KEY_HEAD: tl.constexpr,
+    steps: tl.tensor,
+    STEP_TOKEN: tl.constexpr,
+    STEP_HEAD: tl.constexpr,
+    strengths: tl.tensor,
+    STRENGTH_TOKEN: tl.constexpr,
+    STRENGTH_HEAD: tl.constexpr,
+    log_rates: tl.tensor,
+    step_bias: tl.tensor,
+    query_starts: tl.tensor,
+    key_head_of: tl.tensor,
+    mixes: tl.tensor,
+    writes: tl.tensor,
+    scales: tl.tensor,
+    tokens: tl.tensor,
+    sequences: tl.tensor,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    PADDED_KEY_DIM: tl.constexpr,
+    TOKENS: tl.constexpr,
+    SHORTEST: tl.constexpr,
+    PRECISION: tl.constexpr,
+    decayed_queries: tl.tensor,  # f * Q
+    decayed_keys: tl.tensor,  # f * K
+) -> None:
+    """A chunk's f[-1] is in the row of `scales` numbered first token // TOKENS + sequence."""
+    stored: tl.constexpr = mixes.dtype.element_ty
+    operand: tl.constexpr = tl.float16 if stored == tl.bfloat16 else tl.float32
+    head, down = tl.program_id(0), tl.arange(0, TOKENS)
+    key_head, rate = tl.load(key_head_of + head), -tl.exp(tl.load(log_rates + head)) * 1.44269504
+    sequence, chunk = _find(query_starts, sequences, tl.program_id(1), TOKENS, SHORTEST)
+    if sequence >= sequences:
+        return
+    first = tl.load(query_starts + sequence).to(tl.int64) + chunk * TOKENS
+    i, j, channel = down[:, None], down[None, :], tl.arange(0, _CHANNELS)[None, :]
+    is_real = i < tl.load(query_starts + sequence + 1) - first
+    queries += first * QUERY_TOKEN + key_head * QUERY_HEAD
+    keys += first * KEY_TOKEN + key_head * KEY_HEAD
+    steps += first * STEP_TOKEN + head * STEP_HEAD
+    step_bias += head * KEY_DIM
+    scales += ((first // TOKENS + sequence) * HEADS + head) * PADDED_KEY_DIM
+    decayed_queries += (first * HEADS + head) * KEY_DIM
+    decayed_keys += (first * HEADS + head) * KEY_DIM
+    writes += (first * HEADS + head) * PADDED_KEY_DIM
+
+    every = tl.arange(0, PADDED_KEY_DIM)[None, :]
+    whole = tl.load(queries + (i * QUERY_TOKEN + every), is_real & (every < KEY_DIM), 0.0)
+    whole_key = tl.load(keys + (i * KEY_TOKEN + every), is_real & (every < KEY_DIM), 0.0)
+    whole, whole_key = whole.to(tl.float32), whole_key.to(tl.float32)
+    query_scale = tl.rsqrt(tl.sum(whole * whole, 1, keep_dims=True) + 1e-6)
+    key_scale = tl.rsqrt(tl.sum(whole_key * whole_key, 1, keep_dims=True) + 1e-6)
+    own_score = tl.sum(whole * whole_key, 1, keep_dims=True) * query_scale * key_scale
+
+    # Until T is known, W's memory holds K * f[-1] / f.
+    written = writes + i * (HEADS * PADDED_KEY_DIM)
+    kept = writes.to(tl.pointer_type(operand)) + i * (HEADS * PADDED_KEY_DIM)
+    # Q @ K.T below the diagonal, and K @ K.T above it.
+    pairs = tl.where(i == j, own_score, 0.0)
+    for left in range(0, PADDED_KEY_DIM, _CHANNELS):
+        dim = left + channel
+        inside = is_real & (dim < KEY_DIM)
+        step = tl.load(steps + (i * STEP_TOKEN + dim), inside, 0.0).to(tl.float32)
+        step = softplus(step + tl.load(step_bias + dim, dim < KEY_DIM, 0.0))
+        logs = tl.maximum(tl.where(is_real, rate * step, 0.0), -150.0, tl.PropagateNan.ALL)
+        tl.store(scales + dim, tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+        logs = logs.to(operand)
+        query = tl.load(queries + (i * QUERY_TOKEN + dim), inside, 0.0).to(tl.float32)
+        key = tl.load(keys + (i * KEY_TOKEN + dim), inside, 0.0).to(tl.float32)
+        query, key = (query * query_scale).to(operand), (key * key_scale).to(operand)
+        so_far, cells = _decay(j <= i, logs, PRECISION), i * (HEADS * KEY_DIM) + dim
+        tl.store(decayed_queries + cells, _rounded(query * so_far * KEY_DIM**-0.5, stored), inside)
+        tl.store(decayed_keys + cells, _rounded(key * so_far, stored), inside)
+        tl.store(kept + dim, key * _decay(j > i, logs, PRECISION), is_real)
+        size = 1
+        while size < TOKENS:
+            cut = i & -size | size  # the first token of the later half of a run of 2 * size
+            to_cut = _decay((j >= cut) == (j <= i), logs, PRECISION).to(operand)
+            rows = tl.where(i >= cut, query, key) * to_cut
+            products = _product(rows, tl.trans(key * to_cut), PRECISION)
+            pairs += tl.where(j & -size == i & -size ^ size, products, 0.0)
+            size *= 2
+
+    strengths += first * STRENGTH_TOKEN + head * STRENGTH_HEAD
+    gate = tl.load(strengths + down * STRENGTH_TOKEN, tl.reshape(is_real, TOKENS), 0.0)
+    strength = sigmoid(gate.to(tl.float32))
+    upper = tl.where(j > i, pairs * strength[None, :], 0.0).to(operand)
+    transposed = _invert(upper, TOKENS, PRECISION)  # T.T
+    mix = _product(tl.where(j <= i, pairs, 0.0).to(operand), tl.trans(transposed), PRECISION)
+    mix = _rounded(mix * (strength[None, :] * KEY_DIM**-0.5), stored)
+    tl.store(mixes + (first * HEADS + head) * TOKENS + (i * (HEADS * TOKENS) + j), mix, is_real)
+    tl.debug_barrier()
+    write = _product(transposed, tl.load(kept + every, is_real, 0.0), PRECISION)
+    tl.debug_barrier()
+    tl.store(written + every, _rounded(write * strength[:, None], stored), is_real)
+
+
 @triton.jit(do_not_specialize=["table_width", "pages", "tokens", "sequences"])
 def _carry_state(
     queries: tl.tensor,
@@ -275,6 +404,7 @@ def _carry_state(
     COLUMNS: tl.constexpr,
     IS_ALIGNED: tl.constexpr,
     STAGES: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,  # if so, queries and keys are decayed already, and each head's own
 ) -> None:
     operand: tl.constexpr = mixes.dtype.element_ty
     tiles = (VALUE_DIM + COLUMNS - 1) // COLUMNS
@@ -283,12 +413,13 @@ def _carry_state(
     across = tl.arange(0, COLUMNS)[None, :]
     has_dim, has_column = dim < KEY_DIM, left + across < VALUE_DIM
     rows = offset + (head * KEY_DIM + tl.minimum(dim, KEY_DIM - 1)[:, None]) * VALUE_DIM + left
-    inside, key_head = has_dim[:, None] & has_column, tl.load(key_head_of + head)
+    inside = has_dim[:, None] & has_column
+    key_head = head if BY_CHANNEL else tl.load(key_head_of + head)
     queries += key_head * QUERY_HEAD
     keys += key_head * KEY_HEAD
     values += head * VALUE_HEAD + left
     out += head * VALUE_DIM + left
-    scales += head * 3 * tokens
+    scales += head * PADDED_KEY_DIM if BY_CHANNEL else head * 3 * tokens
     if writes is None:
         skip = tl.load(skips + head)
 
@@ -300,9 +431,18 @@ def _carry_state(
         source, target = tl.load(row), tl.load(row + 1)
         old = tile_cells(memory, rows, row + source, inside, pages, PARTS, CHUNK, IS_ALIGNED)
         state = tl.load(old, inside & (tl.load(positions + start) > 0), other=0.0)
-        next_decay = tl.load(scales + start)
+        if BY_CHANNEL:
+            decays = scales + sequence * (HEADS * PADDED_KEY_DIM) + dim[:, None]
+            next_decay = tl.load(decays + start // TOKENS * (HEADS * PADDED_KEY_DIM))
+        else:
+            next_decay = tl.load(scales + start)
         for first in tl.range(start, end, TOKENS, num_stages=STAGES):
-            decay, next_decay = next_decay, tl.load(scales + tl.minimum(first + TOKENS, end - 1))
+            decay = next_decay
+            if BY_CHANNEL:
+                following = tl.where(first + TOKENS < end, first + TOKENS, first) // TOKENS
+                next_decay = tl.load(decays + following * (HEADS * PADDED_KEY_DIM))
+            else:
+                next_decay = tl.load(scales + tl.minimum(first + TOKENS, end - 1))
             base, is_real = tl.cast(first, tl.int64), down < end - first
             is_row, is_value = is_real[:, None], has_column & is_real[:, None]
             query = queries + base * QUERY_TOKEN + (down[:, None] * QUERY_TOKEN + dim)
@@ -313,8 +453,10 @@ def _carry_state(
             value = tl.load(value, is_value, 0.0).to(tl.float32)
             mix = mixes + (base * HEADS + head) * TOKENS
             mix = tl.load(mix + (down[:, None] * (HEADS * TOKENS) + down[None, :]), is_row, 0.0)
-            query_scale = tl.load(scales + tokens + first + down, is_real, 0.0)[:, None]
-            key_scale = tl.load(scales + 2 * tokens + first + down, is_real, 0.0)[:, None]
+            query_scale, key_scale = 1.0, 1.0
+            if not BY_CHANNEL:
+                query_scale = tl.load(scales + tokens + first + down, is_real, 0.0)[:, None]
+                key_scale = tl.load(scales + 2 * tokens + first + down, is_real, 0.0)[:, None]
 
             before = _rounded(state, operand)
             result = _product(query, before, PRECISION) * query_scale

@@ -39,7 +39,7 @@ def scan(
 ) -> Tensor:
     (tokens, count, value_dim), key_dim = heads[2].shape, heads[1].shape[2]
     out, sequences, longest = heads[2].new_empty(heads[2].shape), len(batch.page_table), tokens
-    has_chunks = not exact and chunked_scan.suits(heads[1], steps, chip)
+    has_chunks = not exact and chunked_scan.suits(heads[1], steps, strengths, chip)
     if has_chunks and tokens - batch.decodes >= chunked_scan.SHORTEST:
         chunked_scan.chunked_scan(heads, steps, strengths, rule, state, batch, out, chip)
         longest = chunked_scan.SHORTEST - 1
