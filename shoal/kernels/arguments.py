@@ -8,6 +8,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from shoal.kernels.weights import Weight
+
 
 class Activation(IntEnum):
     """A function of one value, for `Kernels.activate`."""
@@ -73,6 +75,17 @@ class AttentionPattern:
     ) -> Self:
         table = torch.tensor(kv_head_of, dtype=torch.int32, device=device)
         return cls(table, max(Counter(kv_head_of).values()), scale, window)
+
+
+@dataclass(frozen=True)
+class LatentLayer:
+    """What latent attention needs of its layer. The up-projections have a matrix for each head."""
+
+    key_up: Weight  # from a query's plain part to the latent space
+    value_up: Weight  # from the latent space to a value
+    keys: LatentKeys
+    rope: Tensor
+    pattern: AttentionPattern
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from shoal.kernels.arguments import (
     Dispatch,
     HeadNorm,
     LatentKeys,
+    LatentLayer,
     NgramHash,
     Recurrence,
     Routing,
@@ -40,6 +41,7 @@ class Kernels(ABC):
     captures_graphs = False  # if so, recordings are dear, and `record` also runs the step
     has_integer_attention = False  # if so, it multiplies in integers over a cache of int16
     int8_activation_kinds: tuple[str, ...] = ()  # the packings whose `int8_activations` it follows
+    expansion_bytes = 0  # the room for latent attention's expanded keys and values, if it has any
     kv_dtype = KV_DTYPE  # of the pages that it makes
     records_any_step = False  # if so, a recording fits however its tokens fall among its sequences
 
@@ -200,6 +202,28 @@ class Kernels(ABC):
         A query is a head of `absorbed` [tokens, heads, latent], then the rotated end of that head
         of `projected`. After RoPE, the firsts of all pairs come before the seconds.
         """
+
+    def latent_attention(
+        self,
+        projected: Tensor,
+        compressed: Tensor,
+        layer: LatentLayer,
+        pages: KVPages,
+        batch: Batch,
+        after_rope: Callable[[Tensor, KVPages, Batch], None] | None = None,
+    ) -> Tensor:
+        """`store_latent`, and attention through the up-projections, as [tokens, heads * value_dim].
+
+        This is the absorbed form, in which `after_rope` may change the queries and the cache.
+        Without that, a set that has `expansion_bytes` may expand the keys and values instead.
+        """
+        parts = (projected, self.linear_by_head(projected, layer.key_up), compressed)
+        queries = self.store_latent(*parts, layer.keys, layer.rope, pages, batch)
+        if after_rope:
+            after_rope(queries, pages, batch)
+        latents = self.attention(queries, pages, layer.pattern, batch)
+        by_head = latents.unflatten(1, (layer.value_up.count, -1))
+        return self.linear_by_head(by_head, layer.value_up).flatten(1)
 
     def rope_and_store(
         self,

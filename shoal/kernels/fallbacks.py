@@ -15,7 +15,8 @@ class Operation(NamedTuple):
     methods: tuple[str, ...]
     # Whether graphs can stay on with the reference: it is outside them, or never meets the host.
     keeps_graphs: bool = False
-    may_use_vendor: bool = False  # a library such as cuBLAS, unless the kernels are exact
+    # Whether the exact set does it another way: without cuBLAS, or in the absorbed form.
+    has_exact_choice: bool = False
 
 
 _ATTENTION = ("rotate_and_store", "store_latent", "store_index_keys", "select_blocks", "attention")
@@ -23,10 +24,11 @@ _ATTENTION = ("rotate_and_store", "store_latent", "store_index_keys", "select_bl
 # The slowest to check come first.
 OPERATIONS = {
     "attention": Operation((*_ATTENTION, "linear_by_head")),
-    "linear": Operation(("linear",), may_use_vendor=True),
+    "latent_prefill": Operation(("latent_attention",), has_exact_choice=True),
+    "linear": Operation(("linear",), has_exact_choice=True),
     "experts": Operation(("dispatch", "grouped_linear", "combine")),
     "sample": Operation(("sample",), keeps_graphs=True),
-    "logits": Operation(("logits",), may_use_vendor=True),
+    "logits": Operation(("logits",), has_exact_choice=True),
     "encoder_attention": Operation(("encoder_attention",)),
     "scan": Operation(("scan",)),
     "short_conv": Operation(("short_conv",)),
@@ -46,7 +48,7 @@ def next_choices(kernels: Kernels, operation: str) -> tuple[str, ...]:
         return ("eager",)
     if kernels.is_exact:
         return ()
-    return ("triton", "reference") if OPERATIONS[operation].may_use_vendor else ("reference",)
+    return ("triton", "reference") if OPERATIONS[operation].has_exact_choice else ("reference",)
 
 
 def stops_graphs(fallbacks: Mapping[str, str]) -> bool:
@@ -70,7 +72,6 @@ def _kernels_of(choice: str, like: Kernels) -> Kernels:
     from shoal.kernels.triton.chip import Chip
     from shoal.kernels.triton.kernels import TritonKernels
 
-    # The exact set calls no vendor's library.
     return TritonKernels(
         like.platform, Chip.of(like.platform), like.dtype, exact=True, graphs=False
     )

@@ -17,12 +17,14 @@ from shoal.kernels import (
     Kernels,
     KVPages,
     LatentKeys,
+    LatentLayer,
     Packing,
     Quantised,
     Routing,
     SamplingRow,
     Weight,
 )
+from shoal.kernels.pages import KV_DTYPE
 from shoal.models.config import ModelConfig
 from shoal.models.quantization.quantise import quantise
 
@@ -31,6 +33,12 @@ _FILTERS = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 40, 1, 0), (1, 0, 0.9, 0), (1.3, 5
 
 Spans = dict[int, range]  # the positions that each sequence has in a step
 Rowwise = Callable[[Tensor], Tensor]  # takes the numbers of some rows of input
+
+_EXPANDED_LENGTH = 300
+_EXPANDED_STEPS: list[Spans] = [
+    {0: range(70), 1: range(2), 2: range(65)},
+    {1: range(2, 3), 0: range(70, _EXPANDED_LENGTH), 2: range(65, 95)},
+]
 
 
 @dataclass(frozen=True)
@@ -222,6 +230,37 @@ class KernelCases:
             if value_up:
                 mixed = kernels.linear_by_head(mixed.unflatten(1, (heads, -1)), value_up)
             results.append(mixed.flatten(1))
+        return torch.cat(results)
+
+    def latent_prefill(self, value_dim: int | None = None) -> Tensor:
+        """Steps that a GPU expands: new prompts, then a chunk in two rounds beside short turns."""
+        kernels, sizes, device = self.kernels, self.sizes, self.kernels.device
+        heads, latent, plain, length = sizes.heads, sizes.latent, sizes.head_dim, _EXPANDED_LENGTH
+        rotary, value_dim = sizes.rotary or 8 * math.ceil(latent / 64), value_dim or plain
+        projected = self._activations(heads * (plain + rotary), length).unflatten(1, (heads, -1))
+        compressed = self._activations(latent + rotary, length)
+        layer = LatentLayer(
+            self._weight(latent, None, heads, plain),
+            self._weight(value_dim, None, heads, latent),
+            LatentKeys(self._random(latent), 0.1, is_interleaved=True),
+            self._random(length, rotary).sin(),
+            AttentionPattern.of([0] * heads, (plain + rotary) ** -0.5, device),
+        )
+        count = 3 * math.ceil(length / sizes.page_size)
+        table = torch.randperm(count, generator=self.generator).view(3, -1)
+        pages = kernels.new_latent_pages(count, sizes.page_size, latent, rotary)
+        (pages.keys if pages.key_scales is None else pages.key_scales).fill_(torch.nan)
+        usual, results = kernels.expansion_bytes, []
+        two_blocks = 256 * heads * (plain + rotary + value_dim) * KV_DTYPE.itemsize
+        kernels.expansion_bytes = min(usual, two_blocks)
+        try:
+            for spans in _EXPANDED_STEPS:
+                batch = self._batch(spans, table)
+                rows = (batch.positions + 7 * batch.token_ids) % length
+                inputs = (projected[rows], compressed[rows], layer, pages, batch)
+                results.append(kernels.latent_attention(*inputs))
+        finally:
+            kernels.expansion_bytes = usual
         return torch.cat(results)
 
     def latent_batchings(self, value_dim: int | None = None) -> list[Tensor]:
@@ -417,17 +456,22 @@ class KernelCases:
             pages.key_scales[first:] = pages.value_scales[first:] = torch.nan
 
         def store(spans: Spans, norm: HeadNorm | None) -> tuple[Tensor, Batch]:
-            owners, positions = torch.tensor([(s, p) for s, span in spans.items() for p in span]).T
-            slots = table[owners, positions // page_size] * page_size + positions % page_size
-            starts = torch.tensor(list(accumulate(map(len, spans.values()), initial=0)))
-            decodes = int((starts.diff() == 1).int().cumprod(0).sum())
-            columns = (owners, positions, slots, starts, table[list(spans)])
-            ids, positions, slots, starts, rows = (c.int().to(kernels.device) for c in columns)
-            batch = Batch(ids, positions, slots, starts, rows, decodes)
-            own = qkv[(positions + 7 * ids) % sizes.context]  # each sequence has other content
+            batch = self._batch(spans, table)
+            own = qkv[(batch.positions + 7 * batch.token_ids) % sizes.context]
             return kernels.rope_and_store(own, rope, pages, batch, norm or usual), batch
 
         return pages, store
+
+    def _batch(self, spans: Spans, table: Tensor) -> Batch:
+        """A token's id is its sequence's number, by which each sequence can have other content."""
+        page_size = self.sizes.page_size
+        owners, positions = torch.tensor([(s, p) for s, span in spans.items() for p in span]).T
+        slots = table[owners, positions // page_size] * page_size + positions % page_size
+        starts = torch.tensor(list(accumulate(map(len, spans.values()), initial=0)))
+        decodes = int((starts.diff() == 1).int().cumprod(0).sum())
+        columns = (owners, positions, slots, starts, table[list(spans)])
+        ids, positions, slots, starts, rows = (c.int().to(self.kernels.device) for c in columns)
+        return Batch(ids, positions, slots, starts, rows, decodes)
 
 
 def _select(rows: Tensor | Quantised, numbers: Tensor) -> Tensor | Quantised:

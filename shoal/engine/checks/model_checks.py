@@ -191,7 +191,9 @@ class _Planner:
         options = {"value_dim": own.value_dim}
         check = self._check("latent attention", options, heads=layer.heads, rows=rows, **shape)
         check = replace(check, kv_dtype=self._spec.kernels.kv_dtype)
-        return self._with_exactness("attention", check)
+        yield from self._with_exactness("attention", check)
+        if self._spec.kernels.expansion_bytes:
+            yield "latent_prefill", replace(check, name="latent prefill")
 
     def _recurrent(self, layer: RecurrentMixer) -> Found:
         own, rule = layer.sizes, layer.rule

@@ -32,8 +32,11 @@ class Share(NamedTuple):
     is_exact: bool
 
 
-def schedule(batch: Batch, share: Share) -> Tensor:
-    """[items, fields] in int32, for as many as there could be. The spare ones have no tokens."""
+def schedule(batch: Batch, share: Share, skipped: Tensor | None = None) -> Tensor:
+    """[items, fields] in int32, for as many as there could be. The spare ones have no tokens.
+
+    A sequence gets none if its entry in `skipped` isn't 0.
+    """
     sequences, rows = len(batch.page_table), len(batch.positions) * share.group
     if share.fewest_rows > share.group:
         sequences, rows = sequences - batch.decodes, rows - batch.decodes * share.group
@@ -43,7 +46,7 @@ def schedule(batch: Batch, share: Share) -> Tensor:
         sequences * triton.cdiv(share.most_rows, share.tile_rows),
     )
     items = batch.positions.new_empty(tiles + share.programs - 1, _FIELDS.value)
-    inputs = (batch.query_starts, batch.positions, len(batch.page_table))
+    inputs = (batch.query_starts, batch.positions, skipped, len(batch.page_table))
     _schedule[(len(items),)](items, *inputs, *share, num_warps=1, **early_launch())
     return items
 
@@ -62,6 +65,7 @@ def _read_sequences(
     each: tl.tensor,
     query_starts: tl.tensor,
     positions: tl.tensor,
+    skipped: tl.tensor,
     sequences: tl.tensor,
     GROUP: tl.constexpr,
     FEWEST: tl.constexpr,
@@ -73,6 +77,8 @@ def _read_sequences(
     first = tl.load(query_starts + each, each < sequences, other=0)
     tokens = tl.load(query_starts + each + 1, each < sequences, other=0) - first
     is_ours = (tokens * GROUP >= FEWEST) & (tokens * GROUP <= MOST)
+    if skipped is not None:
+        is_ours &= tl.load(skipped + each, each < sequences, other=0) == 0
     position = tl.load(positions + first, is_ours, other=0)
     middle = position + tokens // 2
     context = tl.where(is_ours, middle + 1 - window_start(middle, WINDOW), 0).to(tl.int64)
@@ -84,6 +90,7 @@ def _schedule(
     items: tl.tensor,
     query_starts: tl.tensor,
     positions: tl.tensor,
+    skipped: tl.tensor,
     sequences: tl.tensor,
     GROUP: tl.constexpr,
     FEWEST: tl.constexpr,
@@ -101,7 +108,7 @@ def _schedule(
     for block in range(0, sequences, _SEQUENCES):
         each = block + tl.arange(0, _SEQUENCES)
         found = _read_sequences(
-            each, query_starts, positions, sequences, GROUP, FEWEST, MOST, ROWS, WINDOW
+            each, query_starts, positions, skipped, sequences, GROUP, FEWEST, MOST, ROWS, WINDOW
         )
         work += tl.sum(found[3] * found[4])
 
@@ -110,7 +117,7 @@ def _schedule(
     for block in range(0, sequences, _SEQUENCES):
         each = block + tl.arange(0, _SEQUENCES)
         first, tokens, position, tiles, context = _read_sequences(
-            each, query_starts, positions, sequences, GROUP, FEWEST, MOST, ROWS, WINDOW
+            each, query_starts, positions, skipped, sequences, GROUP, FEWEST, MOST, ROWS, WINDOW
         )
         lanes = tl.minimum(context * PROGRAMS // tl.maximum(work, 1), context // LEAST_SPAN).to(
             tl.int32

@@ -75,6 +75,13 @@ def store_latent(
     return queries
 
 
+def store_latent_keys(
+    compressed: Tensor, keys: LatentKeys, rope: Tensor, pages: KVPages, batch: Batch
+) -> None:
+    no_heads = compressed.new_empty(len(compressed), 0, len(keys.norm_weight))
+    store_latent(no_heads, no_heads, compressed, keys, rope, pages, batch)
+
+
 @triton.jit
 def turn(
     x: tl.tensor,

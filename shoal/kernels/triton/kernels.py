@@ -1,9 +1,9 @@
 """The Triton kernels as a kernel set."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from shoal.kernels.arguments import (
     Dispatch,
     HeadNorm,
     LatentKeys,
+    LatentLayer,
     NgramHash,
     Recurrence,
     Routing,
@@ -41,6 +42,8 @@ from shoal.kernels.triton import logits as over_logits
 from shoal.kernels.triton.attention_schedule import Share, schedule
 from shoal.kernels.triton.chip import Chip
 from shoal.kernels.triton.encoder_attention import encoder_attention
+from shoal.kernels.triton.expanded_attention import WIDEST, expanded_attention
+from shoal.kernels.triton.expansion_plan import STEP_TOKENS, Plan, Rounds, plan_expansion
 from shoal.kernels.triton.matmul import matmul
 from shoal.kernels.triton.scan import scan
 from shoal.kernels.triton.short_conv import short_conv
@@ -49,6 +52,8 @@ from shoal.kernels.weights import Packing, Weight
 
 _COUNTERS = 1 << 14
 _FEW_ROWS = 32
+_EXPANSION_BYTES = 256 << 20
+_Made = TypeVar("_Made")
 
 
 class TritonKernels(Kernels):
@@ -63,12 +68,13 @@ class TritonKernels(Kernels):
         self.captures_graphs = graphs and GraphRecorder.is_supported(platform)
         self._chip = chip
         self.is_exact = exact
+        self.expansion_bytes = 0 if exact or dtype == torch.float32 else _EXPANSION_BYTES
         self._graphs = GraphRecorder(platform)
-        self._schedules: dict[tuple[int, Share], tuple[Batch, Tensor]] | None = None
+        self._schedules: dict[Hashable, tuple[Batch, Any]] | None = None
 
     @cached_property
     def _counters(self) -> Tensor:
-        """For `is_last_of`. Every kernel leaves them at zero."""
+        """For `is_last_of` and queues of work. Every kernel leaves them at zero."""
         return torch.zeros(_COUNTERS, dtype=torch.int32, device=self.device)
 
     def held_as(self, packing: Packing, inputs: int) -> Packing:
@@ -166,18 +172,56 @@ class TritonKernels(Kernels):
         batch: Batch,
         blocks: Tensor | None = None,
     ) -> Tensor:
+        return self._attend(queries, pages, pattern, batch, blocks, None).flatten(1)
+
+    def latent_attention(
+        self,
+        projected: Tensor,
+        compressed: Tensor,
+        layer: LatentLayer,
+        pages: KVPages,
+        batch: Batch,
+        after_rope: Callable[[Tensor, KVPages, Batch], None] | None = None,
+    ) -> Tensor:
+        fits = self.expansion_bytes and max(projected.shape[2], layer.value_up.outputs) <= WIDEST
+        if after_rope or not fits or len(projected) - batch.decodes < STEP_TOKENS:
+            return super().latent_attention(projected, compressed, layer, pages, batch, after_rope)
+
+        def attend_absorbed(queries: Tensor, rounds: Rounds) -> Tensor:
+            return self._attend(queries, pages, layer.pattern, batch, None, rounds)
+
+        inputs = (projected, compressed, layer, pages, batch, self._chip, self.expansion_bytes)
+        return expanded_attention(*inputs, self._counters, self._expansion_plan, attend_absorbed)
+
+    def _attend(
+        self,
+        queries: Tensor,
+        pages: KVPages,
+        pattern: AttentionPattern,
+        batch: Batch,
+        blocks: Tensor | None,
+        rounds: Rounds | None,  # if given, the sequences that they expand are left out
+    ) -> Tensor:
+        def items(batch: Batch, share: Share) -> Tensor:
+            lengths = self._expansion_plan(batch, rounds).lengths if rounds else None
+            return self._once(batch, (share, rounds), partial(schedule, batch, share, lengths))
+
         out = queries.new_empty(*queries.shape[:2], pages.values.shape[3], dtype=self.dtype)
         inputs = (queries, pages, pattern, batch, blocks, out, self._chip, self._counters)
-        attention.attention(*inputs, self._schedule, exact=self.is_exact)
-        return out.flatten(1)
+        attention.attention(*inputs, items, exact=self.is_exact)
+        return out
 
-    def _schedule(self, batch: Batch, share: Share) -> Tensor:
+    def _expansion_plan(self, batch: Batch, rounds: Rounds) -> Plan:
+        return self._once(batch, rounds, partial(plan_expansion, batch, rounds))
+
+    def _once(self, batch: Batch, kind: Hashable, make: Callable[[], _Made]) -> _Made:
         """A step's first layer makes it for the rest. Outside a step, each call makes its own."""
         if self._schedules is None:
-            return schedule(batch, share)
-        if (key := (id(batch), share)) not in self._schedules:
-            self._schedules[key] = batch, schedule(batch, share)  # the batch then keeps its id
-        return self._schedules[key][1]
+            return make()
+        if (key := (id(batch), kind)) not in self._schedules:
+            self._schedules[key] = batch, make()  # the batch then keeps its id
+        made: _Made = self._schedules[key][1]
+        return made
 
     def store_index_keys(
         self, keys: Tensor, norm: HeadNorm, rope: Tensor, pages: KVPages, batch: Batch, block: int

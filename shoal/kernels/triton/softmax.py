@@ -66,7 +66,7 @@ def mean(
 
 
 @triton.jit
-def _read(cells: tl.tensor, scales: tl.tensor, row: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def read_cache(cells: tl.tensor, scales: tl.tensor, row: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """In fp16, from a cache of any type."""
     x = tl.load(cells, mask, other=0)
     if scales is not None:
@@ -137,15 +137,15 @@ def attend_span(
         is_cached = (seen < end)[:, None] & (dim < DIM)
         if WINDOW is not None:  # a page behind every row's window may be another sequence's by now
             is_cached &= (seen > earliest - WINDOW)[:, None]
-        key = _read(keys + offsets + dim, key_scales, row, is_cached)
+        key = read_cache(keys + offsets + dim, key_scales, row, is_cached)
         scores = dot(query, tl.trans(key), tl.zeros((query.shape[0], BLOCK), tl.float32), None)
         if TAIL:
             tail = tl.arange(0, query_tail.shape[1])[None, :]
             has_tail = (seen < end)[:, None] & (tail < TAIL)
-            key_tail = _read(keys + offsets + DIM + tail, key_scales, row, has_tail)
+            key_tail = read_cache(keys + offsets + DIM + tail, key_scales, row, has_tail)
             scores, value = dot(query_tail, tl.trans(key_tail), scores, None), key
         else:
-            value = _read(values + offsets + dim, value_scales, row, is_cached)
+            value = read_cache(values + offsets + dim, value_scales, row, is_cached)
 
         if CAP is not None:
             scores = tanh(scores * (scale / CAP))

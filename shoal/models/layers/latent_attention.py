@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from shoal.kernels import AttentionPattern, KVPages, LatentKeys
+from shoal.kernels import AttentionPattern, KVPages, LatentKeys, LatentLayer
 from shoal.kvstore.cache_spec import CacheSpec
 from shoal.models.config import ModelConfig
 from shoal.models.forward_context import ForwardContext
@@ -15,10 +15,7 @@ _LATENT_EPSILON = 1e-6  # DeepSeek's inner norms ignore rms_norm_eps
 
 
 class LatentAttention:
-    """All heads attend to the cached latent, unexpanded.
-
-    The keys' up-projection is applied to the queries instead, and the values' to the result.
-    """
+    """All heads share one cached latent, from which up-projections give their keys and values."""
 
     def __init__(self, config: ModelConfig, build: LayerBuilder, index: int) -> None:
         assert config.latent
@@ -28,7 +25,7 @@ class LatentAttention:
         heads = build.heads(config.num_attention_heads)
         self.heads = heads.size
         self.cache = CacheSpec((sizes.rank + sizes.rotary_dim,))  # whole on every rank
-        self.rope = build.rope_table(config.rope, sizes.rotary_dim)
+        rope = build.rope_table(config.rope, sizes.rotary_dim)
 
         width = heads * (sizes.plain_dim + sizes.rotary_dim)
         self.query_steps: list[Callable[[Tensor], Tensor]] = []
@@ -43,13 +40,14 @@ class LatentAttention:
         compressed = {f"{name}.kv_a_proj_with_mqa": sizes.rank + sizes.rotary_dim}
         self.compress = build.linear(hidden, compressed, bias=bias)
         norm_weight = build.vector([f"{name}.kv_a_layernorm.weight"], sizes.rank)
-        self.keys = LatentKeys(norm_weight, _LATENT_EPSILON, sizes.is_interleaved)
-        self.key_up, self.value_up = build.matrices.absorbed(
+        keys = LatentKeys(norm_weight, _LATENT_EPSILON, sizes.is_interleaved)
+        key_up, value_up = build.matrices.absorbed(
             f"{name}.kv_b_proj", heads, (sizes.plain_dim, sizes.value_dim), sizes.rank
         )
         self.points = AttentionPoints(build, name)
         scale = config.rope.score_gain * (sizes.plain_dim + sizes.rotary_dim) ** -0.5
-        self.pattern = AttentionPattern.of([0] * heads.size, scale, self.kernels.device)
+        pattern = AttentionPattern.of([0] * heads.size, scale, self.kernels.device)
+        self.layer = LatentLayer(key_up, value_up, keys, rope, pattern)
         output = {f"{name}.o_proj": hidden}
         self.output = build.linear(heads * sizes.value_dim, output, bias=config.output_bias)
 
@@ -59,13 +57,10 @@ class LatentAttention:
         )
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        kernels, projected, (pages, batch) = self.kernels, x, context.caches[self.index]
+        points, projected, (pages, batch) = self.points, x, context.caches[self.index]
         for step in self.query_steps:
             projected = step(projected)
-        projected = projected.unflatten(1, (self.heads, -1))
-        parts = (projected, kernels.linear_by_head(projected, self.key_up), self.compress(x))
-        queries = kernels.store_latent(*parts, self.keys, self.rope, pages, batch)
-        self.points.after_rope(queries, pages, batch)
-        latents = kernels.attention(queries, pages, self.pattern, batch)
-        mixed = kernels.linear_by_head(latents.unflatten(1, (self.heads, -1)), self.value_up)
-        return self.output(self.points.heads(mixed.flatten(1)))
+        inputs = (projected.unflatten(1, (self.heads, -1)), self.compress(x), self.layer)
+        after_rope = points.after_rope if points.queries or points.keys else None
+        mixed = self.kernels.latent_attention(*inputs, pages, batch, after_rope)
+        return self.output(points.heads(mixed))
