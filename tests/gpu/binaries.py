@@ -37,6 +37,8 @@ def describe(binary):
             summation = instructions + sorted(
                 re.sub(r"warpsPerCTA = \[\d+", "", x) for x in layouts
             )
+    elif binary.name in ("_expand", "_attend_expanded"):
+        is_hot = True
     widens = binary.name == "_matmul" and constants["PER_WORD"] > 1
     return {
         "name": binary.name,

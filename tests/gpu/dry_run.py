@@ -28,6 +28,7 @@ from shoal.kernels import (
     Batch,
     HeadNorm,
     LatentKeys,
+    LatentLayer,
     NgramHash,
     Packing,
     Recurrence,
@@ -156,8 +157,8 @@ def launch_hybrids(kernels):
     kernels.short_conv(heads(1, 8192)[:, 0], floats(4, 8192), floats(8192), state, batch)
     for rates in (1, 128):
         kernels.scan([heads(32, 128)] * 3, heads(32, rates), heads(32, 1), rule, state, batch)
-    wide = [floats(99, 32, 128)] * 3 + [floats(99, 32, 1)] * 2
-    kernels.scan(wide[:3], *wide[3:], rule, state, batch)
+        gates = floats(99, 32, rates), floats(99, 32, 1)
+        kernels.scan([floats(99, 32, 128)] * 3, *gates, rule, state, batch)
     inputs, rule = [heads(8, 128), heads(8, 128), heads(32, 64)], replace(rule, skips=floats(32))
     kernels.scan(inputs, heads(32, 1), None, rule, state, batch)
     kernels.scan([heads(2, 256)] * 2 + inputs[2:], heads(32, 1), None, rule, state, batch)
@@ -187,6 +188,21 @@ def launch_hybrids(kernels):
     kernels.attention(queries, pages, AttentionPattern.of([0] * 16, 1, "meta"), batch)
 
 
+def launch_latent_prefills(kernels):
+    """At the sizes of DeepSeek-V3 on one of eight ranks, and of GLM-4.7-Flash."""
+    batch = Batch(empty(999), empty(999), empty(999), empty(4), empty(3, 2048), decodes=2)
+    rope = empty(99, 64, dtype=torch.float32)
+    keys, dtype = LatentKeys(empty(512, dtype=torch.float32), 1e-6, True), kernels.dtype
+    for heads, plain, value, kernels.kv_dtype in (
+        (16, 128, 128, torch.int8),
+        (20, 192, 256, torch.float16),
+    ):
+        ups = (kernels.new_weight(*shape, dtype, heads) for shape in ((512, plain), (value, 512)))
+        layer = LatentLayer(*ups, keys, rope, AttentionPattern.of([0] * heads, 1, "meta"))
+        inputs = (empty(999, heads, plain + 64, dtype=dtype), empty(999, 576, dtype=dtype))
+        kernels.latent_attention(*inputs, layer, kernels.new_latent_pages(99, 16, 512, 64), batch)
+
+
 def launch_encoder(kernels):
     """At the sizes of MiniLM and XLM-RoBERTa."""
     for heads, dim in ((12, 32), (16, 64)):
@@ -214,6 +230,7 @@ def launch_the_rest(platform):
     launch_other_attention(kernels(torch.float16, False), [(9, 3, 64)])
     launch_other_attention(kernels(torch.float32, True), [(32, 4, 128)])
     launch_hybrids(kernels(torch.bfloat16, False))
+    launch_latent_prefills(kernels(torch.bfloat16, False))
     for dtype in (torch.float16, torch.float32):
         launch_encoder(kernels(dtype, True))
     # DeepSeek-V2-Lite, whose decode takes a smaller tile.

@@ -39,7 +39,12 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(report, target):
 def test_attention_and_matmul_use_the_tensor_cores(report):
     for kernel in report["kernels"]:
         multiplies = kernel["name"] in ("_attend", "_attend_to_all", "_matmul", "_select_blocks")
-        multiplies |= kernel["name"] in ("_prepare_chunks", "_carry_state")
+        multiplies |= kernel["name"] in (
+            "_prepare_chunks",
+            "_prepare_channel_chunks",
+            "_carry_state",
+        )
+        multiplies |= kernel["name"] in ("_project_absorbed", "_expand", "_attend_expanded")
         assert bool(kernel["matrix_instructions"]) == multiplies
 
 

@@ -150,7 +150,7 @@ def _general(kernels: Kernels, sizes: Sizes) -> dict[str, Entry]:
     for kind in kernels.int8_activation_kinds:
         in_bytes = PACKINGS[kind].with_int8_activations(sizes.hidden)
         checks[f"{kind}, int8_compute"] = partial(KernelCases.linear, packing=in_bytes), 2e-3
-    if kernels.expansion_bytes:
+    if not kernels.is_exact:
         checks["latent prefill"] = KernelCases.latent_prefill, 2 * through_cache
     if sizes.has_far_pages:
         checks["attention, far pages"] = KernelCases.attention_far_pages, None

@@ -192,7 +192,7 @@ class _Planner:
         check = self._check("latent attention", options, heads=layer.heads, rows=rows, **shape)
         check = replace(check, kv_dtype=self._spec.kernels.kv_dtype)
         yield from self._with_exactness("attention", check)
-        if self._spec.kernels.expansion_bytes:
+        if not self._spec.kernels.is_exact:
             yield "latent_prefill", replace(check, name="latent prefill")
 
     def _recurrent(self, layer: RecurrentMixer) -> Found:

@@ -20,13 +20,13 @@ from shoal.kernels.arguments import Batch, LatentLayer
 from shoal.kernels.pages import KV_DTYPE, KVPages
 from shoal.kernels.triton.cache import store_latent_keys
 from shoal.kernels.triton.chip import Chip, dot, early_launch, wait_for_inputs
-from shoal.kernels.triton.expansion_plan import Plan, Rounds, filled_rows
+from shoal.kernels.triton.expansion_plan import Plan, Rounds, filled_rows, has_rounds
 from shoal.kernels.triton.indexer import sequence_of
 from shoal.kernels.triton.narrow_floats import saturate
 from shoal.kernels.triton.softmax import empty_state
 from shoal.kernels.triton.up_projection import expand, project_absorbed
 
-WIDEST = 256  # of a head's key or value, for which a tile fits
+_WIDEST = 256  # of a head's key or value, for which a tile fits
 _LEAST_COLUMNS = 64  # of an operand: see `_ROW_BYTES` in chunked_scan.py
 _BAND = tl.constexpr(16)  # heads whose tiles run together, to share the L2 cache
 _ROTATED_TOKENS = 32  # in each program
@@ -48,6 +48,10 @@ def _tile(chip: Chip, key_dim: int, value_dim: int) -> _Tile:
     if chip.shared_bytes >= 160 << 10:
         return _Tile(64, 32, 8, 2, 1) if is_wide else _Tile(128, 64, 8, 2, 1)
     return _Tile(64, 32, 4, 2, 1)
+
+
+def is_worth_expanding(projected: Tensor, layer: LatentLayer, batch: Batch) -> bool:
+    return has_rounds(batch) and max(projected.shape[2], layer.value_up.outputs) <= _WIDEST
 
 
 def expanded_attention(

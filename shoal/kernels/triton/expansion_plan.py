@@ -15,11 +15,15 @@ from shoal.kernels.triton.chip import early_launch, wait_for_inputs
 
 _ALIGNMENT = 128  # rows. A context starts at a multiple of it, so no block has rows of two
 _SHORTEST = 64  # tokens. A sequence with fewer stays absorbed
-STEP_TOKENS = 128  # for each round, which bounds what idle rounds add to a step's time
+_STEP_TOKENS = 128  # for each round, which bounds what idle rounds add to a step's time
 # To expand a long cached context, a sequence needs so many tokens, and tokens times heads.
 _TOKENS_ON_CONTEXT, _QUERIES_ON_CONTEXT = 96, 2048
 _SEQUENCES = tl.constexpr(256)  # in each turn of a loop
 _MARKED = tl.constexpr(64)  # tokens in each program
+
+
+def has_rounds(batch: Batch) -> bool:
+    return len(batch.positions) - batch.decodes >= _STEP_TOKENS
 
 
 class Rounds(NamedTuple):
@@ -38,7 +42,7 @@ class Rounds(NamedTuple):
         # Enough for the longest context, beside a step full of new prompts.
         wanted = triton.cdiv(longest + 2 * tokens, _ALIGNMENT)
         blocks = max(min(most_rows // _ALIGNMENT, wanted), 1)
-        number = min(triton.cdiv(wanted, blocks), tokens // STEP_TOKENS)
+        number = min(triton.cdiv(wanted, blocks), tokens // _STEP_TOKENS)
         on_context = max(_TOKENS_ON_CONTEXT, _QUERIES_ON_CONTEXT // heads)
         return cls(number, blocks * _ALIGNMENT, tile_tokens, on_context)
 

@@ -42,8 +42,8 @@ from shoal.kernels.triton import logits as over_logits
 from shoal.kernels.triton.attention_schedule import Share, schedule
 from shoal.kernels.triton.chip import Chip
 from shoal.kernels.triton.encoder_attention import encoder_attention
-from shoal.kernels.triton.expanded_attention import WIDEST, expanded_attention
-from shoal.kernels.triton.expansion_plan import STEP_TOKENS, Plan, Rounds, plan_expansion
+from shoal.kernels.triton.expanded_attention import expanded_attention, is_worth_expanding
+from shoal.kernels.triton.expansion_plan import Plan, Rounds, plan_expansion
 from shoal.kernels.triton.matmul import matmul
 from shoal.kernels.triton.scan import scan
 from shoal.kernels.triton.short_conv import short_conv
@@ -183,8 +183,7 @@ class TritonKernels(Kernels):
         batch: Batch,
         after_rope: Callable[[Tensor, KVPages, Batch], None] | None = None,
     ) -> Tensor:
-        fits = self.expansion_bytes and max(projected.shape[2], layer.value_up.outputs) <= WIDEST
-        if after_rope or not fits or len(projected) - batch.decodes < STEP_TOKENS:
+        if after_rope or not (self.expansion_bytes and is_worth_expanding(projected, layer, batch)):
             return super().latent_attention(projected, compressed, layer, pages, batch, after_rope)
 
         def attend_absorbed(queries: Tensor, rounds: Rounds) -> Tensor:
