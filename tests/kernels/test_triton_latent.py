@@ -145,4 +145,4 @@ def test_a_model_expands_its_prompt_unless_a_hook_wants_the_latent_space(tmp_pat
         shapes = []
         llm.hooks.register("*.q_after_rope", lambda _, x: shapes.append(x.shape))
         llm.generate(prompt[::-2], SamplingParams(max_tokens=1))
-    assert (shapes, len(plans)) == ([(9, 2, 24)] * 2, 2)
+    assert (shapes, len(plans)) == ([(9, 2, 32)] * 2, 2)

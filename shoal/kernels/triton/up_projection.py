@@ -20,6 +20,7 @@ from shoal.kernels.weights import Weight
 
 _STEP = tl.constexpr(64)  # inputs in each turn of a loop
 _GATHERED_ROWS, _GATHER_OCCUPANCY = 16, 4
+_REGISTERS = 1 << 16  # of one of Hopper's multiprocessors
 
 
 class _Tile(NamedTuple):
@@ -31,7 +32,7 @@ class _Tile(NamedTuple):
 
 
 def _expansion_tile(chip: Chip) -> _Tile:
-    return _Tile(128, 128, 4, 3) if chip.is_hopper else _Tile(64, 128, 4, 3)
+    return _Tile(128, 128, 8, 3) if chip.is_hopper else _Tile(64, 128, 4, 3)
 
 
 def project_absorbed(
@@ -68,10 +69,12 @@ def expand(
         *(pages.keys.shape[2], *pages.page_strides, _GATHERED_ROWS),
         **early_launch(),
     )
+    registers = min(_REGISTERS // (tile.occupancy * tile.warps * 32), 255)
     _expand[(tile.occupancy * chip.multiprocessors,)](
         *(latents, layer.key_up.data, layer.value_up.data, plan.row_starts, keys, values),
         *(sequences, first_row, rows, heads, latent, plain, key_dim, values.shape[2]),
         *(tile.rows, tile.outputs),
+        **{"maxnreg": registers} if chip.is_hopper else {},
         **chip.options(tile.warps, tile.stages),
         **early_launch(),
     )
@@ -79,28 +82,32 @@ def expand(
 
 @triton.jit
 def _project(
-    x: tl.tensor,  # [rows, 1]: where each begins
+    x: tl.tensor,
     matrix: tl.tensor,
-    out: tl.tensor,  # likewise
-    is_real: tl.tensor,
+    out: tl.tensor,
+    is_real: tl.tensor,  # [ROWS, 1]
+    left: tl.tensor,  # the first of the columns
+    X_STRIDE: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     IS_TRANSPOSED: tl.constexpr,  # if so, `matrix` has a row for each input
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    for left in range(0, OUTPUTS, COLUMNS):
-        column = left + tl.arange(0, COLUMNS)[None, :]
-        total = tl.zeros((x.shape[0], COLUMNS), tl.float32)
-        for first in range(0, INPUTS, _STEP):
-            k = first + tl.arange(0, _STEP)
-            has_input = k < INPUTS
-            a = tl.load(x + k[None, :], has_input[None, :] & is_real, other=0.0)
-            cells = k[:, None] * OUTPUTS + column if IS_TRANSPOSED else column * INPUTS + k[:, None]
-            b = tl.load(matrix + cells, has_input[:, None] & (column < OUTPUTS), other=0.0)
-            total = dot(a, b, total, None)
-        if out.dtype.element_ty == tl.float16:
-            total = saturate(total)
-        tl.store(out + column, total, (column < OUTPUTS) & is_real)
+    down, across = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    has_column = across < (COLUMNS if OUTPUTS % COLUMNS == 0 else OUTPUTS - left)
+    matrix += left * (1 if IS_TRANSPOSED else INPUTS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, INPUTS, _STEP):
+        k = first + tl.arange(0, _STEP)
+        a = tl.load(x + (down * X_STRIDE + k[None, :]), (k < INPUTS)[None, :] & is_real, other=0.0)
+        cells = k[:, None] * OUTPUTS + across if IS_TRANSPOSED else across * INPUTS + k[:, None]
+        b = tl.load(matrix + cells, (k < INPUTS)[:, None] & has_column, other=0.0)
+        total = dot(a, b, total, None)
+    if out.dtype.element_ty == tl.float16:
+        total = saturate(total)
+    tl.store(out + left + (down * OUT_STRIDE + across), total, has_column & is_real)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -119,16 +126,18 @@ def _project_absorbed(
     COLUMNS: tl.constexpr,
 ) -> None:
     wait_for_inputs()
-    token, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
+    top, head = tl.program_id(0) * ROWS, tl.program_id(1)
+    token = top + tl.arange(0, ROWS)[:, None]
     flags = tl.load(is_absorbed + token, token < tokens, other=0)
     if tl.sum(flags) > 0:
-        row, is_ours = token.to(tl.int64) * HEADS + head, flags > 0
-        # fmt: off
-        _project(
-            x + row * X_WIDTH, weight + head * (INPUTS * OUTPUTS), out + row * OUT_WIDTH,
-            is_ours, INPUTS, OUTPUTS, False, COLUMNS,
-        )
-        # fmt: on
+        row = top.to(tl.int64) * HEADS + head
+        own, target = x + row * X_WIDTH, out + row * OUT_WIDTH
+        matrix = weight + head * (INPUTS * OUTPUTS)
+        for left in range(0, OUTPUTS, COLUMNS):
+            _project(
+                own, matrix, target, flags > 0, left,
+                HEADS * X_WIDTH, HEADS * OUT_WIDTH, INPUTS, OUTPUTS, False, ROWS, COLUMNS,
+            )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["sequences", "table_width", "first_row", "rows"])
@@ -195,17 +204,34 @@ def _expand(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A tile is one head's keys, or its values, for a block of rows."""
+    """A tile is some columns of one head's keys, or of its values, for a block of rows."""
     wait_for_inputs()
     tiles = filled_rows(row_starts, sequences, first_row, rows) // ROWS * HEADS
-    for number in range(tl.program_id(0), 2 * tiles, tl.num_programs(0)):
-        block, head = number % tiles // HEADS, number % HEADS
-        row = block * ROWS + tl.arange(0, ROWS)[:, None]
+    key_parts, value_parts = tl.cdiv(PLAIN, COLUMNS), tl.cdiv(VALUE_DIM, COLUMNS)
+    for number in range(tl.program_id(0), tiles * (key_parts + value_parts), tl.num_programs(0)):
+        part, head = number // tiles, number % HEADS
+        row = number % tiles // HEADS * ROWS
         x, target = latents + row * LATENT, head * rows + row
-        if number < tiles:
-            matrix = key_up + head * (LATENT * PLAIN)
-            _project(x, matrix, keys + target * KEY_DIM, True, LATENT, PLAIN, True, COLUMNS)
+        if part < key_parts:
+            matrix, out = key_up + head * (LATENT * PLAIN), keys + target * KEY_DIM
+            left = part * COLUMNS
+            _project(
+                x, matrix, out, True, left, LATENT, KEY_DIM, LATENT, PLAIN, True, ROWS, COLUMNS
+            )
         else:
-            matrix = value_up + head * (LATENT * VALUE_DIM)
-            out = values + target * VALUE_DIM
-            _project(x, matrix, out, True, LATENT, VALUE_DIM, False, COLUMNS)
+            matrix, out = value_up + head * (LATENT * VALUE_DIM), values + target * VALUE_DIM
+            left = (part - key_parts) * COLUMNS
+            _project(
+                x,
+                matrix,
+                out,
+                True,
+                left,
+                LATENT,
+                VALUE_DIM,
+                LATENT,
+                VALUE_DIM,
+                False,
+                ROWS,
+                COLUMNS,
+            )
