@@ -134,6 +134,17 @@ def test_chunks_keep_their_digits(reference, form, dtype, change):
     assert_matches(reference, Step((100,), dtype), form, change=change)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_channels_that_forget_at_once_beside_those_that_never_do(reference, loads, dtype):
+    def change(heads, steps, strengths):
+        steps[..., ::3] += 40
+        steps[..., 1::3] -= 12
+
+    step = Step((70,), dtype, key_dim=72, value_dim=13)
+    assert_matches(reference, step, "kimi", change=change)
+    assert "_prepare_channel_chunks" in loads
+
+
 def test_more_sequences_than_programs(reference, monkeypatch):
     monkeypatch.setattr("shoal.kernels.triton.scan._MOST_PROGRAMS", 2 * HEADS)
     monkeypatch.setattr("shoal.kernels.triton.chunked_scan._MOST_LANES", 2)
