@@ -37,6 +37,8 @@ class Batch:
     query_starts: Tensor  # [sequences + 1]: each sequence's first token, then the total
     page_table: Tensor  # [sequences, pages]; a row's unused tail is never read
     decodes: int = 0  # this many of the first sequences are known to have one token each
+    # The other sequences' lengths, summed. It isn't known in a step that is recorded.
+    prefill_context: int | None = None
 
 
 @dataclass(frozen=True)

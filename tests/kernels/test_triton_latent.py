@@ -1,6 +1,7 @@
 """Latent attention's expanded form, which only the Triton kernels have."""
 
 import importlib
+from dataclasses import replace
 from itertools import accumulate
 
 import pytest
@@ -31,6 +32,7 @@ def plans(monkeypatch):
     def noted(batch, rounds):
         made = plan(batch, rounds)
         found.append(made.lengths.tolist())
+        assert batch.prefill_context in (None, sum(found[-1]))
         return made
 
     monkeypatch.setattr("shoal.kernels.triton.kernels.plan_expansion", noted)
@@ -124,6 +126,9 @@ def test_the_workspace_and_the_rounds_are_bounded_whatever_the_context():
     step = batch_of([range(300)])
     short, long = (planning.Rounds.of(step, page, 16, 5000, 128) for page in (7, 1 << 14))
     assert (short.number, short.rows, long.number, long.rows) == (1, 1024, 2, 4992)
+    for context, number in ((4900, 1), (4993, 2)):
+        eager = planning.Rounds.of(replace(step, prefill_context=context), 1 << 14, 16, 5000, 128)
+        assert eager == long._replace(number=number)
 
 
 def test_exact_kernels_and_the_first_fallback_stay_absorbed(reference, plans):

@@ -1,7 +1,8 @@
 """Chooses the sequences whose latent attention is expanded. It runs on the device, once a step.
 
 Their contexts are laid end to end, as rows. A round expands as many rows as a workspace of fixed
-size holds, and attends to them. The number of rounds follows from a step's padded size alone.
+size holds, and attends to them. In a graph, the number of rounds follows from the padded size
+alone, and those that have no rows end at once.
 """
 
 from typing import NamedTuple
@@ -42,6 +43,9 @@ class Rounds(NamedTuple):
         # Enough for the longest context, beside a step full of new prompts.
         wanted = triton.cdiv(longest + 2 * tokens, _ALIGNMENT)
         blocks = max(min(most_rows // _ALIGNMENT, wanted), 1)
+        if batch.prefill_context is not None:
+            prefills = min(len(batch.page_table) - batch.decodes, tokens // _SHORTEST)
+            wanted = batch.prefill_context // _ALIGNMENT + prefills
         number = min(triton.cdiv(wanted, blocks), tokens // _STEP_TOKENS)
         on_context = max(_TOKENS_ON_CONTEXT, _QUERIES_ON_CONTEXT // heads)
         return cls(number, blocks * _ALIGNMENT, tile_tokens, on_context)
