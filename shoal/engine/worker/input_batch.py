@@ -96,12 +96,15 @@ class InputBatch:
     def token_types(self, plan: StepPlan) -> Tensor:
         return self._token_types.tensor[: len(plan.token_ids)]
 
-    def batches(self, plan: StepPlan) -> list[Batch]:
+    def batches(self, plan: StepPlan, *, is_recorded: bool) -> list[Batch]:
         """For each cache group and then for states, the parts of the buffers that hold the plan."""
         token_ids, positions, *slots = self._per_token.tensor[:, : len(plan.token_ids)]
         starts, decodes = self._query_starts.tensor[: len(plan.rows) + 1], plan.decodes
         tables = [*self._page_tables.tensor, self._state_table.tensor]
+        context = None if is_recorded else sum(plan.starts[decodes:]) + sum(plan.counts[decodes:])
         return [
-            Batch(token_ids, positions, own_slots, starts, table[: len(plan.rows)], decodes)
+            Batch(
+                token_ids, positions, own_slots, starts, table[: len(plan.rows)], decodes, context
+            )
             for own_slots, table in zip([*slots, positions], tables, strict=True)
         ]

@@ -135,7 +135,7 @@ class ModelRunner:
         return pad(plan, sizes[bisect_left(sizes, tokens)])
 
     def _run_once(self, plan: StepPlan, kept: Tensor | None) -> Tensor:
-        forward = self._forward(plan, kept)
+        forward = self._forward(plan, kept, is_recorded=False)
         return self._model.kernels.run(forward) if self._model.can_record else forward()
 
     def _recording(self, plan: StepPlan, kept: Tensor | None) -> Callable[[], Tensor]:
@@ -146,8 +146,10 @@ class ModelRunner:
             self._model.collectives.is_capturing = False
         return self._recordings[shape]
 
-    def _forward(self, plan: StepPlan, kept: Tensor | None) -> Callable[[], Tensor]:
-        batches = self._inputs.batches(plan)
+    def _forward(
+        self, plan: StepPlan, kept: Tensor | None, is_recorded: bool = True
+    ) -> Callable[[], Tensor]:
+        batches = self._inputs.batches(plan, is_recorded=is_recorded)
         caches = {layer: (pages, batches[group]) for layer, pages, group in self._layer_caches}
         batch, types = batches[0], self._inputs.token_types(plan)
         context = ForwardContext(batch.token_ids, caches, kept, batch=batch, token_types=types)
