@@ -157,8 +157,8 @@ def launch_hybrids(kernels):
     kernels.short_conv(heads(1, 8192)[:, 0], floats(4, 8192), floats(8192), state, batch)
     for rates in (1, 128):
         kernels.scan([heads(32, 128)] * 3, heads(32, rates), heads(32, 1), rule, state, batch)
-        gates = floats(99, 32, rates), floats(99, 32, 1)
-        kernels.scan([floats(99, 32, 128)] * 3, *gates, rule, state, batch)
+    wide = [floats(99, 32, 128)] * 3 + [floats(99, 32, 1)] * 2
+    kernels.scan(wide[:3], *wide[3:], rule, state, batch)
     inputs, rule = [heads(8, 128), heads(8, 128), heads(32, 64)], replace(rule, skips=floats(32))
     kernels.scan(inputs, heads(32, 1), None, rule, state, batch)
     kernels.scan([heads(2, 256)] * 2 + inputs[2:], heads(32, 1), None, rule, state, batch)

@@ -98,7 +98,7 @@ def test_expanded_and_absorbed_sequences_share_a_step(reference, plans, chip, si
 
 def test_a_round_may_end_between_tiles_and_bands_may_be_uneven(reference, plans, monkeypatch):
     monkeypatch.setattr(expanded, "_BAND", type(expanded._BAND)(2))
-    monkeypatch.setattr(expanded, "_tile", lambda *_: expanded._Tile(16, 64, 4, 2, 1))
+    monkeypatch.setattr(expanded, "_tile", lambda *_: expanded._Tile(16, 64, 4, 2))
     assert_matches(interpreted(torch.float16, False), reference, [range(105, 140)], heads=3)
     assert plans == [[140]]
 
@@ -125,7 +125,7 @@ def test_the_plan_leaves_absorbed_what_is_short_or_has_no_room():
 def test_the_workspace_and_the_rounds_are_bounded_whatever_the_context():
     step = batch_of([range(300)])
     short, long = (planning.Rounds.of(step, page, 16, 5000, 128) for page in (7, 1 << 14))
-    assert (short.number, short.rows, long.number, long.rows) == (1, 1024, 2, 4992)
+    assert (short.number, short.rows, long.number, long.rows) == (1, 1024, 3, 4992)
     for context, number in ((4900, 1), (4993, 2)):
         eager = planning.Rounds.of(replace(step, prefill_context=context), 1 << 14, 16, 5000, 128)
         assert eager == long._replace(number=number)

@@ -102,13 +102,14 @@ def loads(monkeypatch):
 @pytest.mark.parametrize("form", ["delta", "mamba", "kimi"])
 @pytest.mark.parametrize("dtype", list(_TOLERANCES), ids=str)
 def test_chunks_of_ragged_sequences(reference, loads, form, dtype):
-    assert_matches(reference, Step((1, 131, 16, 64, 65, 1, 2), dtype, decodes=1), form)
+    least = 32 if form == "kimi" else 16
+    assert_matches(reference, Step((1, 131, least, 64, 65, 1, 2), dtype, decodes=1), form)
     assert len(loads["_scan"]) < 400  # so it left the long ones alone
 
 
 @pytest.mark.parametrize("form", ["delta", "mamba", "kimi"])
 def test_states_whose_rows_are_aligned(reference, loads, form):
-    step = Step((17, 2), key_dim=12, value_dim=64, offset=32, chunk=128)
+    step = Step((33, 2), key_dim=12, value_dim=64, offset=32, chunk=128)
     assert_matches(reference, step, form)
 
 
@@ -164,7 +165,7 @@ def test_the_convolution_of_sequences_around_its_length(reference, loads):
 
 @pytest.mark.parametrize("form", ["conv", "ngrams", "delta", "mamba", "kimi"])
 def test_sequences_without_tokens_load_next_to_nothing(reference, loads, form):
-    step, padding, counts = Step((1, 16), value_dim=8), 3, []
+    step, padding, counts = Step((1, 32 if form == "kimi" else 16), value_dim=8), 3, []
     for lengths in (step.lengths, step.lengths + (0,) * padding):
         loads.clear()
         assert_matches(reference, replace(step, lengths=lengths), form)

@@ -30,24 +30,30 @@ from shoal.kernels.triton.chip import IS_INTERPRETED, Chip, dot
 from shoal.kernels.triton.elementwise import sigmoid, with_strides
 from shoal.kernels.triton.states import is_aligned, softplus, state_arguments, tile_cells
 
-SHORTEST = 16  # tokens. A sequence with fewer is left to the token scan
 _TOKENS = 64  # of a chunk
 # The least in a row of an operand. With operands of 32 and of 64 columns in bf16, ptxas 12.8
 # can compute a wgmma descriptor from the wrong register, for wrong results or an illegal access.
 _ROW_BYTES = 128
 _MOST_LANES = 8  # programs for a tile of the state, which share out the sequences
-_CHANNEL_WARPS = 4
 _CHANNELS = tl.constexpr(64)  # at a time, where each has its own decay
 _SEARCHED = tl.constexpr(256)  # sequences at a time
 
 
+def shortest(steps: Tensor) -> int:
+    """A sequence with fewer tokens is quicker in the token scan."""
+    return 16 if steps.shape[2] == 1 else 32
+
+
 def suits(keys: Tensor, steps: Tensor, strengths: Tensor | None, chip: Chip) -> bool:
-    """Whether the layer has a chunked form that fits the chip."""
+    """Whether the layer has a chunked form that fits the chip, and gains by it."""
     # `_prepare_chunks` shares up to three tiles of queries or keys, in two parts if they are split.
     tile = _TOKENS * _padded(keys.shape[2]) * _operand_dtype(keys).itemsize
     needed = 3 * tile * (2 if chip.precision(_operand_dtype(keys)) == "tf32x3" else 1) + 1024
-    has_form = steps.shape[2] == 1 or strengths is not None
-    return has_form and (chip.is_interpreter or needed <= chip.shared_bytes)
+    if steps.shape[2] > 1 and strengths is None:
+        return False
+    # With a decay for each channel and operands in fp32, an H100 is quicker token by token.
+    gains = steps.shape[2] == 1 or keys.dtype == torch.bfloat16
+    return chip.is_interpreter or (gains and needed <= chip.shared_bytes)
 
 
 def chunked_scan(
@@ -60,10 +66,10 @@ def chunked_scan(
     out: Tensor,
     chip: Chip,
 ) -> None:
-    """For the sequences that have at least `SHORTEST` tokens. The prefills have as many in all."""
+    """For the sequences that have at least `shortest` tokens. The prefills have as many in all."""
     (tokens, count, value_dim), key_dim = out.shape, heads[1].shape[2]
     sequences, prefilled = len(batch.page_table), tokens - batch.decodes
-    most = min(sequences - batch.decodes, prefilled // SHORTEST)  # long sequences
+    most = min(sequences - batch.decodes, prefilled // shortest(steps))  # long sequences
     dtype, width = _operand_dtype(out), _padded(key_dim)
     mixes = out.new_empty(tokens, count, _TOKENS, dtype=dtype)  # M
     writes = None if strengths is None else out.new_empty(tokens, count, width, dtype=dtype)  # W
@@ -74,7 +80,7 @@ def chunked_scan(
     scales, chunks = out.new_empty(shape, dtype=torch.float32), prefilled // _TOKENS + most
     shared = (
         *(rule.key_head_of, mixes, writes, scales, tokens, sequences),
-        *(count, key_dim, width, _TOKENS, SHORTEST, precision),
+        *(count, key_dim, width, _TOKENS, shortest(steps), precision),
     )
     inputs = (
         *(*with_strides(*heads[:2], steps, strengths), rule.log_rates, rule.step_bias),
@@ -82,9 +88,7 @@ def chunked_scan(
     )
     if by_channel:
         decayed = [out.new_empty(tokens, count, key_dim, dtype=dtype) for _ in heads[:2]]
-        _prepare_channel_chunks[count, chunks](
-            *inputs, *decayed, **chip.options(warps=_CHANNEL_WARPS, stages=1)
-        )
+        _prepare_channel_chunks[count, chunks](*inputs, *decayed, **chip.options(warps=4, stages=1))
         heads = [*decayed, heads[2]]
     else:
         _prepare_chunks[count, chunks](*inputs, **chip.options(warps=4, stages=1))

@@ -37,17 +37,18 @@ class _Tile(NamedTuple):
     positions: int  # in each step of its loop
     warps: int
     stages: int
-    occupancy: int  # programs for each multiprocessor
     has_descriptors: bool = False  # whether Hopper's copy engine fetches the operands
 
 
 def _tile(chip: Chip, key_dim: int, value_dim: int) -> _Tile:
+    """Hopper's were chosen by timing on an H100. The others haven't been timed."""
     is_wide = key_dim + value_dim > 320
     if chip.is_hopper:
-        return _Tile(128, 64 if is_wide else 128, 8, 2, 1, has_descriptors=True)
+        tokens, warps = (64, 4) if is_wide else (128, 8)
+        return _Tile(tokens, 64, warps, 3, has_descriptors=True)
     if chip.shared_bytes >= 160 << 10:
-        return _Tile(64, 32, 8, 2, 1) if is_wide else _Tile(128, 64, 8, 2, 1)
-    return _Tile(64, 32, 4, 2, 1)
+        return _Tile(64, 32, 8, 2) if is_wide else _Tile(128, 64, 8, 2)
+    return _Tile(64, 32, 4, 2)
 
 
 def is_worth_expanding(projected: Tensor, layer: LatentLayer, batch: Batch) -> bool:
@@ -122,7 +123,7 @@ def _attend_in_rounds(
     )
     for first_row in range(0, rounds.number * rounds.rows, rounds.rows):
         expand(pages, layer, batch, plan, first_row, keys, values, chip)
-        _attend_expanded[(tile.occupancy * chip.multiprocessors,)](
+        _attend_expanded[(chip.multiprocessors,)](
             *(*operands, plan.row_starts, plan.tile_starts, plan.lengths),
             *(batch.query_starts, carried, out, counters),
             *(tokens, len(batch.page_table), first_row, rounds.rows),

@@ -16,7 +16,7 @@ from shoal.kernels.triton.chip import early_launch, wait_for_inputs
 
 _ALIGNMENT = 128  # rows. A context starts at a multiple of it, so no block has rows of two
 _SHORTEST = 64  # tokens. A sequence with fewer stays absorbed
-_STEP_TOKENS = 128  # for each round, which bounds what idle rounds add to a step's time
+_STEP_TOKENS = 128  # for each round after the first, which bounds the time in idle rounds
 # To expand a long cached context, a sequence needs so many tokens, and tokens times heads.
 _TOKENS_ON_CONTEXT, _QUERIES_ON_CONTEXT = 96, 2048
 _SEQUENCES = tl.constexpr(256)  # in each turn of a loop
@@ -46,7 +46,7 @@ class Rounds(NamedTuple):
         if batch.prefill_context is not None:
             prefills = min(len(batch.page_table) - batch.decodes, tokens // _SHORTEST)
             wanted = batch.prefill_context // _ALIGNMENT + prefills
-        number = min(triton.cdiv(wanted, blocks), tokens // _STEP_TOKENS)
+        number = min(triton.cdiv(wanted, blocks), 1 + tokens // _STEP_TOKENS)
         on_context = max(_TOKENS_ON_CONTEXT, _QUERIES_ON_CONTEXT // heads)
         return cls(number, blocks * _ALIGNMENT, tile_tokens, on_context)
 

@@ -40,9 +40,9 @@ def scan(
     (tokens, count, value_dim), key_dim = heads[2].shape, heads[1].shape[2]
     out, sequences, longest = heads[2].new_empty(heads[2].shape), len(batch.page_table), tokens
     has_chunks = not exact and chunked_scan.suits(heads[1], steps, strengths, chip)
-    if has_chunks and tokens - batch.decodes >= chunked_scan.SHORTEST:
+    if has_chunks and tokens - batch.decodes >= chunked_scan.shortest(steps):
         chunked_scan.chunked_scan(heads, steps, strengths, rule, state, batch, out, chip)
-        longest = chunked_scan.SHORTEST - 1
+        longest = chunked_scan.shortest(steps) - 1
     height = triton.next_power_of_2(key_dim)
     tile = _EXACT_TILE if exact else _DECODE_TILE if has_chunks else _PREFILL_TILE
     columns = max(4, min(32, tile // height))

@@ -20,7 +20,6 @@ from shoal.kernels.weights import Weight
 
 _STEP = tl.constexpr(64)  # inputs in each turn of a loop
 _GATHERED_ROWS, _GATHER_OCCUPANCY = 16, 4
-_REGISTERS = 1 << 16  # of one of Hopper's multiprocessors
 
 
 class _Tile(NamedTuple):
@@ -32,7 +31,7 @@ class _Tile(NamedTuple):
 
 
 def _expansion_tile(chip: Chip) -> _Tile:
-    return _Tile(128, 128, 8, 3) if chip.is_hopper else _Tile(64, 128, 4, 3)
+    return _Tile(128, 128, 4, 3) if chip.is_hopper else _Tile(64, 128, 4, 3)
 
 
 def project_absorbed(
@@ -69,12 +68,10 @@ def expand(
         *(pages.keys.shape[2], *pages.page_strides, _GATHERED_ROWS),
         **early_launch(),
     )
-    registers = min(_REGISTERS // (tile.occupancy * tile.warps * 32), 255)
     _expand[(tile.occupancy * chip.multiprocessors,)](
         *(latents, layer.key_up.data, layer.value_up.data, plan.row_starts, keys, values),
         *(sequences, first_row, rows, heads, latent, plain, key_dim, values.shape[2]),
         *(tile.rows, tile.outputs),
-        **{"maxnreg": registers} if chip.is_hopper else {},
         **chip.options(tile.warps, tile.stages),
         **early_launch(),
     )
