@@ -136,8 +136,8 @@ def _take_rules(kernel: str, given: dict[str, Any], batch: int) -> Cost:
         case "_scan":
             values = batch * given["HEADS"] * given["KEY_DIM"] * given["VALUE_DIM"]
             return Cost(cache=2 * values * given.pop("memory").itemsize)
-        case "_sample":  # a greedy row lists no candidates
-            return Cost(other=rows(0, "kept", "ids"))
+        case "_keep_candidates" | "_draw":  # a greedy row is read once, for its peaks
+            return Cost(other=rows(0, "logits", "kept"))
     return Cost()
 
 

@@ -8,6 +8,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from shoal.kernels.weights import Weight
+
 
 class Activation(IntEnum):
     """A function of one value, for `Kernels.activate`."""
@@ -35,6 +37,8 @@ class Batch:
     query_starts: Tensor  # [sequences + 1]: each sequence's first token, then the total
     page_table: Tensor  # [sequences, pages]; a row's unused tail is never read
     decodes: int = 0  # this many of the first sequences are known to have one token each
+    # The other sequences' lengths, summed. It isn't known in a step that is recorded.
+    prefill_context: int | None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,17 @@ class AttentionPattern:
     ) -> Self:
         table = torch.tensor(kv_head_of, dtype=torch.int32, device=device)
         return cls(table, max(Counter(kv_head_of).values()), scale, window)
+
+
+@dataclass(frozen=True)
+class LatentLayer:
+    """What latent attention needs of its layer. The up-projections have a matrix for each head."""
+
+    key_up: Weight  # from a query's plain part to the latent space
+    value_up: Weight  # from the latent space to a value
+    keys: LatentKeys
+    rope: Tensor
+    pattern: AttentionPattern
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from shoal.kernels import (
     Batch,
     HeadNorm,
     LatentKeys,
+    LatentLayer,
     NgramHash,
     Packing,
     Recurrence,
@@ -179,6 +180,21 @@ def launch_hybrids(kernels):
     kernels.attention(queries, pages, AttentionPattern.of([0] * 16, 1, "meta"), batch)
 
 
+def launch_latent_prefills(kernels):
+    """At the sizes of DeepSeek-V3 on one of eight ranks, and of GLM-4.7-Flash."""
+    batch = Batch(empty(999), empty(999), empty(999), empty(4), empty(3, 2048), decodes=2)
+    rope = empty(99, 64, dtype=torch.float32)
+    keys, dtype = LatentKeys(empty(512, dtype=torch.float32), 1e-6, True), kernels.dtype
+    for heads, plain, value, kernels.kv_dtype in (
+        (16, 128, 128, torch.int8),
+        (20, 192, 256, torch.float16),
+    ):
+        ups = (kernels.new_weight(*shape, dtype, heads) for shape in ((512, plain), (value, 512)))
+        layer = LatentLayer(*ups, keys, rope, AttentionPattern.of([0] * heads, 1, "meta"))
+        inputs = (empty(999, heads, plain + 64, dtype=dtype), empty(999, 576, dtype=dtype))
+        kernels.latent_attention(*inputs, layer, kernels.new_latent_pages(99, 16, 512, 64), batch)
+
+
 def launch_encoder(kernels):
     """At the sizes of MiniLM and XLM-RoBERTa."""
     for heads, dim in ((12, 32), (16, 64)):
@@ -206,6 +222,7 @@ def launch_the_rest(platform):
     launch_other_attention(kernels(torch.float16, False), [(9, 3, 64)])
     launch_other_attention(kernels(torch.float32, True), [(32, 4, 128)])
     launch_hybrids(kernels(torch.bfloat16, False))
+    launch_latent_prefills(kernels(torch.bfloat16, False))
     for dtype in (torch.float16, torch.float32):
         launch_encoder(kernels(dtype, True))
     # DeepSeek-V2-Lite, whose decode takes a smaller tile.

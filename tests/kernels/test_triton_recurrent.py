@@ -1,7 +1,7 @@
 """The Triton kernels of recurrent layers, on steps that only they divide up or pad."""
 
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, product
 
 import pytest
 import torch
@@ -99,16 +99,17 @@ def loads(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("form", ["delta", "mamba"])
+@pytest.mark.parametrize("form", ["delta", "mamba", "kimi"])
 @pytest.mark.parametrize("dtype", list(_TOLERANCES), ids=str)
 def test_chunks_of_ragged_sequences(reference, loads, form, dtype):
-    assert_matches(reference, Step((1, 131, 16, 64, 65, 1, 2), dtype, decodes=1), form)
+    least = 32 if form == "kimi" else 16
+    assert_matches(reference, Step((1, 131, least, 64, 65, 1, 2), dtype, decodes=1), form)
     assert len(loads["_scan"]) < 400  # so it left the long ones alone
 
 
 @pytest.mark.parametrize("form", ["delta", "mamba", "kimi"])
 def test_states_whose_rows_are_aligned(reference, loads, form):
-    step = Step((17, 2), key_dim=12, value_dim=64, offset=32, chunk=128)
+    step = Step((33, 2), key_dim=12, value_dim=64, offset=32, chunk=128)
     assert_matches(reference, step, form)
 
 
@@ -127,11 +128,22 @@ def alike_keys(heads, steps, strengths):
 @pytest.mark.parametrize("change", [strong_among_weak, alike_keys])
 @pytest.mark.parametrize(
     ("form", "dtype"),
-    [("delta", torch.float32), ("delta", torch.bfloat16), ("mamba", torch.float32)],
+    [*product(["delta", "kimi"], [torch.float32, torch.bfloat16]), ("mamba", torch.float32)],
     ids=str,
 )
 def test_chunks_keep_their_digits(reference, form, dtype, change):
     assert_matches(reference, Step((100,), dtype), form, change=change)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_channels_that_forget_at_once_beside_those_that_never_do(reference, loads, dtype):
+    def change(heads, steps, strengths):
+        steps[..., ::3] += 40
+        steps[..., 1::3] -= 12
+
+    step = Step((70,), dtype, key_dim=72, value_dim=13)
+    assert_matches(reference, step, "kimi", change=change)
+    assert "_prepare_channel_chunks" in loads
 
 
 def test_more_sequences_than_programs(reference, monkeypatch):
@@ -153,7 +165,7 @@ def test_the_convolution_of_sequences_around_its_length(reference, loads):
 
 @pytest.mark.parametrize("form", ["conv", "ngrams", "delta", "mamba", "kimi"])
 def test_sequences_without_tokens_load_next_to_nothing(reference, loads, form):
-    step, padding, counts = Step((1, 16), value_dim=8), 3, []
+    step, padding, counts = Step((1, 32 if form == "kimi" else 16), value_dim=8), 3, []
     for lengths in (step.lengths, step.lengths + (0,) * padding):
         loads.clear()
         assert_matches(reference, replace(step, lengths=lengths), form)
