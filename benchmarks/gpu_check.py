@@ -1,4 +1,4 @@
-"""Checks the GPU path and times it, in twenty minutes at most, and prints one table.
+"""Checks the GPU path and times it, in half an hour at most, and prints one table.
 
 It runs from a bare checkout with no network, and needs only torch, triton, transformers and
 pydantic. docs/gpu.md explains the rows.
@@ -30,17 +30,17 @@ from shoal.engine.checks.findings import Finding, Verdict
 SCHEDULE = [
     (["machine"], 30),
     (["accuracy", "kernels bf16", "replay"], 130),
-    (["speed"], 100),
+    (["speed"], 130),
     (["replay mtp", "replay draft", "replay ngram"], 90),
     (["kernels bf16 exact", "kernels fp16 exact", "kernels fp32 exact", "ranks"], 130),
     (["speed operations"], 70),
-    (["speed exact"], 70),
-    (["speed fp8"], 70),
-    (["speed Qwen3-30B-A3B"], 90),
+    (["speed exact"], 120),
+    (["speed fp8"], 120),
+    (["speed Qwen3-30B-A3B"], 150),
     (["speed cold tier"], 60),
-    (["speed int4"], 70),
-    (["speed gpt-oss-20b"], 70),
-    (["speed Qwen3.5-0.8B"], 70),
+    (["speed int4"], 120),
+    (["speed gpt-oss-20b"], 120),
+    (["speed Qwen3.5-0.8B"], 120),
     (["speed transformers"], 40),
 ]
 GRACE_SECONDS = 1  # in which a late stage prints its stack
@@ -142,7 +142,8 @@ def be_stage(stage: str, path: str, options: argparse.Namespace) -> None:
         name, *words = stage.split()
         if name in ("accuracy", "replay"):  # they start many engines, and are checks themselves
             os.environ.setdefault("SHOAL_STARTUP_CHECK", "0")
-        setup = shapes.Setup(options.device, shapes.TOY if options.toy else shapes.LLAMA_8B)
+        shape = shapes.TOY if options.toy else shapes.LLAMA_8B
+        setup = shapes.Setup(options.device, shape, 0 if options.toy else options.tuning_seconds)
         kinds = {
             "machine": checks.machine,
             "kernels": checks.kernels,
@@ -170,7 +171,8 @@ def main() -> None:
         help="tiny sizes; on in Triton's interpreter",
     )
     parser.add_argument("--only", default="", help="run the stages whose names begin so")
-    parser.add_argument("--seconds", type=float, default=1200, help="the limit for the whole run")
+    parser.add_argument("--seconds", type=float, default=1800, help="the limit for the whole run")
+    parser.add_argument("--tuning-seconds", type=float, default=30, help="for each timed model")
     parser.add_argument("--results", type=Path, default="gpu_check.json", help="the results file")
     parser.add_argument("--resume", action="store_true", help="skip the stages that have passed")
     parser.add_argument("--json", action="store_true")

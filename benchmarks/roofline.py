@@ -23,8 +23,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from shoal.engine.engine import Engine
 from shoal.engine.messages import Request
-from tests.gpu.meta_device import Customs, imitate, start
-from tests.gpu.plugin import imitation
+from tests.gpu.meta_device import Customs, imitate, imitation, start
 from tests.published import DEEPSEEK_V3, LLAMA_8B, QWEN3_30B_A3B, first_layers, text_config
 
 MODELS = {

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -36,7 +37,7 @@ def measure(setup: Setup) -> Iterator[Finding]:
         "max_model_len": 2 * shape.context_tokens,
         "page_size": min(shape.context_tokens // 4, 16),
     }
-    subject = Shoal(setup, "", kv_cache_tokens=tokens, **lengths)
+    subject = Shoal(replace(setup, tuning_seconds=0), "", kv_cache_tokens=tokens, **lengths)
     engine, prompt, hashes = subject.engine, list(range(shape.context_tokens + 1)), list[bytes]()
     extend_hashes(
         hashes, prompt[:-1], engine.spec.config.page_size, root_hash(engine.fingerprint, "")

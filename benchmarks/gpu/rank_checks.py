@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gpu.shapes import Setup
+from gpu.timer import seconds_in_a_graph
 from shoal.distributed import symmetric_memory
 from shoal.distributed.torch_collectives import DistributedCollectives
 from shoal.engine.checks.collective_checks import check_collectives, check_symmetric_memory
@@ -86,6 +87,8 @@ def findings_of(
         rows["same bits"] = checks.same_bits
     if case.tp > 1 and case.is_symmetric:
         rows["symmetric memory"] = checks.symmetric_memory
+    if case == Case(2, 0):
+        rows["a token's all-reduce"] = checks.all_reduce_time
     if case == Case(2, 0) and setup.platform.has_symmetric_memory:
         yield Finding.of("NVLinks between GPUs", lambda: ("", str(symmetric_memory.nvlinks())))
     for name, check in rows.items():
@@ -155,6 +158,11 @@ class _Checks:
         detail = "the model used it; sums of bf16, fp16 and fp32 against adding in order of rank"
         return verdict(is_right), detail
 
+    def all_reduce_time(self) -> tuple[Verdict, str]:
+        ours, theirs = self._executor.collective_rpc(_time_all_reduce)[0]
+        library = self._engine.spec.platform.collectives
+        return "", f"{ours * 1e6:.0f} µs, {theirs / ours:.2f} times as fast as {library} alone"
+
     def _answers(self, *names: str, is_eager: bool = False) -> Answers:
         """A mixed step, and then decodes."""
         self._executor.collective_rpc(_set_eager, is_eager)
@@ -177,6 +185,13 @@ class _Checks:
 
 def _set_eager(worker: Worker, is_eager: bool) -> None:
     worker.model.is_eager = is_eager
+
+
+def _time_all_reduce(worker: Worker) -> list[float]:
+    kernels = worker.spec.kernels
+    x = torch.zeros(1, worker.spec.model.hidden_size, dtype=kernels.dtype, device=kernels.device)
+    ways = (worker.collectives.all_reduce, torch.distributed.all_reduce)
+    return [seconds_in_a_graph(kernels, [lambda way=way: way(x) or x] * 4) for way in ways]
 
 
 def _check_small_and_large_messages(worker: Worker) -> None:

@@ -139,6 +139,7 @@ TOY = Shape(
 class Setup:
     device: str
     shape: Shape
+    tuning_seconds: float = 0
 
     @property
     def platform(self) -> Platform:
@@ -147,7 +148,8 @@ class Setup:
     def options(self, **changes: Any) -> dict[str, Any]:
         step = {"max_num_seqs": max(self.shape.batches)}
         step["max_num_batched_tokens"] = self.shape.prefill_tokens
-        return {"device": self.device, "kernels": "triton"} | step | changes
+        kernels = {"kernels": "triton", "tuning_seconds": self.tuning_seconds}
+        return {"device": self.device} | kernels | step | changes
 
     def config(self, model: str = "none", **changes: Any) -> EngineConfig:
         return EngineConfig.parse(self.options(model=model, **changes))

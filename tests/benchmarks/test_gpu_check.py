@@ -89,7 +89,7 @@ def test_ranks_share_a_device_if_they_must(gpu_check, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
     finished = gpu_check("--only", "ranks")
     assert (finished.returncode, finished.failed) == (0, {})
-    assert [row["verdict"] for row in finished.rows] == [""] + ["ok"] * 13
+    assert [row["verdict"] for row in finished.rows] == ["", *["ok"] * 4, "", *["ok"] * 9]
     assert all(row["detail"].endswith("(2 workers shared one device)") for row in finished.rows)
 
 

@@ -34,8 +34,7 @@ from shoal.kernels import (
 from shoal.kernels.triton.kernels import Chip, TritonKernels
 from shoal.kernels.weights import MXFP4, NVFP4
 from tests.gpu.binaries import describe
-from tests.gpu.meta_device import Customs, imitate, start
-from tests.gpu.plugin import imitation
+from tests.gpu.meta_device import Customs, imitate, imitation, start
 from tests.published import DEEPSEEK_V3, LLAMA_8B, QWEN3_30B_A3B, first_layers, text_config
 
 LLAMA, MIXTURE = first_layers(LLAMA_8B, 1), first_layers(QWEN3_30B_A3B, 1)

@@ -3,7 +3,9 @@
 Triton must not be in its interpreter.
 """
 
+import importlib
 import json
+import sys
 import tempfile
 from collections import Counter
 from dataclasses import replace
@@ -19,8 +21,12 @@ from triton.backends.compiler import GPUTarget
 
 from shoal import LLM
 from shoal.kernels import platforms
-from tests.gpu.plugin import imitation
+from tests.gpu.plugins import PLUGIN
 from tests.gpu.targets import SHARED_BYTES, TARGETS
+
+# Only for the import: on the path, its own platform would be found before the meta device.
+with mock.patch.object(sys, "path", [*sys.path, str(PLUGIN)]):
+    imitation = importlib.import_module("imitation")
 
 
 class Customs(TorchDispatchMode):

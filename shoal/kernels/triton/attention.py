@@ -35,6 +35,7 @@ from shoal.kernels.triton.tile_table import AttentionTile
 from shoal.kernels.triton.tiles import attention_tiles
 
 _EXACT_PARTIALS = 4  # for each program, since exact splits are more than the programs need
+_MERGED_VALUES = 256  # of a partial result, in the time that one position takes
 
 
 def attention(
@@ -88,7 +89,8 @@ def attention(
     def launch_for(tile: AttentionTile, fewest_rows: int, most_rows: int) -> None:
         programs = triton.cdiv(tile.occupancy * chip.multiprocessors, kv_heads)
         room = programs * (_EXACT_PARTIALS if exact else 1)
-        sizes = (group, fewest_rows, most_rows, tile.rows, pattern.window, max(2 * tile.rows, 64))
+        spans = (max(2 * tile.rows, 64), max(tile.rows * padded_dim // _MERGED_VALUES, 1))
+        sizes = (group, fewest_rows, most_rows, tile.rows, pattern.window, *spans)
         items = schedule(batch, Share(*sizes, programs, room, exact))
         launch(tile, len(items), items, room)
 

@@ -27,6 +27,7 @@ class Share(NamedTuple):
     tile_rows: int
     window: int | None
     least_span: int  # of positions, that is worth a program
+    merge_span: int  # the positions that take as long as merging one lane's result
     programs: int  # for each KV head, that fill the chip
     partials: int  # the results of split contexts that there is room for
     is_exact: bool
@@ -98,6 +99,7 @@ def _schedule(
     ROWS: tl.constexpr,
     WINDOW: tl.constexpr,
     LEAST_SPAN: tl.constexpr,
+    MERGE_SPAN: tl.constexpr,
     PROGRAMS: tl.constexpr,
     PARTIALS: tl.constexpr,
     IS_EXACT: tl.constexpr,
@@ -122,11 +124,14 @@ def _schedule(
         lanes = tl.minimum(context * PROGRAMS // tl.maximum(work, 1), context // LEAST_SPAN).to(
             tl.int32
         )
-        partials = lanes
         if IS_EXACT:  # the splits are fixed, and a lane may take several
             partials = (
                 split_of(position + tokens - 1) + 1 - split_of(window_start(position, WINDOW))
             )
+        else:  # one program merges them all, in turn
+            most = tl.sqrt((context // MERGE_SPAN).to(tl.float32)).to(tl.int32)
+            lanes = tl.minimum(lanes, most)
+            partials = lanes
         wanted = tl.where(lanes > 1, tiles * partials, 0)
         end = taken + tl.cumsum(wanted, 0)
         lanes = tl.where((lanes > 1) & (end <= PARTIALS), tl.minimum(lanes, partials), 1)
