@@ -32,11 +32,14 @@ def describe(binary):
         is_hot = constants["PADDED_DIM"] <= 256 and not constants["IS_EXACT"]
         if constants["IS_EXACT"]:
             family = f"attention {constants['DIM']} {source.signature['out']}"
-            # A row's sum follows how its columns are shared out, but not how the rows are.
-            layouts = re.findall(r"^#mma\d* = (.*)", binary.asm["ttgir"], re.M)
-            summation = instructions + sorted(
-                re.sub(r"warpsPerCTA = \[\d+", "", x) for x in layouts
+            # Hopper's two instructions are known to sum alike. A sum of floats along a row would
+            # follow the tile's layout.
+            alike = {each.removeprefix("wg") if is_hopper else each for each in instructions}
+            reductions = re.findall(
+                r'"tt\.reduce"(.*?)tt\.reduce\.return', binary.asm["ttir"], re.S
             )
+            is_ordered = reductions and not any("arith.addf" in each for each in reductions)
+            summation = is_ordered and [sorted(alike), constants["BLOCK"]]
     elif binary.name in ("_expand", "_attend_expanded"):
         is_hot = True
     widens = binary.name == "_matmul" and constants["PER_WORD"] > 1
