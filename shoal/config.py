@@ -178,7 +178,7 @@ class EngineConfig(BaseModel):
         False, description="On a GPU, use no CUDA graphs, and finish each step before the next."
     )
     tuning_seconds: Annotated[float, Field(ge=0, le=1200)] = Field(
-        60, description="The most that a first start on a GPU spends on tuning its kernels."
+        60, description="How long a first start on a GPU may search for faster tiles."
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         "auto", description="'dummy' makes up random weights, for timing."

@@ -160,7 +160,7 @@ class StartupCheck:
     """What a worker found, when it checked its kernels at start."""
 
     verdict: Literal["passed", "fell back", "skipped"] = "skipped"
-    # By operation: "triton" or "reference". For "graphs", "eager".
+    # By operation: "triton", "absorbed" or "reference". For "graphs", "eager".
     fallbacks: dict[str, str] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)  # by operation: what first went wrong
     checks: int = 0

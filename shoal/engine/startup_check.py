@@ -37,9 +37,11 @@ def check_before_loading(spec: EngineSpec, executor: UniProcExecutor) -> None:
             executor.collective_rpc(_check_collectives)
     if has_choices(spec):
         with executor.guard(START_SECONDS):
-            _adopt_everywhere(executor, *_agree(spec, executor))
-            if spec.config.tuning_seconds:
-                _tune(spec, executor)
+            fallbacks, failures = _agree(spec, executor)
+            _adopt_everywhere(executor, fallbacks, failures)
+        if spec.config.tuning_seconds:
+            with executor.guard(spec.config.tuning_seconds + START_SECONDS):
+                _tune(spec, executor, fallbacks)
 
 
 def check_graphs(spec: EngineSpec, executor: UniProcExecutor, decode: Callable[[], Tensor]) -> None:
@@ -82,7 +84,7 @@ def _agree(spec: EngineSpec, executor: UniProcExecutor) -> tuple[dict[str, str],
             return fallbacks, failures
 
 
-def _tune(spec: EngineSpec, executor: UniProcExecutor) -> None:
+def _tune(spec: EngineSpec, executor: UniProcExecutor, fallbacks: dict[str, str]) -> None:
     """Rank 0 tunes at every worker's sizes, so that all have the same tiles."""
     from shoal.engine.tuning.tuner import tune
 
@@ -90,8 +92,7 @@ def _tune(spec: EngineSpec, executor: UniProcExecutor) -> None:
     for plan in executor.collective_rpc(_passed_checks):
         for name, own in plan.items():
             checks[name] = checks.get(name, []) + [c for c in own if c not in checks.get(name, [])]
-    tiles = tune(spec, checks, spec.config.tuning_seconds)
-    executor.collective_rpc(_adopt_tiles, tiles, spec.kernels.arithmetic)
+    executor.collective_rpc(_adopt_tiles, tune(spec, checks, fallbacks))
 
 
 def _adopt_everywhere(
@@ -133,10 +134,9 @@ def _passed_checks(worker: Worker) -> dict[str, list[Check]]:
     return {name: own for name, own in plan.items() if name not in found.fallbacks}
 
 
-def _adopt_tiles(worker: Worker, tiles: dict[str, Any], arithmetic: str) -> None:
-    if worker.spec.kernels.arithmetic == arithmetic:  # or else its device is of another kind
-        worker.spec.kernels.tuned_tiles.update(tiles)
-        worker.startup_check = replace(worker.startup_check, tuned_tiles=len(tiles))
+def _adopt_tiles(worker: Worker, tiles: dict[str, Any]) -> None:
+    worker.spec.kernels.tuned_tiles.update(tiles)
+    worker.startup_check = replace(worker.startup_check, tuned_tiles=len(tiles))
 
 
 def _set_eager(worker: Worker, is_eager: bool) -> None:

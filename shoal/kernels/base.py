@@ -54,7 +54,7 @@ class Kernels(ABC):
 
     @property
     def arithmetic(self) -> str:
-        """Two sets for which this is the same give the same bits for the same call."""
+        """Two sets for which this is the same give the same bits, if both are exact or untuned."""
         if not self.platform.is_accelerator:
             return self.name
         module = self.platform.module

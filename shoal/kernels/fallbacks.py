@@ -15,8 +15,8 @@ class Operation(NamedTuple):
     methods: tuple[str, ...]
     # Whether graphs can stay on with the reference: it is outside them, or never meets the host.
     keeps_graphs: bool = False
-    # Whether the exact set does it another way: without cuBLAS, or in the absorbed form.
-    has_exact_choice: bool = False
+    # Before the reference: "triton" is the exact set's, which calls no cuBLAS.
+    first_choices: tuple[str, ...] = ()
 
 
 _ATTENTION = ("rotate_and_store", "store_latent", "store_index_keys", "select_blocks", "attention")
@@ -24,11 +24,11 @@ _ATTENTION = ("rotate_and_store", "store_latent", "store_index_keys", "select_bl
 # The slowest to check come first.
 OPERATIONS = {
     "attention": Operation((*_ATTENTION, "linear_by_head")),
-    "latent_prefill": Operation(("latent_attention",), has_exact_choice=True),
-    "linear": Operation(("linear",), has_exact_choice=True),
+    "latent_prefill": Operation(("latent_attention",), first_choices=("absorbed",)),
+    "linear": Operation(("linear",), first_choices=("triton",)),
     "experts": Operation(("dispatch", "grouped_linear", "combine", "combine_held")),
     "sample": Operation(("sample",), keeps_graphs=True),
-    "logits": Operation(("logits",), has_exact_choice=True),
+    "logits": Operation(("logits",), first_choices=("triton",)),
     "encoder_attention": Operation(("encoder_attention",)),
     "scan": Operation(("scan",)),
     "short_conv": Operation(("short_conv",)),
@@ -48,7 +48,7 @@ def next_choices(kernels: Kernels, operation: str) -> tuple[str, ...]:
         return ("eager",)
     if kernels.is_exact:
         return ()
-    return ("triton", "reference") if OPERATIONS[operation].has_exact_choice else ("reference",)
+    return (*OPERATIONS[operation].first_choices, "reference")
 
 
 def stops_graphs(fallbacks: Mapping[str, str]) -> bool:
@@ -59,9 +59,12 @@ def stops_graphs(fallbacks: Mapping[str, str]) -> bool:
 def fall_back(kernels: Kernels, fallbacks: Mapping[str, str]) -> None:
     """Give each of these operations to its choice. Do so before a model is built on the kernels."""
     kernels.captures_graphs &= not stops_graphs(fallbacks)
+    if fallbacks.keys() & {"attention", "latent_prefill"}:
+        kernels.expansion_bytes = 0  # a step that expands would still call Triton's attention
+    kernels.fallbacks |= {name: choice for name, choice in fallbacks.items() if name != GRAPHS}
     for name, choice in fallbacks.items():
-        if name != GRAPHS:
-            kernels.fallbacks[name], other = choice, _kernels_of(choice, kernels)
+        if choice in ("triton", "reference"):
+            other = _kernels_of(choice, kernels)
             for method in OPERATIONS[name].methods:
                 setattr(kernels, method, getattr(other, method))
 

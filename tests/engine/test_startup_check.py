@@ -317,9 +317,9 @@ def test_tuning_survives_a_crash_and_drops_a_tile_that_fails_its_check(
 
     monkeypatch.setenv("WIDEST_TILE_WINS", "1")
     spoil(logits="crash_if_tuned", linear="slightly_wrong_if_tuned")
-    spec = spec_of(folder)
+    spec = spec_of(folder, tuning_seconds=600)
     plan = checks_for(spec)
-    assert tune(spec, {"logits": plan["logits"], "linear": plan["linear"][:1]}, 600) == {}
+    assert tune(spec, {"logits": plan["logits"], "linear": plan["linear"][:1]}, {}) == {}
     [warning] = warnings(caplog)
     assert "A tuned tile failed its check" in warning
     assert "error 1.0e-03" in warning

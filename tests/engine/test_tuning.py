@@ -3,12 +3,13 @@
 import importlib
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from shoal.config import EngineConfig
-from shoal.engine.checks.check_process import Outcome
+from shoal.engine.checks.check_process import CannotCheck, Outcome
 from shoal.engine.checks.findings import Finding
 from shoal.engine.checks.kernel_cases import Sizes
 from shoal.engine.checks.kernel_checks import Check
@@ -92,7 +93,7 @@ def test_a_faster_tile_that_is_wrong_never_wins(monkeypatch, exact, fault):
 )
 def test_a_workload_runs_the_tile_of_its_name(check, tokens):
     kernels = interpreted(torch.float16, exact=False, **HOPPER | {"multiprocessors": 1})
-    workload = workloads.WORKLOADS[check.name](kernels, check, tokens)
+    workload = search.TileSearch(check, tokens, routed=7).workload(kernels)
     expected = [workload.calls[0](kernels)]
     assert search._is_right(kernels, workload, expected, workload.neighbours(workload.usual)[0])
     assert not search._is_right(kernels, workload, expected, workload.usual._replace(rows=24))
@@ -132,25 +133,49 @@ def test_the_plan_has_each_size_once_and_the_commonest_first(spec):
         first = next(each.check for operation, each in planned if operation == name)
         return [each.tokens for _, each in planned if each.check == first]
 
-    assert tokens("linear") == [1, 24, 100, 64]
-    assert tokens("experts") == [1, 24, 100, 2, 4, 8, 16, 64]
+    assert tokens("linear") == [1, 100, 31, 63]
+    assert tokens("experts") == [1, 15, 100, 2, 3, 7, 31, 63]
     assert [each.tokens for name, each in planned if name == "attention"] == [1, 100]
 
 
-def test_it_stops_at_the_limit_and_goes_on_when_given_longer(spec, monkeypatch, tmp_path):
-    clock, searched = [0], []
-
-    def run(_, job, fallbacks, tiles=None, deadline=None):
-        if isinstance(job, search.TileSearch):
-            searched.append(job.name)
-            clock[0] += 10
-        return Outcome(Finding(job.name, "ok", ""), True, {job.name: None})
-
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(tuner.CheckProcess, "run", run)
-    monkeypatch.setattr(tuner, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+@pytest.fixture
+def tuned(spec, monkeypatch, tmp_path):
+    """`run(seconds)` gives the numbers of the searches that won. Each takes 10 s, by its clock."""
     checks = {"linear": checks_for(spec)["linear"]}
     names = [each.name for _, each in tuner.plan_searches(spec, checks)]
-    for seconds, count in ((25, 2), (25, 2), (5, 2), (40, 3)):
-        assert list(tuner.tune(spec, checks, seconds)) == names[:count]
-    assert searched == [*names[:3], *names[2:4]]  # the limit cuts one short each time
+    state = SimpleNamespace(clock=0, searched=[], fates={})
+
+    def run_job(_, job, fallbacks, tiles, deadline):
+        assert fallbacks == {"graphs": "eager"}
+        fate = None
+        if isinstance(job, search.TileSearch):
+            state.searched.append(number := names.index(job.name))
+            state.clock, fate = state.clock + 10, state.fates.get(number)
+        if fate == "memory":
+            raise CannotCheck("out of memory")
+        return Outcome(
+            Finding(job.name, "FAILED" if fate else "ok", ""), not fate, {job.name: None}
+        )
+
+    def run(seconds):
+        own = replace(spec, config=spec.config.model_copy(update={"tuning_seconds": seconds}))
+        return list(map(names.index, tuner.tune(own, checks, {"graphs": "eager"})))
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(tuner.CheckProcess, "run", run_job)
+    monkeypatch.setattr(tuner, "time", SimpleNamespace(monotonic=lambda: state.clock))
+    state.run = run
+    return state
+
+
+def test_it_stops_at_the_limit_and_goes_on_when_given_longer(tuned):
+    assert [tuned.run(seconds) for seconds in (25, 25, 5, 40)] == [[0, 1]] * 3 + [[0, 1, 2]]
+    assert tuned.searched == [0, 1, 2, 2, 3]  # the limit cuts one short each time
+
+
+@pytest.mark.parametrize(("fate", "later"), [("memory", [0, 2]), ("killed", [0, 1, 2])])
+def test_a_search_that_fails_loses_no_other_and_the_hosts_trouble_is_not_kept(tuned, fate, later):
+    tuned.fates = {1: fate}
+    assert tuned.run(35) == [0, 2]
+    tuned.fates = {}
+    assert tuned.run(35) == later

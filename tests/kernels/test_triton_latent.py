@@ -139,6 +139,14 @@ def test_exact_kernels_and_the_first_fallback_stay_absorbed(reference, plans):
     assert plans == []
 
 
+@pytest.mark.parametrize("also", [{}, {"latent_prefill": "absorbed"}])
+def test_attention_that_has_fallen_back_never_runs(reference, plans, monkeypatch, also):
+    fall_back(kernels := interpreted(torch.float16, False), {"attention": "reference"} | also)
+    monkeypatch.delattr("shoal.kernels.triton.attention.attention")
+    assert_matches(kernels, reference, [range(8)], heads=1)
+    assert plans == []
+
+
 def test_a_model_expands_its_prompt_unless_a_hook_wants_the_latent_space(tmp_path, plans):
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     model = build("deepseek_v3", num_hidden_layers=2, first_k_dense_replace=2, **heads)

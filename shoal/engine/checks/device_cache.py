@@ -19,7 +19,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_SOURCES = (Path(shoal.kernels.__file__).parent, Path(__file__).parent)
+_HERE = Path(__file__).parent
+_SOURCES = (Path(shoal.kernels.__file__).parent, _HERE, _HERE.with_name("tuning"))
 _DRIVER_FILES = (
     "/proc/driver/nvidia/version",
     "/sys/module/amdgpu/version",

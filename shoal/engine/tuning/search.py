@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shoal.engine.checks.findings import Finding, Verdict
 from shoal.engine.checks.kernel_checks import Check
-from shoal.engine.tuning.workloads import WORKLOADS, Workload
+from shoal.engine.tuning.workloads import MATMULS, AttentionWorkload, MatmulWorkload, Workload
 from shoal.kernels import Kernels
 from shoal.kernels.triton.kernels import TritonKernels
 from shoal.kernels.triton.tile_table import Tile
@@ -30,6 +30,7 @@ class TileSearch:
 
     check: Check  # whose kernel and sizes are meant
     tokens: int
+    routed: int = 1  # the experts that tokens choose among, on all workers
 
     @property
     def name(self) -> str:
@@ -39,8 +40,13 @@ class TileSearch:
         assert isinstance(kernels, TritonKernels)
         return Finding.of(self.name, partial(self._climb, kernels))
 
+    def workload(self, kernels: TritonKernels) -> Workload:
+        if self.check.name in MATMULS:
+            return MatmulWorkload(kernels, self.check, self.tokens, self.routed)
+        return AttentionWorkload(kernels, self.check, self.tokens)
+
     def _climb(self, kernels: TritonKernels) -> tuple[Verdict, str]:
-        workload = WORKLOADS[self.check.name](kernels, self.check, self.tokens)
+        workload = self.workload(kernels)
         best, gain, tried = workload.usual, 1.0, {workload.usual}
         expected = [call(kernels) for call in workload.calls[:2]]
         is_right = partial(_is_right, kernels, workload, expected)

@@ -26,8 +26,12 @@ from shoal.kernels.triton.tiles import attention_tiles, matmul_tile, prefers_ven
 
 Call = Callable[[TritonKernels], Tensor]
 
+# The checks whose kernels are tuned.
+MATMULS, ATTENTIONS = ("linear", "logits", "experts"), ("attention", "latent attention")
+
 _CACHE_BYTES = 128 << 20  # copies of a weight take turns, so that none is still in the L2 cache
 _MOST_COPIES = 8
+_ABSORBED_TOKENS = 48  # a much longer chunk of latent attention is expanded instead
 _FEW_ROWS = 64  # with more, no tile is likely to beat torch if the usual one doesn't
 _LONG_CONTEXT = 12  # times a check's
 
@@ -47,26 +51,29 @@ class Workload(ABC):
 class MatmulWorkload(Workload):
     """A linear layer, the LM head or a layer's experts, for so many tokens."""
 
-    def __init__(self, kernels: TritonKernels, check: Check, tokens: int) -> None:
+    def __init__(self, kernels: TritonKernels, check: Check, tokens: int, routed: int) -> None:
         sizes, options = check.sizes, check.options
         count, rows = options.get("count", 1), tokens * options.get("chosen", 1)
         cases = KernelCases(kernels, kernels.dtype, sizes, kernels.dtype)
         weight = cases.weight(sizes.intermediate, options["packing"], count)
         x = torch.randn(rows, sizes.hidden, dtype=kernels.dtype, device=kernels.device)
 
-        def call(kernels: TritonKernels, data: Tensor, starts: Tensor) -> Tensor:
+        def call(kernels: TritonKernels, data: Tensor, starts: Tensor, held: int) -> Tensor:
             own = replace(weight, data=data)
             if check.name == "experts":
-                return kernels.grouped_linear(x, own, starts)
+                return kernels.grouped_linear(x, own, starts)[:held]
             return kernels.logits(x, own) if check.name == "logits" else kernels.linear(x, own)
 
-        def route() -> Tensor:
-            choices = torch.rand(tokens, count).topk(rows // tokens).indices.flatten()
-            return F.pad(choices.bincount(minlength=count).cumsum(0), (1, 0)).int().to(x.device)
+        def call_on(data: Tensor) -> Call:
+            """This worker has the first experts, and at least one row."""
+            choices = torch.rand(tokens, max(routed, count)).topk(rows // tokens).indices.flatten()
+            ends = (choices - choices.min()).bincount(minlength=count)[:count].cumsum(0)
+            starts = F.pad(ends, (1, 0)).int().to(x.device)
+            return partial(call, data=data, starts=starts, held=int(ends[-1]))
 
         copies = min(math.ceil(_CACHE_BYTES / weight.data.nbytes), _MOST_COPIES)
         datas = [weight.data] + [weight.data.clone() for _ in range(copies - 1)]
-        self.calls = [partial(call, data=data, starts=route()) for data in datas * 2]
+        self.calls = list(map(call_on, datas * 2))
         self.name, exact = matmul_name(weight, rows), kernels.is_exact
         product = (kernels.chip, weight, rows, kernels.dtype)
         self._own = matmul_tile(*product, may_split=not exact)
@@ -86,8 +93,13 @@ class AttentionWorkload(Workload):
     def __init__(self, kernels: TritonKernels, check: Check, tokens: int) -> None:
         sizes, device, page_size = check.sizes, kernels.device, check.sizes.page_size
         longest = _LONG_CONTEXT * sizes.context
+        if check.name != "attention" and kernels.expansion_bytes:
+            tokens = min(tokens, _ABSORBED_TOKENS)
         if is_prefill := tokens > 1:  # sequences, the tokens of each, and their context
-            steps = [(1, min(tokens, longest // 4), longest), (4, *[sizes.context] * 2)]
+            steps = [
+                (1, min(tokens, longest // 4), longest),
+                (4, min(tokens, sizes.context), sizes.context),
+            ]
         else:
             steps = [(1, 1, longest), (min(sizes.rows, 64), 1, sizes.context)]
         count = max(sequences * math.ceil(context / page_size) for sequences, _, context in steps)
@@ -122,9 +134,3 @@ class AttentionWorkload(Workload):
     def neighbours(self, tile: Tile) -> Sequence[Tile]:
         assert isinstance(tile, AttentionTile)
         return self._near(tile)
-
-
-WORKLOADS: dict[str, Callable[[TritonKernels, Check, int], Workload]] = {  # by the check's name
-    **dict.fromkeys(["linear", "logits", "experts"], MatmulWorkload),
-    **dict.fromkeys(["attention", "latent attention"], AttentionWorkload),
-}

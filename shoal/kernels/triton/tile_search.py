@@ -31,7 +31,7 @@ def matmul_neighbours(
     weight_bytes = packing.bits / 8 if packing else x_bytes
     tallest = 256 if product.rows >= 256 else product.tile_rows
     allowed: dict[str, Container[int]] = {
-        "rows": range(max(product.tile_rows // 2, 16), tallest + 1),
+        "rows": range(max(product.tile_rows // 2, 16) if weight.count == 1 else 16, tallest + 1),
         "outputs": range(64, 257),
         "warps": (4, 8),
     }

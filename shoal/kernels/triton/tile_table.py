@@ -32,15 +32,15 @@ Tile = AttentionTile | MatmulTile | None  # None is the vendor's matmul, through
 TileTable = dict[str, Tile]
 
 
-def rounded_rows(weight: Weight, rows: int) -> int:
+def rounded_rows(rows: int, matrices: int) -> int:
     """The most rows that share a tile with so many. No tile is less than 16 high."""
-    return max(1 << (rows - 1).bit_length(), 16 if weight.count == 1 else 1)
+    return max(1 << (rows - 1).bit_length(), 16 if matrices == 1 else 1)
 
 
 def matmul_name(weight: Weight, rows: int) -> str:
     form = f"{packing.kind}/{packing.group}" if (packing := weight.packing) else "floats"
     shape = f"{weight.count} x {weight.outputs} x {weight.inputs}"
-    return f"matmul of {shape} in {form}, {rounded_rows(weight, rows)} rows"
+    return f"matmul of {shape} in {form}, {rounded_rows(rows, weight.count)} rows"
 
 
 def attention_name(pages: KVPages, group: int, *, exact: bool, is_prefill: bool) -> str:

@@ -35,7 +35,7 @@ class Product(NamedTuple):
 
     @classmethod
     def of(cls, chip: Chip, weight: Weight, rows: int) -> Self:
-        return cls(chip, weight, rounded_rows(weight, rows))
+        return cls(chip, weight, rounded_rows(rows, weight.count))
 
     @property
     def rows(self) -> int:
