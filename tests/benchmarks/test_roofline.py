@@ -36,7 +36,9 @@ def test_a_dense_model(steps, batch):
     # A layer has four matmuls, two norms, RoPE, attention and SwiGLU.
     in_graph = 4 * 9 + len(["embedding", "attention's schedule", "last norm"])
     inputs, placeholders = 3 * 2, 7  # an input is uploaded, and then copied into its buffer
-    sampling = len(["head", "settings", "sample", "to fp32", "join", "copy back"])
+    sampling = len(
+        ["head", "settings", "peaks", "candidates", "draw", "to fp32", "join", "copy back"]
+    )
     assert step["launches"] == in_graph + inputs + placeholders + sampling
 
 

@@ -124,14 +124,16 @@ def test_long_contexts_are_split_for_decodes_and_short_prefills(
     reference, monkeypatch, chip, window
 ):
     kernels, scene = interpreted(exact=False, **chip), Scene([0] * 4, 72, [640, 3, 640], window)
-    pages, lanes, schedule = scene.new_cache(kernels, 16), [], kernels._schedule
+    from shoal.kernels.triton.attention_schedule import schedule
 
-    def note(batch, share):
-        items = schedule(batch, share)
+    pages, lanes = scene.new_cache(kernels, 16), []
+
+    def note(*arguments):
+        items = schedule(*arguments)
         lanes.append(int(items[:, 6].max()))
         return items
 
-    monkeypatch.setattr(kernels, "_schedule", note)
+    monkeypatch.setattr("shoal.kernels.triton.kernels.schedule", note)
     for sequence, length in enumerate([639, 2, 600]):
         scene.store(reference, pages, {sequence: range(length)})
     spans = {0: range(639, 640), 1: range(2, 3), 2: range(600, 640)}
@@ -141,6 +143,17 @@ def test_long_contexts_are_split_for_decodes_and_short_prefills(
         mixed = kernels.attention(queries.half(), pages, scene.pattern, batch)
         assert_close(mixed, expected, atol=1e-3, rtol=1e-3)
     assert [count > 1 for count in lanes] == [True, window is None] * 2
+
+
+@pytest.mark.parametrize(("merge_span", "lanes"), [(1, 64), (8, 22), (32, 11), (4097, 1)])
+def test_a_context_gets_no_more_lanes_than_are_worth_merging(merge_span, lanes):
+    pytest.importorskip("triton")
+    from shoal.kernels.triton.attention_schedule import Share, schedule
+
+    last, starts = torch.tensor([4095], dtype=torch.int32), torch.arange(2, dtype=torch.int32)
+    batch = Batch(last, last, last, starts, last[None], decodes=1)
+    items = schedule(batch, Share(4, 4, 16, 16, None, 64, merge_span, 70, 70, is_exact=False))
+    assert items[:, 2].sum() == items[0, 6] == lanes
 
 
 @pytest.mark.parametrize("exact", [False, True])
