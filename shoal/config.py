@@ -46,6 +46,7 @@ _ENDPOINT_OPTIONS = {
     "devices",
     "drain_timeout",
     "api_key",
+    "enable_admin",
     "allowed_origins",
     "request_log",
     "log_prompts",
@@ -349,6 +350,7 @@ class ServeConfig(EngineConfig):
     api_key: str | None = Field(
         None, min_length=1, repr=False, description="Require this bearer token (SHOAL_API_KEY)."
     )
+    enable_admin: bool = Field(False, description="Let clients replace the weights.")
     allowed_origins: tuple[str, ...] = Field(
         (), description="The web origins that may call the API, with commas between, or *."
     )

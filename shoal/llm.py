@@ -13,6 +13,7 @@ from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.messages import ExpertLoad, FinishReason, Stats, TokenLogprob
+from shoal.engine.weight_updater import WeightSource
 from shoal.errors import RequestError, ShoalError
 from shoal.frontend.chat.chat import Chat, Reply
 from shoal.frontend.chat.request import ChatRequest, Message
@@ -58,6 +59,7 @@ class Result:
     # Of a chat, whose `text` is then without them.
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    weight_version: int = 0  # as `LLM.update_weights` returned it
 
 
 class LLM:
@@ -164,6 +166,14 @@ class LLM:
     def encode(self, text: str) -> list[int]:
         return self._processor.encode(text)
 
+    def update_weights(self, source: WeightSource) -> int:
+        """Swap in a folder's weights, or (Hugging Face name, tensor) pairs, and return the version.
+
+        A bad source raises `ShoalError`, and changes nothing. A stream that has begun can't go on.
+        """
+        with self._open_llm_engine().idle():
+            return self._open_engine().update_weights(source)
+
     def reset_cache(self) -> None:
         with self._open_llm_engine().idle():
             self._open_engine().reset_cache()
@@ -263,4 +273,5 @@ def _result(answer: OutputState) -> Result:
         prompt_token_ids=answer.request.prompt,
         prompt_logprobs=list(answer.prompt_logprobs),
         cached_tokens=answer.cached_tokens,
+        weight_version=answer.weight_version or 0,
     )

@@ -39,6 +39,12 @@ class InternalKV:
     def put(self, key: str, value: str | bytes) -> None:
         internal_kv._internal_kv_put(key, value, namespace=self.namespace)
 
+    def put_if_absent(self, key: str, value: bytes) -> bool:
+        """Returns whether it was absent. The test and the write are one atomic step."""
+        return not internal_kv._internal_kv_put(
+            key, value, overwrite=False, namespace=self.namespace
+        )
+
     def keys(self, prefix: str) -> list[str]:
         return [k.decode() for k in internal_kv._internal_kv_list(prefix, namespace=self.namespace)]
 

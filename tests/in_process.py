@@ -61,7 +61,7 @@ class Replica:
 
         async def start():
             self.server = EngineServer(config, name, self.engine, store=None)
-            return await self.server.start("127.0.0.1")
+            return await self.server.start("127.0.0.1", Registry("test", config.pool))
 
         self.info = cluster.run(start())
 
@@ -178,8 +178,15 @@ class InProcessCluster:
 @contextmanager
 def in_process_cluster(folder=None):
     stored = {}
+
+    def put(key, value, namespace, overwrite=True):
+        """Returns whether the key was there."""
+        if overwrite:
+            return stored.update({key: value})
+        return stored.setdefault(key, value) is not value
+
     key_value_store = SimpleNamespace(
-        _internal_kv_put=lambda key, value, namespace: stored.update({key: value}),
+        _internal_kv_put=put,
         _internal_kv_get=lambda key, namespace: stored.get(key),
         _internal_kv_del=lambda key, **_: stored.pop(key, None),
         _internal_kv_list=lambda prefix, namespace: [

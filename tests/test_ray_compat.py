@@ -17,7 +17,7 @@ KV = "ray.experimental.internal_kv"
 # Each with the number of positional arguments, and the keywords, that it is called with.
 CALLS = {
     f"{KV}:_internal_kv_get": (1, "namespace"),
-    f"{KV}:_internal_kv_put": (2, "namespace"),
+    f"{KV}:_internal_kv_put": (2, "overwrite", "namespace"),
     f"{KV}:_internal_kv_list": (1, "namespace"),
     f"{KV}:_internal_kv_del": (1, "del_by_prefix", "namespace"),
     f"{KV}:internal_kv_get_gcs_client": (0,),

@@ -5,7 +5,7 @@ import json
 import shutil
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,6 +58,16 @@ def write_fine_tunes(parent):
         file.seek(6000)
         file.write(bytes([byte ^ 1]))
     return first, second
+
+
+def write_fine_tune(base, folder, seed=0):
+    """A copy of a model in which every float has moved."""
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for name, x in load_file(shutil.copytree(base, folder) / "model.safetensors").items():
+        noise = torch.randn(x.shape, generator=generator) * 0.05
+        tensors[name] = (x + noise).to(x.dtype) if x.is_floating_point() else x.clone()
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
 
 
 def write_pickles(folder, layout):

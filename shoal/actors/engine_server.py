@@ -7,11 +7,21 @@ import secrets
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 
 from shoal.actors import wire
 from shoal.actors.engine_thread import EngineOutputs, EngineThread
 from shoal.actors.kv_store_client import KVStoreClient, KVStoreConfig
-from shoal.actors.wire import OpenRequests, ReplicaInfo, ReplicaInput, ReplicaOutput, Shutdown
+from shoal.actors.registry import Registry
+from shoal.actors.weight_sync import WeightSync
+from shoal.actors.wire import (
+    OpenRequests,
+    ReplicaInfo,
+    ReplicaInput,
+    ReplicaOutput,
+    Shutdown,
+    WeightReply,
+)
 from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.messages import Update
@@ -35,6 +45,7 @@ class ReplicaConfig:
     engine: EngineConfig
     kv_store: KVStoreConfig
     stall_timeout: float
+    follows_weights: bool = False  # whether it loads the updates that the registry records
 
 
 @dataclass(eq=False)
@@ -44,6 +55,7 @@ class _Connection:
     writer: asyncio.StreamWriter
     requests: OpenRequests = field(default_factory=OpenRequests)
     outbox: list[Update] = field(default_factory=list)
+    weight_replies: list[WeightReply] = field(default_factory=list)
 
 
 class EngineServer:
@@ -71,9 +83,13 @@ class EngineServer:
         self._outputs = deque[EngineOutputs]()  # from the engine's thread, until the next flush
         self._flush_timer: asyncio.TimerHandle | None = None
         self._last_flush = 0.0
+        self._weights = WeightSync(
+            engine.updater, self._thread, lambda: bool(self._owners), self._after_swap
+        )
+        self._dropping: asyncio.Task[None] | None = None
 
-    async def start(self, host: str) -> ReplicaInfo:
-        """Listen on a free port."""
+    async def start(self, host: str, registry: Registry) -> ReplicaInfo:
+        """Listen on a free port. Returns once it has tried to load the newest weights."""
         end_ids = tuple(sorted(read_eos_ids(self._engine.spec.folder)))
         await asyncio.to_thread(self._compiler.prepare, end_ids)
         self._server = await asyncio.start_server(self._serve, host, 0)
@@ -81,6 +97,11 @@ class EngineServer:
         tasks = [self._heartbeat(), *([self._kv_client.run()] if self._kv_client else [])]
         self._tasks = list(map(asyncio.create_task, tasks))
         config, engine = self._config.engine, self._engine
+        if self._config.follows_weights:
+            following = self._weights.follow(partial(registry.newest_weights, config.revision))
+            looked = asyncio.create_task(self._weights.has_looked.wait())
+            self._tasks += [asyncio.create_task(following), looked]
+            await asyncio.wait([looked])  # a shutdown cancels it
         return ReplicaInfo(
             id=self._name,
             host=host,
@@ -136,6 +157,7 @@ class EngineServer:
                     self._handle(gateway, message)
         finally:
             self._gateways.discard(gateway)
+            self._weights.release_all(gateway)
             self._handle(gateway, ReplicaInput(abort=tuple(gateway.requests.ids)))
             writer.close()
 
@@ -150,6 +172,8 @@ class EngineServer:
     def _handle(self, gateway: _Connection, message: ReplicaInput) -> None:
         if message.drain:
             return self.shut_down(Shutdown("an operator drained it", is_planned=True))
+        if message.weights:
+            return self._weights.handle(message.weights, gateway, partial(self._reply, gateway))
         for request in message.start:  # sharing the int objects cuts a queue's memory to a fifth
             request.prompt[:] = map(self._token_ids.__getitem__, request.prompt)
         gateway.requests.apply_message(message)
@@ -163,6 +187,15 @@ class EngineServer:
             self._starting.add(task := asyncio.create_task(self._add_requests(message)))
             task.add_done_callback(self._starting.discard)
         return None
+
+    def _reply(self, gateway: _Connection, reply: WeightReply) -> None:
+        gateway.weight_replies.append(reply)
+        self._flush()
+
+    def _after_swap(self) -> None:
+        self._flush()
+        if self._kv_client:
+            self._dropping = asyncio.create_task(self._kv_client.drop_cold())
 
     async def _add_requests(self, message: ReplicaInput) -> None:
         """Pages are fetched, and a grammar compiled, while the engine gets on with others."""
@@ -237,6 +270,8 @@ class EngineServer:
                 fetch_share=self._kv_client.fetch_share if self._kv_client else 1,
                 expert_load=load,
                 shutdown=self.shutdown.result() if self.shutdown.done() else None,
+                weight_replies=tuple(gateway.weight_replies),
+                weights_error=self._weights.error,
             )
             wire.send(gateway.writer, message)
-            gateway.outbox = []
+            gateway.outbox, gateway.weight_replies = [], []

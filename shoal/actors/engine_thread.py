@@ -51,10 +51,11 @@ class EngineThread(threading.Thread):
         self._stall = StallDetector()
 
     @property
-    def progress(self) -> tuple[int, int] | None:
+    def progress(self) -> tuple[int, int, int] | None:
         """Stands still only if the engine has hung. None while there is nothing to do."""
         commands = 0 if self._engine.has_work else self._commands_done
-        return (self._engine.timer.steps, commands) if self._is_busy else None
+        writes = self._engine.updater.progress
+        return (self._engine.timer.steps, commands, writes) if self._is_busy else None
 
     def find_hang(self, timeout: float) -> GroupError | None:
         """For another thread to call, at least once a second."""
@@ -73,9 +74,13 @@ class EngineThread(threading.Thread):
 
     def add(self, requests: Sequence[Request], matcher: LLMatcher | None) -> None:
         def command() -> None:
+            outdated = []
             for request in requests:
-                self._engine.add(request, matcher)
-            self._report([])
+                if request.weight_version in (None, self._engine.weight_version):
+                    self._engine.add(request, matcher)
+                else:
+                    outdated.append(_outdated(request.id))
+            self._report(outdated)
 
         self.post(command)
 
@@ -86,6 +91,19 @@ class EngineThread(threading.Thread):
             self._report([])
 
         self.post(command)
+
+    async def swap_weights(self, version: int, *, aborts: bool) -> bool:
+        """Commit what is staged. Returns False if there is work, unless it `aborts` that."""
+
+        def command() -> bool:
+            if self._engine.has_work and not aborts:
+                return False
+            aborted = self._engine.abort_all()
+            self._engine.updater.commit(version)
+            self._report(list(map(_outdated, aborted)))
+            return True
+
+        return await self.do(command)
 
     def run(self) -> None:
         try:
@@ -128,3 +146,7 @@ class EngineThread(threading.Thread):
             load, self._is_load_stale = self._engine.expert_load(), False
             self._load_due = time.monotonic() + _LOAD_SECONDS
         self._on_outputs(EngineOutputs(updates, self._engine.stats(), load))
+
+
+def _outdated(request_id: str) -> Update:
+    return Update(request_id, error="the weights have been updated", is_outdated=True)

@@ -66,6 +66,10 @@ class KVStore:
         self._index.forget(replica)
         self._tier.forget(replica)  # Ray frees an object with the process that made it
 
+    async def drop_cold(self, replica: str) -> None:
+        """The pages that it sent, whose weights it has replaced."""
+        self._tier.forget(replica)
+
     async def locate(self, hashes: list[bytes]) -> PrefixLocations:
         resident = self._index.prefixes(hashes)
         longest = max(resident.values(), default=0)

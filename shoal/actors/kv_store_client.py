@@ -73,6 +73,11 @@ class KVStoreClient:
                         task.cancel()
             await asyncio.sleep(_RETRY_SECONDS)
 
+    async def drop_cold(self) -> None:
+        """After a weight update. No request could find those pages, so this only frees memory."""
+        with suppress(StoreError):
+            await self._store.call("drop_cold", self._replica)
+
     def fetch(self, wanted: Fetch) -> asyncio.Task[None] | None:
         """Start bringing those pages into the pool, unless computing them is cheaper."""
         # Half the tier at most, or its last pages would push out its first.

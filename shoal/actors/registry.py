@@ -9,12 +9,13 @@ import time
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
+from urllib.parse import quote
 
 import msgspec
 
 from shoal.actors.failures import Failure, merged
 from shoal.actors.startup import application_kv
-from shoal.actors.wire import ReplicaInfo, ReplicaInput
+from shoal.actors.wire import ReplicaInfo, ReplicaInput, WeightVersion
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ T = TypeVar("T")
 # any change but a new field with a default. A record that has no version is of version 1.
 VERSION = 1
 
-_KEPT_FAILURES = 50
+_KEPT_FAILURES, _KEPT_VERSIONS = 50, 16
 _ABSENCE_SECONDS = 120  # after which a gateway is taken for gone
 
 
@@ -52,6 +53,12 @@ class _Header:
 
     version: int = 1
     order_fields: frozenset[str] = frozenset()  # in a replica's record, those that it knows
+
+
+def _encode(value: object) -> bytes:
+    known = _REQUEST_FIELDS if isinstance(value, ReplicaInfo) else frozenset()
+    fields = msgspec.to_builtins(value, builtin_types=[bytes]) | vars(_Header(VERSION, known))
+    return msgspec.msgpack.encode(fields)
 
 
 def _decode(record: bytes, kind: type[T]) -> T:
@@ -87,16 +94,14 @@ class _RecordStore:
         return values
 
     def _put(self, key: str, value: object) -> None:
-        known = _REQUEST_FIELDS if isinstance(value, ReplicaInfo) else frozenset()
-        fields = msgspec.to_builtins(value, builtin_types=[bytes]) | vars(_Header(VERSION, known))
-        self._kv.put(self._prefix + key, msgspec.msgpack.encode(fields))
+        self._kv.put(self._prefix + key, _encode(value))
 
     def _delete(self, key: str) -> None:
         self._kv.delete(self._prefix + key)
 
 
 class Registry(_RecordStore):
-    """Lists one pool's replicas, each under the key `card/ID`, and their recent failures."""
+    """Lists one pool's replicas, each under the key `card/ID`, their failures and weights."""
 
     def register(self, info: ReplicaInfo) -> None:
         self._put(f"card/{info.id}", info)
@@ -121,6 +126,23 @@ class Registry(_RecordStore):
 
     def failures(self) -> list[Failure]:
         return merged(self._get(self._keys("failure/"), Failure))
+
+    def newest_weights(self, revision: str | None) -> WeightVersion | None:
+        """The last update to the model that started from this revision, if it has had any."""
+        return next(iter(self._get(self._keys(_weights_key(revision))[-1:], WeightVersion)), None)
+
+    def record_weights(self, revision: str | None, version: WeightVersion) -> bool:
+        """Returns False if another update has taken its number."""
+        key = f"{self._prefix}{_weights_key(revision)}{version.number:012d}"
+        if not self._kv.put_if_absent(key, _encode(version)):
+            return False
+        for old in self._keys(_weights_key(revision))[:-_KEPT_VERSIONS]:
+            self._delete(old)
+        return True
+
+
+def _weights_key(revision: str | None) -> str:
+    return f"weights/{quote(revision or '', safe='')}/"
 
 
 @dataclass(frozen=True)

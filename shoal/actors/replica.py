@@ -51,7 +51,7 @@ class Replica:
         finish_startup()
 
         server = EngineServer(config, self._name, engine, deployment_actor_name(context, STORE))
-        self._info = await server.start(ray.util.get_node_ip_address())
+        self._info = await server.start(ray.util.get_node_ip_address(), self._registry)
         self._server, self._ending = server, asyncio.create_task(self._end_after(server))
         self._trimming = asyncio.create_task(keep_heap_trimmed(_REUSED_BYTES))
         await self.check_health()

@@ -8,7 +8,7 @@ name, so one that has been renamed keeps its first spelling on the wire, for rol
 import asyncio
 import struct
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -50,8 +50,37 @@ class Fetch:
 
 
 @dataclass(frozen=True)
+class WeightVersion:
+    """An update that has been committed."""
+
+    number: int  # from 1
+    path: str
+    digest: str  # of its files
+    drain_seconds: float  # that open requests have, to finish on the version before
+
+
+@dataclass(frozen=True)
+class WeightCommand:
+    """One step of an update. All but a release get a `WeightReply`."""
+
+    update: str  # its id
+    action: Literal["reserve", "stage", "commit", "release"]
+    path: str = ""  # to stage
+    version: WeightVersion | None = None  # to commit as
+
+
+@dataclass(frozen=True)
+class WeightReply:
+    """Says that a step of an update is done, or why the replica refuses it."""
+
+    update: str
+    digest: str = ""  # of the staged files
+    error: str | None = None
+
+
+@dataclass(frozen=True)
 class ReplicaInput:
-    """What a gateway sends: requests to start or to abort, or the word to drain."""
+    """What a gateway sends: requests to start or abort, a weight command, or the word to drain."""
 
     start: tuple[Request, ...] = ()  # of one prompt
     work: tuple[int, ...] = ()  # for each, the tokens that it is expected to prefill
@@ -59,6 +88,7 @@ class ReplicaInput:
     abort: tuple[str, ...] = ()
     are_finished: bool = False  # whether those met a stop string, and so count as answered
     drain: bool = False
+    weights: WeightCommand | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +110,8 @@ class ReplicaOutput(msgspec.Struct, frozen=True, rename={"shutdown": "farewell"}
     fetch_share: float  # what fetching a token costs, over computing it
     expert_load: ExpertLoad | None = None  # only when it has been read anew
     shutdown: Shutdown | None = None
+    weight_replies: tuple[WeightReply, ...] = ()
+    weights_error: str | None = None  # why it isn't on the newest version
 
 
 class OpenRequests:

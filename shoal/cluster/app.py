@@ -84,13 +84,15 @@ def served_model_config(config: ServeConfig, pool: str) -> ServedModelConfig:
         max_retries=config.max_retries,
         stall_timeout=config.stall_timeout,
         failover_timeout=config.failover_timeout,
+        drain_timeout=config.drain_timeout,
+        enable_admin=config.enable_admin,
     )
     return ServedModelConfig(config.public_name, pool, config.engine, routing)
 
 
 def replica_config(config: ServeConfig, pool: str) -> ReplicaConfig:
     kv_store = KVStoreConfig(int(config.kv_store_memory), config.kv_fetch == "always")
-    return ReplicaConfig(pool, config.engine, kv_store, config.stall_timeout)
+    return ReplicaConfig(pool, config.engine, kv_store, config.stall_timeout, config.enable_admin)
 
 
 def _replicas(

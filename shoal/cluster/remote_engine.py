@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import attrgetter
 from typing import Self, TypeVar
 
 import ray
@@ -13,6 +14,7 @@ from shoal.cluster.engine_handle import EngineHandle
 from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.messages import ExpertLoad, Request, Stats, Update
+from shoal.engine.weight_updater import WeightSource, WeightUpdater, update_weights
 from shoal.engine.worker.hook_relay import HookServer
 from shoal.models.hooks import Hooks
 from shoal.models.loading.checkpoint import Progress
@@ -52,6 +54,7 @@ class RemoteEngine(EngineHandle):
         self._open: set[str] = set()
         self._unsent: list[Request] = []
         self._aborted: list[str] = []
+        self._weight_version: int | None = 0  # None if only the actor knows
 
     def add(self, request: Request, matcher: object = None) -> None:
         """The actor compiles its own matcher, since none can be sent."""
@@ -75,6 +78,16 @@ class RemoteEngine(EngineHandle):
 
     def reset_cache(self) -> None:
         self._call(Engine.reset_cache)
+
+    @property
+    def weight_version(self) -> int:
+        if self._weight_version is None:
+            self._weight_version = self._call(attrgetter("weight_version"))
+        return self._weight_version
+
+    def update_weights(self, source: WeightSource) -> int:
+        self._weight_version = None  # an interrupted call may still go through
+        return update_weights(source, lambda function: self._call(partial(_on_updater, function)))
 
     def stats(self) -> Stats:
         return self._call(Engine.stats)
@@ -102,3 +115,7 @@ class RemoteEngine(EngineHandle):
         if not self._hook_server:
             server.accept_all()
         self._hook_server, self._watched = server, names
+
+
+def _on_updater(function: Callable[[WeightUpdater], T], engine: Engine) -> T:
+    return function(engine.updater)

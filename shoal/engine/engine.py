@@ -30,6 +30,7 @@ from shoal.engine.spec_decode.ngram import NgramProposer
 from shoal.engine.spec_decode.spec_decoder import SpecDecoder
 from shoal.engine.step_plan import Chunk, StepPlan, rows_to_sample
 from shoal.engine.step_timer import StepTimer
+from shoal.engine.weight_updater import WeightSource, WeightUpdater, update_weights
 from shoal.engine.worker.page_transfer import TRANSIT_BYTES, PageStorage
 from shoal.engine.worker.worker import Worker
 from shoal.errors import ShoalError
@@ -81,6 +82,7 @@ class Engine:
             self._balancer = ExpertBalancer(
                 self._model, self.executor if config.redundant_experts else None
             )
+        self.updater = WeightUpdater(spec, self.executor, self._cache, self.workers)
         sizes = (spec.model.vocab_size, self.pool.max_model_len)
         self.limits = Limits(*sizes, spec.tasks, spec.architecture.pooling)
 
@@ -100,6 +102,21 @@ class Engine:
     def reset_cache(self) -> None:
         self._cache.pool.withdraw_all()
 
+    @property
+    def weight_version(self) -> int:
+        self._check_weights()
+        return self.updater.version
+
+    def update_weights(self, source: WeightSource) -> int:
+        """Returns the new version. The engine must have no work."""
+        return update_weights(source, lambda function: function(self.updater))
+
+    def abort_all(self) -> list[str]:
+        """Returns their ids."""
+        for request_id in (aborted := list(self._scheduler.sequences)):
+            self._scheduler.remove(request_id)
+        return aborted
+
     def stats(self) -> Stats:
         return replace(
             self._scheduler.stats(),
@@ -109,6 +126,7 @@ class Engine:
             accepted_tokens=self._spec_decoder.accepted if self._spec_decoder else 0,
             finished=self._finished,
             errors=dict(self._errors),
+            weight_version=self._cache.weight_version,
         )
 
     def start_connector(self, storage: PageStorage | None) -> KVConnector:
@@ -174,6 +192,7 @@ class Engine:
 
     def logits(self, prompt: list[int]) -> Tensor:
         """[len(prompt), vocabulary], on the host. The engine must have no other work."""
+        self._check_weights()
         # Asking for prompt logprobs keeps the prefix cache from skipping positions.
         self.add(Request(uuid.uuid4().hex, prompt, max_tokens=0, prompt_logprobs=0))
         pieces = []
@@ -185,6 +204,10 @@ class Engine:
                 pieces += [logits.cpu() for logits in self._execute(plan)]
                 self._scheduler.commit(chunks[0], None)
         return torch.cat(pieces)
+
+    def _check_weights(self) -> None:
+        if self.updater.is_torn:
+            raise ShoalError("a weight update was cut short as it wrote: call update_weights again")
 
     def _start(self, progress: Progress) -> None:
         spec, executor = self.spec, self.executor

@@ -75,6 +75,7 @@ class Request:
     thinking_budget: ThinkingBudget | None = None
     pools: bool = False  # if so, its answer is the prompt's embedding or score, and has no tokens
     token_types: bytes = b""  # for an encoder, one for each token
+    weight_version: int | None = None  # that must answer it; None for whichever is loaded
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ class Update:
     error: str | None = None
     is_refusal: bool = False  # whether the error is the request's fault, not the engine's
     pooled: bytes = b""  # in fp32
+    is_outdated: bool = False  # whether the error is that its version of the weights is gone
 
     @property
     def is_last(self) -> bool:
@@ -135,6 +137,7 @@ class Stats:
     accepted_tokens: int = 0  # of those
     finished: int = 0  # of those served, the ones that neither failed nor were aborted
     errors: dict[str, int] = field(default_factory=dict)  # requests that failed, by kind
+    weight_version: int = 0  # one more with each update
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from shoal.engine.messages import Request, Update
-from shoal.errors import ShoalError
+from shoal.errors import GenerationError, ShoalError
 from shoal.frontend.grammar.compiler import GrammarCompiler
 from shoal.frontend.output_state import OutputState
 
@@ -17,6 +17,8 @@ from shoal.frontend.output_state import OutputState
 class EngineClient(Protocol):
     """What `LLMEngine` needs of an `Engine`, whether that is in this process or in actors."""
 
+    @property
+    def weight_version(self) -> int: ...
     def add(self, request: Request, matcher: Any = None) -> None: ...
     def abort(self, request_id: str) -> None: ...
     def run(self) -> Iterator[list[Update]]: ...
@@ -109,9 +111,15 @@ class LLMEngine:
                     self._lock.release()
 
     def _start(self, job: _Job, group: str = "") -> None:
-        job.request_id = uuid.uuid4().hex
+        answer, version = job.answer, self._engine.weight_version
+        if answer.has_begun and answer.weight_version != version:
+            raise GenerationError(
+                f"this stream began on version {answer.weight_version} of the weights, "
+                f"which version {version} has replaced"
+            )
+        answer.weight_version, job.request_id = version, uuid.uuid4().hex
         self._running[job.request_id] = job
-        request = replace(job.answer.remainder(), id=job.request_id, group=group)
+        request = replace(answer.remainder(), id=job.request_id, group=group)
         self._engine.add(request, self._compiler.matcher_for(request))
 
     def _process(self, updates: list[Update]) -> ShoalError | None:

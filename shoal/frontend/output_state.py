@@ -91,6 +91,7 @@ class OutputState:
         self.prompt_logprobs = PackedLogprobs()
         self.cached_tokens = 0
         self.pooled = b""
+        self.weight_version: int | None = None  # it can change only until the answer `has_begun`
         self._stops = StopStrings(params.stop, includes_stop=params.include_stop_str_in_output)
         self._split_reasoning = split_reasoning
         self._tokenizer, self._decoder = tokenizer, Detokenizer(tokenizer)
@@ -107,12 +108,17 @@ class OutputState:
     def is_finished(self) -> bool:
         return self.whole.finish_reason is not None
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.whole.token_ids) or self.is_finished
+
     def remainder(self) -> Request:
         """The request with which another engine would go on from here."""
+        request = replace(self.request, weight_version=self.weight_version)
         if not self.whole.token_ids:
             self.prompt_logprobs = PackedLogprobs()  # any that have come will come again
-            return self.request
-        return replace(self.request, answered=list(self.whole.token_ids), prompt_logprobs=None)
+            return request
+        return replace(request, answered=list(self.whole.token_ids), prompt_logprobs=None)
 
     def advance(self, update: Update) -> Delta:
         """Applies an update. The engine knows no stop strings: if one ends it, abort it there."""

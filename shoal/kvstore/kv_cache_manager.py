@@ -29,12 +29,18 @@ class KVCacheManager:
     ) -> None:
         self.pool, self.groups, self.page_size = pool, groups, page_size
         self._step_tokens, self._fingerprint = step_tokens, fingerprint
-        self.has_state = state_pages > 0
+        self.has_state, self.weight_version = state_pages > 0, 0
         self._states = StateCache(pool, state_pages, len(groups), page_size)
 
     def new_table(self, salt: str, origin: str) -> PageTable:
-        root = root_hash(self._fingerprint, salt if self.pool.shares_between_requests else origin)
+        salt = salt if self.pool.shares_between_requests else origin
+        root = root_hash(self._fingerprint, salt, self.weight_version)
         return PageTable(root, [[] for _ in self.groups], [0] * len(self.groups))
+
+    def change_weights(self, version: int) -> None:
+        """Drop every cached page, and hash later ones apart. No sequence may be open."""
+        self.pool.withdraw_all()
+        self.weight_version = version
 
     def longest_prefix(self, table: PageTable, tokens: list[int], most: int, start: int = 0) -> int:
         """Up to `most`, the furthest position from which cached pages let a sequence go on.

@@ -4,8 +4,10 @@ import hashlib
 import struct
 
 
-def root_hash(fingerprint: bytes, salt: str) -> bytes:
+def root_hash(fingerprint: bytes, salt: str, weight_version: int = 0) -> bytes:
     """What every chain starts from: all that a page's bits depend on, and who may share it."""
+    if weight_version:  # the fingerprint is of the weights that were first loaded
+        fingerprint = hashlib.sha256(b"weights %d " % weight_version + fingerprint).digest()
     return hashlib.sha256(fingerprint + salt.encode()).digest()
 
 

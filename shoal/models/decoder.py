@@ -29,6 +29,7 @@ class Model(ABC):
         self.config, self.kernels, self.hooks = architecture.config, build.kernels, build.hooks
         self.collectives, self.real_tokens = build.collectives, build.real_tokens
         self.tallies, self.spread = build.tallies, build.spread
+        self.matrices = build.matrices  # whose slots a weight update fills again
         self.pooler: Pooler | None = None
         self.mixers: dict[int, Any] = {}  # those that have a cache, by its number
         self.is_eager = False  # if so, no step is recorded or replayed

@@ -131,7 +131,7 @@ class AnthropicMessage(BlocksCall):
         yield {"type": "content_block_stop", "index": index}
 
     def _empty(self) -> Json:
-        header = {"id": self.id, "type": "message", "role": "assistant", "model": self.model}
+        header = {"id": self.id, "type": "message", "role": "assistant"} | self.model_keys()
         unfinished: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         return header | unfinished | {"usage": self._usage()}
 

@@ -85,6 +85,12 @@ class ApiCall(ABC):
     def frame(self, event: Json) -> bytes:
         return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))
 
+    def model_keys(self) -> Json:
+        """What answers it. Until an answer begins, the version of the weights may still change."""
+        version = self.answers[0].weight_version
+        is_known = version is not None and any(answer.has_begun for answer in self.answers)
+        return {"model": self.model} | ({"weight_version": version} if is_known else {})
+
     def usage(self) -> Usage:
         firsts = [answer for answer in self.answers if not answer.request.sampling.choice]
         return Usage(

@@ -85,7 +85,7 @@ class ChoicesCall(ApiCall):
         return sampling_params(fields, logprobs=top, prompt_logprobs=prompt_top, **constraint)
 
     def _header(self, kind: str) -> Json:
-        return {"id": self.id, "object": kind, "created": self.created, "model": self.model}
+        return {"id": self.id, "object": kind, "created": self.created} | self.model_keys()
 
     def _choice(self, index: int, delta: Delta, is_first: bool) -> Json:
         choice = {"index": index, "finish_reason": delta.finish_reason}

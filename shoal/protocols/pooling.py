@@ -45,7 +45,7 @@ class PoolingCall(ApiCall):
     def _header(self) -> Json:
         tokens = self.usage().prompt_tokens
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return {"id": self.id, "model": self.model, "usage": usage}
+        return {"id": self.id, **self.model_keys(), "usage": usage}
 
 
 class Embeddings(PoolingCall):

@@ -163,7 +163,7 @@ class ModelResponse(BlocksCall):
         header = {"id": self.id, "object": "response", "created_at": self.created}
         unknown = dict.fromkeys(("error", "incomplete_details", "usage"))
         state = {
-            "model": self.model,
+            **self.model_keys(),
             "status": "in_progress",
             "output": [],
             "store": self.is_stored,

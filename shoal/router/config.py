@@ -13,6 +13,7 @@ class HttpConfig:
     port: int
     gateways: int
     api_key: str | None = field(repr=False)
+    enable_admin: bool
     allowed_origins: tuple[str, ...]
     request_log: str | None
     log_prompts: bool
@@ -31,6 +32,8 @@ class RoutingConfig:
     max_retries: int
     stall_timeout: float
     failover_timeout: float
+    drain_timeout: float
+    enable_admin: bool
 
 
 @dataclass(frozen=True)

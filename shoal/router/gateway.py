@@ -49,6 +49,8 @@ class Gateway:
                 tasks.append(HttpServer(self._app).serve([listener]))
         if unparsed := [model.name for model in served if not model.chat.call_format]:
             startup.warn(f"For {', '.join(unparsed)}, {UNKNOWN_CALL_FORMAT}")
+        if config.enable_admin and not config.api_key:
+            logger.warning("There is no API key: any client may replace the weights")
         if config.gateways > 1:
             tasks.append(self._api.traffic.share(SharedMetrics(application), config.gateways))
         self._tasks = list(map(asyncio.create_task, tasks))

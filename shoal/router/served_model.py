@@ -56,17 +56,19 @@ class ServedModel:
             "max_model_len": replicas.limits.max_model_len,
             "tasks": replicas.limits.tasks,
             "least_replicas": self.config.min_replicas,
+            "weight_version": replicas.weight_version,
             "kv_store": store,
             "replicas": [self._replica_status(replica) for replica in replicas.ready.values()],
             "failures": [{"model": self.name} | asdict(failure) for failure in failures],
         }
 
     def _replica_status(self, replica: ReplicaClient) -> Json:
-        info = replica.info
+        info, is_current = replica.info, replica.weight_version == self.replicas.weight_version
         return {
             "id": info.id,
             "model": self.name,
-            "state": "ready",
+            "state": "ready" if is_current else "outdated",
+            "weights_error": replica.weights_error,
             **asdict(replica.stats),
             "device": info.device,
             "kernels": info.ranks[0].kernels,

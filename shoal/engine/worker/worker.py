@@ -17,6 +17,7 @@ from shoal.engine.tcp_connections import Address
 from shoal.engine.worker.hook_relay import HookRelay
 from shoal.engine.worker.model_runner import ModelRunner
 from shoal.engine.worker.page_transfer import PageStorage, PageTransfer
+from shoal.engine.worker.weight_writer import WeightWriter
 from shoal.host import error_log
 from shoal.kernels.transfers import upload
 from shoal.models.layers.expert_map import ExpertMap
@@ -36,6 +37,7 @@ class Worker:
         self.startup_check = StartupCheck()
         self._profiler = MemoryProfiler(spec, waits=True)
         self._relay: HookRelay | None = None
+        self._writer: WeightWriter | None = None
 
     def memory_budget(self) -> MemoryBudget:
         return self._profiler.budget
@@ -89,6 +91,23 @@ class Worker:
 
     def move_experts(self, layer: int, new: ExpertMap) -> None:
         self.model.spread[layer].move(new)
+
+    def begin_update(self) -> None:
+        self.end_update()
+        self._writer = WeightWriter(self.spec, self.model)
+
+    def update_weights(
+        self, method: Callable[Concatenate[WeightWriter, P], T], *args: P.args, **named: P.kwargs
+    ) -> T:
+        """Call a method of the `WeightWriter` that `begin_update` made."""
+        assert self._writer
+        return method(self._writer, *args, **named)
+
+    def end_update(self) -> None:
+        """Free whatever is staged."""
+        if self._writer:
+            self._writer.cancel()
+        self._writer = None
 
     def init_transfer(self, storage: PageStorage) -> None:
         if (parallel := self.spec.parallel).is_rank:

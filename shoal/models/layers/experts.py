@@ -122,7 +122,7 @@ class ParallelExperts:
         count = config.experts.count
         holders = len(self.parallel.holders)
         holder = self.parallel.holder
-        self.map = ExpertMap.in_order(count, holders, build.spare_experts)
+        self.map = self._loaded_map = ExpertMap.in_order(count, holders, build.spare_experts)
         self.bank = None
         if holder is not None:
             # With fewer experts than holders, one without any keeps a slot that is never used.
@@ -166,6 +166,12 @@ class ParallelExperts:
             part.copy_(octets.clone().view(part.dtype).view_as(part))  # the clone is aligned
         self.map = new
         self.tables.copy_(self._tables())
+
+    def reset_map(self) -> ExpertMap:
+        """Before the weights are loaded again, to their first places. Returns the map till now."""
+        old, self.map = self.map, self._loaded_map
+        self.tables.copy_(self._tables())
+        return old
 
     def _tables(self) -> Tensor:
         """For `Kernels.look_up`: each choice's holder, and its slot here, or else none."""

@@ -19,9 +19,9 @@ from shoal.kernels.transfers import streaming_to
 from shoal.models.files import weight_files
 from shoal.models.loading.digests import file_digest
 from shoal.models.loading.spelling import Spelling
-from shoal.models.loading.tensor_files import TensorFile, forget_pickles
+from shoal.models.loading.tensor_files import Header, TensorFile, forget_pickles
 from shoal.models.quantization.schemes import UNUSED_TENSORS
-from shoal.models.weight_slots import FLOATS, Slot, row_pieces
+from shoal.models.weight_slots import FLOATS, Slot, Spec, row_pieces
 
 Progress = Callable[[float], None]  # is told the share that has been loaded, from 0 to 1
 
@@ -87,25 +87,9 @@ class Checkpoint:
     def check(self, slots: list[Slot], unused: tuple[str, ...], is_quantised: bool) -> None:
         """Raise unless the tensors here are those of `slots`, or have an `unused` prefix."""
         specs = {name: spec for slot in slots for name, spec in slot.tensors.items()}
-        if missing := [name for name in specs if name not in self.files]:
-            raise ShoalError(f"{self._folder}: the checkpoint lacks {_some(missing)}")
-        endings = _REDUNDANT + (UNUSED_TENSORS if is_quantised else ())
-        others = (name for name in self.files if name not in specs)
-        if spare := [n for n in others if not n.endswith(endings) and not n.startswith(unused)]:
-            raise ShoalError(f"{self._folder}: config.json has no place for {_some(spare)}")
+        check_names(str(self._folder), self.files, specs, unused, is_quantised)
         for name, spec in specs.items():
-            stored, where = self.files[name].headers[name], f"{self.files[name].path}: {name}"
-            is_one_scale = spec.shape == (1, 1) and math.prod(stored.shape) == 1
-            if stored.shape != spec.shape and not is_one_scale:
-                raise ShoalError(
-                    f"{where} has shape {list(stored.shape)}, "
-                    f"but config.json implies {list(spec.shape)}"
-                )
-            if stored.dtype not in spec.dtypes:
-                found, *wanted = (
-                    str(t).removeprefix("torch.") for t in (stored.dtype, *spec.dtypes)
-                )
-                raise ShoalError(f"{where} has type {found}, not {' or '.join(wanted)}")
+            check_header(f"{self.files[name].path}: {name}", self.files[name].headers[name], spec)
 
     def load(self, slots: list[Slot], platform: Platform, progress: Progress) -> None:
         """Fill the slots, reading each file from front to back."""
@@ -128,6 +112,32 @@ class Checkpoint:
             yield
         finally:
             forget_pickles()
+
+
+def check_names(
+    origin: str,
+    names: Collection[str],
+    wanted: Collection[str],
+    unused: tuple[str, ...],
+    is_quantised: bool,
+) -> None:
+    if missing := [name for name in wanted if name not in names]:
+        raise ShoalError(f"{origin}: the checkpoint lacks {_some(missing)}")
+    endings = _REDUNDANT + (UNUSED_TENSORS if is_quantised else ())
+    others = (name for name in names if name not in wanted)
+    if spare := [n for n in others if not n.endswith(endings) and not n.startswith(unused)]:
+        raise ShoalError(f"{origin}: config.json has no place for {_some(spare)}")
+
+
+def check_header(where: str, stored: Header, spec: Spec) -> None:
+    is_one_scale = spec.shape == (1, 1) and math.prod(stored.shape) == 1
+    if stored.shape != spec.shape and not is_one_scale:
+        raise ShoalError(
+            f"{where} has shape {list(stored.shape)}, but config.json implies {list(spec.shape)}"
+        )
+    if stored.dtype not in spec.dtypes:
+        found, *wanted = (str(t).removeprefix("torch.") for t in (stored.dtype, *spec.dtypes))
+        raise ShoalError(f"{where} has type {found}, not {' or '.join(wanted)}")
 
 
 def _some(names: Collection[str]) -> str:

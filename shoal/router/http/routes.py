@@ -18,7 +18,9 @@ from starlette.types import Receive, Scope, Send
 from shoal.errors import RequestError, ShoalError
 from shoal.frontend.chat.chat import Chat
 from shoal.frontend.output_state import Delta
+from shoal.models.hub import DIGEST_PREFIX
 from shoal.protocols import PROTOCOLS, ApiCall, tokens
+from shoal.protocols.admin import read_update_weights
 from shoal.protocols.errors import HttpError
 from shoal.protocols.fields import Json, read_fields
 from shoal.protocols.response_input import not_stored
@@ -34,6 +36,7 @@ from shoal.router.metrics.traffic import GatewayMetrics
 from shoal.router.page import page_routes
 from shoal.router.response_store import SharedResponseStore
 from shoal.router.routing.failover import ResumableRequest
+from shoal.router.routing.weight_update import update_weights
 from shoal.router.served_model import ServedModel
 
 _SMALL_BODY_BYTES = 64 << 10  # parsed in less time than handing it to a thread takes
@@ -66,6 +69,7 @@ class Api:
             Route("/status", self.status),
             Route("/metrics", self.metrics),
             post("/replicas/{id}/drain", self.drain),
+            post("/update_weights", self.update_weights),
             *page_routes(),
         ]
         # Plain ASGI middleware: Starlette's own kind hides that a client has left.
@@ -153,6 +157,21 @@ class Api:
             raise HttpError(404, f"no replica is called {name[:100]!r}; those ready are: {known}")
         replica.drain()
         return json_response({"id": name, "state": "draining"}, 202)
+
+    async def update_weights(self, request: Request) -> Response:
+        if not self._config.enable_admin:
+            raise HttpError(404, "/update_weights is off; start the server with --enable-admin")
+        if "origin" in request.headers:
+            raise HttpError(403, "the weights can't be updated from a browser")
+        model, fields = await self._read(request)
+        if len(self.models) > 1 and not fields.get("model"):
+            raise RequestError("model", f"must say which: {', '.join(map(repr, self.models))}")
+        body = read_update_weights(fields)
+        model.admission.check_open()
+        seconds = model.config.drain_timeout if body.drain_timeout is None else body.drain_timeout
+        version, replicas = await update_weights(model.replicas, body.path, seconds)
+        reply = {"model": model.name, "weight_version": version.number, "replicas": replicas}
+        return json_response(reply | {"digest": DIGEST_PREFIX + version.digest})
 
     async def _read(self, request: Request) -> tuple[ServedModel, Json]:
         record: RequestRecord = request.scope["record"]

@@ -11,13 +11,16 @@ from shoal.errors import ShoalError
 from shoal.frontend.output_state import Delta, OutputState
 from shoal.protocols.errors import RETRIES_EXHAUSTED, HttpError
 from shoal.router.routing.replica_client import Interruption, ReplicaClient
-from shoal.router.routing.request_router import RequestRouter
+from shoal.router.routing.request_router import OutdatedWeightsError, RequestRouter
 
 Event = Update | Interruption | Exception
 
 
 class ResumableRequest:
-    """Runs a client's request, resuming from its tokens on another replica if one is lost."""
+    """Runs a client's request, resuming from its tokens on another replica if one is lost.
+
+    All of its answers come from one version of the weights: the newest when the first begins.
+    """
 
     def __init__(self, name: str, answers: list[OutputState], router: RequestRouter) -> None:
         self.name, self.unfinished = name, len(answers)
@@ -25,6 +28,7 @@ class ResumableRequest:
         self._inbox = asyncio.Queue[Event]()
         self._placed: dict[str, tuple[int, ReplicaClient]] = {}  # by attempt: its answer, and where
         self._placing: list[asyncio.Task[None]] = []
+        self._weight_version, self._has_begun = 0, False
         self._attempts, self._losses = count(), Counter[int]()
 
     @property
@@ -36,7 +40,7 @@ class ResumableRequest:
 
     async def progress(self) -> AsyncIterator[dict[int, Delta]]:
         """What is new in each answer, by index, until all are finished."""
-        self._place(range(len(self._answers)), None)
+        self._start()
         while self.unfinished:
             arrived = [await self._inbox.get()]
             arrived += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
@@ -58,20 +62,40 @@ class ResumableRequest:
         for replica, placed in groupby(self._placed, key=lambda key: self._placed[key][1]):
             replica.abort(placed)
 
+    def _start(self) -> None:
+        """On the newest weights, in place of any attempts so far."""
+        self.close()
+        self._placed.clear()
+        self._weight_version = self._router.weight_version
+        for answer in self._answers:
+            answer.weight_version = self._weight_version
+        self._place(range(len(self._answers)), None)
+
     def _take(self, event: Event, deltas: dict[int, Delta]) -> None:
-        if isinstance(event, Exception):
+        if isinstance(event, OutdatedWeightsError):
+            if event.version == self._weight_version:  # else it has started again since
+                if self._has_begun:
+                    raise event
+                self._start()
+        elif isinstance(event, Exception):
             raise event
-        if isinstance(event, Interruption):
+        elif isinstance(event, Interruption):
             self._resume(event)
+        elif event.is_outdated:  # another replica may still have its version
+            self._resume(Interruption([event.request_id], None))
         elif event.request_id in self._placed:  # else it ran on past a stop string
-            index, replica = self._placed[event.request_id]
-            delta = self._answers[index].advance(event)
-            if delta.token_ids or delta.finish_reason:
-                deltas.setdefault(index, Delta()).extend(delta)
-            if delta.finish_reason:
-                self.unfinished -= 1
-                del self._placed[event.request_id]
-                replica.abort([event.request_id], are_finished=True)
+            self._advance(event, deltas)
+
+    def _advance(self, update: Update, deltas: dict[int, Delta]) -> None:
+        index, replica = self._placed[update.request_id]
+        delta = self._answers[index].advance(update)
+        if delta.token_ids or delta.finish_reason:
+            deltas.setdefault(index, Delta()).extend(delta)
+            self._has_begun = True
+        if delta.finish_reason:
+            self.unfinished -= 1
+            del self._placed[update.request_id]
+            replica.abort([update.request_id], are_finished=True)
 
     def _resume(self, event: Interruption) -> None:
         stranded = dict(self._placed.pop(key) for key in event.request_ids if key in self._placed)

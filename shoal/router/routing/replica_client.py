@@ -9,7 +9,15 @@ from typing import Protocol, Self
 
 from shoal.actors import wire
 from shoal.actors.failures import MOST_LISTED_REQUESTS, Failure
-from shoal.actors.wire import OpenRequests, ReplicaInfo, ReplicaInput, ReplicaOutput, Shutdown
+from shoal.actors.wire import (
+    OpenRequests,
+    ReplicaInfo,
+    ReplicaInput,
+    ReplicaOutput,
+    Shutdown,
+    WeightCommand,
+    WeightReply,
+)
 from shoal.engine.messages import ExpertLoad, Update
 from shoal.stall_detector import StallDetector
 
@@ -46,6 +54,9 @@ class ReplicaClient:
         self._owners: dict[str, RequestOwner] = {}  # by request id
         self._on_end: Callable[[ReplicaClient, Failure | None], None] | None = None
         self._listener: asyncio.Task[None] | None = None
+        self._asked: dict[str, asyncio.Future[WeightReply | None]] = {}  # by update
+        self.weight_version, self.weights_error = first.stats.weight_version, first.weights_error
+        self.on_weights: Callable[[ReplicaClient], None] = lambda _: None  # if either changes
         self._read(first)
 
     @classmethod
@@ -93,6 +104,19 @@ class ReplicaClient:
     def drain(self) -> None:
         self._send(ReplicaInput(drain=True))
 
+    async def ask(self, command: WeightCommand) -> WeightReply | None:
+        """None if the replica is lost first."""
+        if not self._on_end:
+            return None
+        reply = self._asked[command.update] = asyncio.get_running_loop().create_future()
+        self._send(ReplicaInput(weights=command))
+        return await reply
+
+    def release(self, update: str) -> None:
+        """Drop an update, unless it has been committed."""
+        self._settle(update, None)
+        self._send(ReplicaInput(weights=WeightCommand(update, "release")))
+
     def reroute_waiting(self) -> None:
         """Take back as many of our youngest unanswered requests as wait there, to route afresh."""
         if self.stats.waiting:
@@ -104,6 +128,12 @@ class ReplicaClient:
             on_end(self, None if shutdown.is_planned else self._failure(shutdown))
             self._interrupt(list(self._owners), None if shutdown.is_planned else shutdown.cause)
             self._writer.transport.abort()
+            for update in list(self._asked):
+                self._settle(update, None)
+
+    def _settle(self, update: str, reply: WeightReply | None) -> None:
+        if (asked := self._asked.pop(update, None)) and not asked.done():
+            asked.set_result(reply)
 
     def _send(self, message: ReplicaInput) -> None:
         self._requests.apply_message(message)
@@ -127,6 +157,12 @@ class ReplicaClient:
                 self._requests.apply_update(update)
                 if update.is_last:
                     del self._owners[update.request_id]
+        weights = (message.stats.weight_version, message.weights_error)
+        if weights != (self.weight_version, self.weights_error):
+            self.weight_version, self.weights_error = weights
+            self.on_weights(self)
+        for reply in message.weight_replies:
+            self._settle(reply.update, reply)
         if message.shutdown:
             self.end(message.shutdown)
 

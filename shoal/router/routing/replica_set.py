@@ -5,13 +5,15 @@ import logging
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import count
 from typing import Any, TypeVar
 
 from shoal.actors.failures import Failure
 from shoal.actors.registry import Registry
-from shoal.actors.wire import HEARTBEAT_SECONDS, ReplicaInfo
+from shoal.actors.wire import HEARTBEAT_SECONDS, ReplicaInfo, WeightVersion
 from shoal.engine.messages import Limits
 from shoal.errors import first_line
+from shoal.protocols.errors import HttpError
 from shoal.router.config import RoutingConfig
 from shoal.router.routing.replica_client import ReplicaClient
 
@@ -38,7 +40,8 @@ class ReplicaSet:
         self.on_departure: Callable[[ReplicaClient], None] = lambda _: None
         self._config, self._registry = config, registry
         self._connecting: set[str] = set()
-        self.arrival = asyncio.Event()  # set for a moment as each replica becomes ready
+        self.arrival = asyncio.Event()  # set for a moment as a replica or its weights become ready
+        self.weight_version = 0  # the newest that it has heard of, which new requests take
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def start(self) -> None:
@@ -62,6 +65,22 @@ class ReplicaSet:
     async def failures(self) -> list[Failure]:
         return await ask_ray(self._registry.failures) or []
 
+    async def record_weights(self, path: str, digest: str, drain_seconds: float) -> WeightVersion:
+        """Commit an update that the replicas have staged, under the next number that is free."""
+        await self._read_weight_version()
+        for number in count(self.weight_version + 1):
+            version = WeightVersion(number, path, digest, drain_seconds)
+            is_recorded = await ask_ray(
+                self._registry.record_weights, self._config.revision, version
+            )
+            if is_recorded is None:
+                message = "Ray's head didn't confirm the update; /status shows if it took effect"
+                raise HttpError(503, message, "update_unconfirmed")
+            if is_recorded:
+                break
+        self._hear_of(version.number)
+        return version
+
     def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
@@ -69,6 +88,8 @@ class ReplicaSet:
     async def _discover(self) -> None:
         foreign: set[str] = set()  # in an update, those that hold other weights
         while True:
+            if self._config.enable_admin:
+                await self._read_weight_version()
             known = foreign | self._connecting | self.ready.keys()
             for info in await ask_ray(self._registry.discover, known) or []:
                 if info.revision != self._config.revision:
@@ -91,15 +112,29 @@ class ReplicaSet:
             logger.info("Can't reach replica %s: %s", info.id, first_line(error))
             await ask_ray(self._registry.deregister, info.id)
         else:
-            for older in self.ready.values():
-                older.reroute_waiting()
-            self.ready[replica.id] = replica
+            self.ready[replica.id], replica.on_weights = replica, self._offer
             self.departed.pop(replica.id, None)  # it may have been given up wrongly
             self._update_limits()
-            self.arrival.set()
-            self.arrival.clear()
+            self._offer(replica)
         finally:
             self._connecting.remove(info.id)
+
+    def _offer(self, replica: ReplicaClient) -> None:
+        """A replica is new, or has new weights. Requests that wait for those may go to it."""
+        for other in self.ready.values():
+            if other is not replica and other.weight_version == replica.weight_version:
+                other.reroute_waiting()
+        self._hear_of(replica.weight_version)
+
+    async def _read_weight_version(self) -> None:
+        newest = await ask_ray(self._registry.newest_weights, self._config.revision)
+        if newest and newest.number > self.weight_version:
+            self._hear_of(newest.number)
+
+    def _hear_of(self, version: int) -> None:
+        self.weight_version = max(self.weight_version, version)
+        self.arrival.set()
+        self.arrival.clear()
 
     def _remove(self, replica: ReplicaClient, failure: Failure | None) -> None:
         name = replica.id

@@ -13,6 +13,15 @@ from shoal.router.routing.replica_client import ReplicaClient
 from shoal.router.routing.replica_set import ReplicaSet
 
 
+class OutdatedWeightsError(HttpError):
+    """No replica has the version of the weights that a request is bound to, and none will."""
+
+    def __init__(self, version: int) -> None:
+        message = f"this answer began on version {version} of the weights, which has been replaced"
+        super().__init__(503, f"{message}; send the request again", "weights_changed")
+        self.version = version
+
+
 class RequestRouter:
     """Chooses a request's replica, and the pages that it should fetch first."""
 
@@ -20,6 +29,10 @@ class RequestRouter:
         self.config, self._replicas, self._lookup = config, replicas, lookup
         self._policy = Policy(config.policy)
         replicas.on_departure = self._forget
+
+    @property
+    def weight_version(self) -> int:
+        return self._replicas.weight_version
 
     async def route(
         self, requests: Sequence[Request], fingerprint: bytes | None
@@ -48,14 +61,25 @@ class RequestRouter:
         length, seconds = len(request.prompt) + request.max_tokens, self.config.failover_timeout
         try:
             async with asyncio.timeout(seconds):
-                while True:
-                    ready = self._replicas.ready.values()
-                    if able := [each for each in ready if each.info.limits.max_model_len >= length]:
-                        return able
+                while not (able := self._able_now(length, request.weight_version or 0)):
                     await self._replicas.arrival.wait()
+                return able
         except TimeoutError:
             message = f"no replica became ready for this request within {seconds:g} s"
             raise HttpError(503, message, "no_replica") from None
+
+    def _able_now(self, length: int, version: int) -> list[ReplicaClient]:
+        """Raises if there are none, and waiting wouldn't help."""
+        ready = list(self._replicas.ready.values())
+        current = [each for each in ready if each.weight_version == version]
+        if able := [each for each in current if each.info.limits.max_model_len >= length]:
+            return able
+        if version < self.weight_version:
+            raise OutdatedWeightsError(version)
+        if ready and all(each.weights_error for each in ready):
+            message = f"replica {ready[0].id} takes no requests, since {ready[0].weights_error}"
+            raise HttpError(503, message, "no_replica")
+        return []
 
     def _forget(self, replica: ReplicaClient) -> None:
         self._policy.forget(replica.id)
