@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -20,7 +22,7 @@ from tests.cluster.helpers import (
     shoal,
     survivors,
 )
-from tests.tiny import random_tokens, write_llama
+from tests.tiny import random_tokens, write_fine_tune, write_llama
 
 KEY = {"authorization": "Bearer sesame"}
 
@@ -39,6 +41,7 @@ def output(tmp_path_factory):
 def pair(folder, output):
     options = {"model": folder.name, "replicas": 2, "api_key": "sesame", "stall_timeout": 4}
     options |= {"routing": "round_robin", "kv_fetch": "always"}  # this model computes too quickly
+    options |= {"enable_admin": True}
     settings = {"cwd": folder.parent, "process_group": 0, "stderr": subprocess.PIPE}
     settings["env"] = os.environ | {"PYTHONUNBUFFERED": "1"}
     with output.open("w") as stdout, local_server(options, stdout=stdout, **settings) as server:
@@ -120,6 +123,79 @@ def test_a_stream_outlives_its_replica(pair, streamer, number, cause):
 
     eventually(lambda: len(streamer.status()["replicas"]) == 2)
     eventually(lambda: not psutil.pid_exists(failure["pid"]))
+
+
+class TestAWeightUpdate:
+    PROMPTS = tuple(random_tokens(100, seed) for seed in range(10, 14))
+
+    @classmethod
+    def rollout(cls, url, index):
+        """The version that answered, and its choices."""
+        body = Streamer.BODY | {"prompt": cls.PROMPTS[index], "max_tokens": 150, "logprobs": 2}
+        reply = httpx.post(f"{url}/v1/completions", json=body | {"n": 2}, headers=KEY, timeout=300)
+        return reply.raise_for_status().json()["weight_version"], reply.json()["choices"]
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def new(cls, folder, tmp_path_factory):
+        return write_fine_tune(folder, tmp_path_factory.mktemp("trained") / "step-1")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def fresh(cls, new):
+        with local_server({"model": str(new)}) as server:
+            return [cls.rollout(server.url, index)[1] for index in range(4)]
+
+    def test_under_load_gives_a_fresh_servers_bits(self, pair, streamer, new, fresh):
+        old, seen = [self.rollout(pair.url, index)[1] for index in range(4)], []
+        assert all(before != after for before, after in zip(old, fresh, strict=True))
+
+        def keep_asking(index):
+            versions = []
+            while versions.count(1) < 3:
+                version, choices = self.rollout(pair.url, index)
+                assert choices == [old, fresh][version][index]
+                versions.append(version)
+                seen.append(index)
+            assert versions == sorted(versions)
+
+        url, body = f"{pair.url}/update_weights", {"path": str(new)}
+        assert httpx.post(url, json=body).status_code == 401
+        with ThreadPoolExecutor() as threads:
+            clients = [threads.submit(keep_asking, index) for index in range(4)]
+            eventually(lambda: len(set(seen)) == 4)
+            reply = httpx.post(url, json=body, headers=KEY, timeout=300).json()
+            assert (reply["weight_version"], len(reply["replicas"])) == (1, 2)
+            served = {each["id"]: each["finished"] for each in streamer.status()["replicas"]}
+            assert self.rollout(pair.url, 0) == (1, fresh[0])
+            for client in clients:
+                client.result()
+        assert all(each["finished"] > served[each["id"]] for each in streamer.status()["replicas"])
+        eventually(lambda: streamer.complete(self.PROMPTS[0])[1] == 96)  # new pages are found
+
+    def test_a_rollouts_logprobs_are_those_of_scoring_it(self, streamer, fresh):
+        for choice in fresh[0]:
+            tokens = self.PROMPTS[0] + choice["token_ids"]
+            [scored], _ = streamer.complete(tokens, max_tokens=0, echo=True)
+            for key in ("token_logprobs", "top_logprobs"):
+                assert scored["logprobs"][key][100:] == choice["logprobs"][key]
+            assert len(choice["logprobs"]["token_logprobs"]) == 150
+
+    def test_outlives_every_replica_and_the_gateway(self, pair, streamer, fresh):
+        before = streamer.status()
+        pids = [before["gateway"]["pid"], *(r["ranks"][0]["pid"] for r in before["replicas"])]
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+
+        def replacements():
+            with suppress(httpx.TransportError):
+                now = streamer.status()["replicas"]
+                return [each for each in now if each["ranks"][0]["pid"] not in pids]
+            return []
+
+        eventually(lambda: len(replacements()) == 2)
+        assert [each["weight_version"] for each in replacements()] == [1, 1]
+        assert [self.rollout(pair.url, index) for index in range(4)] == [(1, c) for c in fresh]
 
 
 def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing(http, pair, folder):

@@ -6,15 +6,16 @@ from functools import cache
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from shoal import LLM, SamplingParams, firing_rank
+from shoal import LLM, SamplingParams, ShoalError, firing_rank
 from shoal.models.hub import find_model
 from shoal.tools.compare import compare
 from tests.encoders import write_base_model
 from tests.engine.test_model_runner import bits, varied_requests
 from tests.models.packers import FORMATS, quantise_checkpoint
 from tests.models.zoo import build, save, with_mtp
-from tests.tiny import GRANITE, logit_error, random_tokens
+from tests.tiny import GRANITE, logit_error, random_tokens, write_fine_tune
 
 # Heads of 16 values, so that a shard boundary can fall within a quantisation group of 32.
 SIXTEENS = {"hidden_size": 96, "intermediate_size": 192}
@@ -131,6 +132,29 @@ class TestEachShape:
         assert (before.moves, after.layers[0].tokens) == (0, before.layers[0].tokens)
         assert after.moves > 0
         assert after.layers[0].imbalance < before.layers[0].imbalance
+
+    def test_an_update_reaches_every_rank_and_moved_expert(
+        self, spread, folder_of, shape, tmp_path
+    ):
+        old, prompts = folder_of("deepseek"), [random_tokens(200, seed) for seed in range(9)]
+        new, options = write_fine_tune(old, tmp_path / "new"), shape | {"dtype": "bfloat16"}
+        params = SamplingParams(max_tokens=4, seed=1, ignore_eos=True, logprobs=1)
+        expected = bits(spread(new, **options).generate(prompts, params))
+        llm = spread(old, **options, redundant_experts=3)
+        before = bits(llm.generate(prompts, params))
+        assert before != expected
+        assert (load := llm.expert_load()).moves > 0
+
+        tensors = load_file(new / "model.safetensors")
+        last = "model.layers.1.mlp.experts.11.up_proj.weight"  # rank 0 doesn't read it
+        with pytest.raises(ShoalError, match=f"{last} has a NaN"):
+            llm.update_weights(tensors | {last: tensors[last] * torch.nan})
+        assert llm.update_weights(tensors.items()) == 1
+        assert llm.expert_load() == load  # the experts are still where they were moved to
+        assert bits(llm.generate(prompts, params)) == expected
+        llm.update_weights(old)
+        results = llm.generate(prompts, params)
+        assert (bits(results), results[0].weight_version) == (before, 2)
 
 
 @pytest.mark.exhaustive

@@ -49,7 +49,9 @@ def test_every_family_takes_a_folder(tmp_path, name):
     assert_updates(old, write_fine_tune(old, tmp_path / "new"))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name", ["mixtral", "granitemoe", "qwen3_5_moe", "deepseek_v3", "gpt_oss", "nemotron_h"]
+)
 def test_a_state_dict_needs_no_renaming(tmp_path, name):
     """In memory, transformers stacks the experts and has other names than in its files."""
     model = build(name)
@@ -122,13 +124,15 @@ def test_an_embedding_model(tmp_path):
 
 class TestBadUpdates:
     @pytest.fixture(scope="class")
-    def folders(self, tmp_path_factory):
+    @classmethod
+    def folders(cls, tmp_path_factory):
         parent = tmp_path_factory.mktemp("tied")
         old = write_llama(parent / "old", torch.float16, tie_word_embeddings=True)
         return old, write_fine_tune(old, parent / "new")
 
     @pytest.fixture(scope="class")
-    def refuses(self, folders):
+    @classmethod
+    def refuses(cls, folders):
         llm = LLM(folders[0], **SMALL)
         expected = answers(llm)
 

@@ -46,7 +46,7 @@ def dry_run_slots(
 
 
 def is_finite(values: Tensor) -> bool:
-    if not values.is_floating_point() or not values.numel():
+    if values.is_meta or not values.is_floating_point() or not values.numel():
         return True
     wide = values.float() if values.itemsize == 1 else values  # fp8 has no reductions
     return all(end.isfinite() for end in wide.aminmax())  # a NaN reaches both

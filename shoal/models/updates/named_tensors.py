@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
@@ -22,6 +23,7 @@ NamedTensors = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 
 _BATCH_BYTES = 32 << 20  # of tensors in one call to the workers
 _ORIGIN = "the update"
+_EXPERT_TENSOR = re.compile(r"(.*)\.(?:mlp|block_sparse_moe)\.(.*)")
 
 
 @dataclass(frozen=True)
@@ -116,9 +118,7 @@ class TensorMatcher:
         """In memory, transformers has Llama's names for most tensors, and stacks the experts."""
         experts, spell = self._architecture.config.experts, self._spell
         names = [tensor.name]
-        if experts:
-            renamed = tensor.name.replace(".mlp.gate.", f".mlp.{experts.router}.")
-            names.append(renamed.replace(".mlp.", f".{experts.block}."))
+        names += _in_block(tensor.name, experts) if experts else []
         names += map(spell, names[:])
         for name in names:
             if name in self._specs:
@@ -130,6 +130,16 @@ class TensorMatcher:
                 yield from (HostTensor.of(*part) for part in parts)
                 return
         yield tensor if tensor.name != "lm_head.weight" else replace(tensor, name=self._pair[1])
+
+
+def _in_block(name: str, experts: Experts) -> list[str]:
+    """What a checkpoint may call a tensor of a mixture of experts: with stacks, and without."""
+    if not (found := _EXPERT_TENSOR.fullmatch(name)):
+        return []
+    layer, rest = found.groups()
+    rest = re.sub(r"^(gate|router)\.", f"{experts.router}.", rest)
+    stacks = dict(zip(Experts.stacked, experts.stacked, strict=True))
+    return [f"{layer}.{experts.block}.{each}" for each in (stacks.get(rest, rest), rest)]
 
 
 def _unstacked(name: str, stack: HostTensor, experts: Experts) -> list[tuple[str, Tensor]]:
