@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM
 from shoal import LLM, Result, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS, PROMPTS, GROUP, MAX_TOKENS = 15, 2, 8, 16
-LEARNING_RATE, CLIP = 1e-5, 0.2
+STEPS, PROMPTS, GROUP, MAX_TOKENS = 25, 2, 8, 16
+LEARNING_RATE, CLIP = 2e-5, 0.2
 
 Sum = tuple[int, int]
 

@@ -342,7 +342,7 @@ class ServeConfig(EngineConfig):
         2, description="How many lost replicas a request may outlive."
     )
     drain_timeout: Seconds = Field(
-        30, description="The seconds that open requests have to finish, after SIGTERM."
+        30, description="The seconds that open requests have to finish, at SIGTERM or an update."
     )
     address: str | None = Field(
         None, description="A Ray cluster to join. By default, Shoal starts its own."

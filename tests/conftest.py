@@ -27,7 +27,7 @@ SLOW_PATHS = """
     frontend/test_grammars.py frontend/test_tokenizers.py models/test_published.py
     models/test_quantised.py models/test_releases.py protocols/test_properties.py router/http
     router/routing/test_load.py router/routing/test_failover.py router/routing/test_upgrades.py
-    test_image.py tools
+    router/routing/test_weight_update.py test_image.py tools
 """
 SLOW_FIXTURES = {"smollm"}
 SLOW_WORDS = (

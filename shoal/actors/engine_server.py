@@ -95,7 +95,7 @@ class EngineServer:
         self._server = await asyncio.start_server(self._serve, host, 0)
         self._thread.start()
         tasks = [self._heartbeat(), *([self._kv_client.run()] if self._kv_client else [])]
-        self._tasks = list(map(asyncio.create_task, tasks))
+        self._tasks: list[asyncio.Task[object]] = list(map(asyncio.create_task, tasks))
         config, engine = self._config.engine, self._engine
         if self._config.follows_weights:
             following = self._weights.follow(partial(registry.newest_weights, config.revision))

@@ -2,11 +2,11 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.executor.uniproc import UniProcExecutor
@@ -17,7 +17,6 @@ from shoal.errors import GroupError, ShoalError
 from shoal.kvstore.kv_cache_manager import KVCacheManager
 from shoal.models.updates.named_tensors import HostTensor, NamedTensors, TensorMatcher, batches
 
-P = ParamSpec("P")
 T = TypeVar("T")
 WeightSource = str | os.PathLike[str] | NamedTensors
 
@@ -61,7 +60,7 @@ class WeightUpdater:
     def add(self, tensors: list[HostTensor]) -> None:
         assert self._matcher
         matched = [each for tensor in tensors for each in self._matcher.match(tensor)]
-        self._raise_any(self._on_workers(WeightWriter.add, matched))
+        _raise_any(self._on_workers(WeightWriter.add, matched))
 
     def end_tensors(self) -> None:
         assert self._matcher
@@ -70,7 +69,7 @@ class WeightUpdater:
 
     def poll(self) -> str | None:
         """None while a worker is staging. Then a folder's digest, or for tensors an empty one."""
-        self._raise_any(outcomes := self._on_workers(WeightWriter.outcome))
+        _raise_any(outcomes := self._on_workers(WeightWriter.outcome))
         if None in outcomes:
             return None
         if len(digests := {str(digest) for digest in outcomes if digest}) > 1:
@@ -97,16 +96,16 @@ class WeightUpdater:
         with self._executor.guard():
             self._executor.collective_rpc(Worker.begin_update)
 
-    def _on_workers(
-        self, method: Callable[Concatenate[WeightWriter, P], T], *args: P.args, **named: P.kwargs
-    ) -> list[T]:
+    def _on_workers(self, method: Callable[..., T], *args: object) -> list[T]:
+        """Call a method of each one's `WeightWriter`."""
         with self._executor.guard():
-            return self._executor.collective_rpc(Worker.update_weights, method, *args, **named)
+            return self._executor.collective_rpc(Worker.update_weights, method, *args)
 
-    def _raise_any(self, outcomes: list[Any]) -> None:
-        for outcome in outcomes:
-            if isinstance(outcome, Refusal):
-                raise outcome
+
+def _raise_any(outcomes: Iterable[object]) -> None:
+    for outcome in outcomes:
+        if isinstance(outcome, Refusal):
+            raise outcome
 
 
 def update_weights(

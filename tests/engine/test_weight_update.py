@@ -20,6 +20,7 @@ PROMPTS = [random_tokens(40), random_tokens(7, seed=1)]
 PARAMS = SamplingParams(max_tokens=6, seed=1, ignore_eos=True, logprobs=2)
 SMALL = {"kv_cache_tokens": 2048, "threads": 1}
 WIDE = {"hidden_size": 96, "intermediate_size": 192}
+DISTINCT = ("phi3", "gemma4", "qwen3_next", "qwen4_moe", "kimi_linear", "granitemoehybrid")
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -43,7 +44,10 @@ def assert_updates(old, new, source=None, **options):
     return llm
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name",
+    [n if n in DISTINCT else pytest.param(n, marks=pytest.mark.exhaustive) for n in FAMILIES],
+)
 def test_every_family_takes_a_folder(tmp_path, name):
     old = save(name, build(name), tmp_path / "old")
     assert_updates(old, write_fine_tune(old, tmp_path / "new"))

@@ -96,12 +96,10 @@ class Worker:
         self.end_update()
         self._writer = WeightWriter(self.spec, self.model)
 
-    def update_weights(
-        self, method: Callable[Concatenate[WeightWriter, P], T], *args: P.args, **named: P.kwargs
-    ) -> T:
+    def update_weights(self, method: Callable[..., T], *args: object) -> T:
         """Call a method of the `WeightWriter` that `begin_update` made."""
         assert self._writer
-        return method(self._writer, *args, **named)
+        return method(self._writer, *args)
 
     def end_update(self) -> None:
         """Free whatever is staged."""

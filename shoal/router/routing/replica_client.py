@@ -108,7 +108,7 @@ class ReplicaClient:
         """None if the replica is lost first."""
         if not self._on_end:
             return None
-        reply = self._asked[command.update] = asyncio.get_running_loop().create_future()
+        reply = self._asked[command.update] = asyncio.Future[WeightReply | None]()
         self._send(ReplicaInput(weights=command))
         return await reply
 

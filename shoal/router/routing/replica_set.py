@@ -40,9 +40,14 @@ class ReplicaSet:
         self.on_departure: Callable[[ReplicaClient], None] = lambda _: None
         self._config, self._registry = config, registry
         self._connecting: set[str] = set()
-        self.arrival = asyncio.Event()  # set for a moment as a replica or its weights become ready
-        self.weight_version = 0  # the newest that it has heard of, which new requests take
+        self.arrival = asyncio.Event()  # set for a moment as the replicas or their weights change
+        self._recorded_version = 0  # of the weights, as the registry last had it
         self._tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    def weight_version(self) -> int:
+        """The newest, which new requests take. A replica may tell of it before the registry."""
+        return max([self._recorded_version, *(r.weight_version for r in self.ready.values())])
 
     async def start(self) -> None:
         """Start looking for replicas. Returns when all are here, or one has been for a while.
@@ -52,15 +57,10 @@ class ReplicaSet:
         self.spawn(self._discover())
         self.spawn(self._check_heartbeats())
         while not self.ready:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.arrival.wait(), _STRAGGLER_SECONDS)
+            await self._wait_for(1)
             if not self.ready and (departed := await ask_ray(self._registry.latest)):
                 return self._update_limits(departed)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_STRAGGLER_SECONDS):
-                while len(self.ready) < self._config.min_replicas:
-                    await self.arrival.wait()
-        return None
+        return await self._wait_for(self._config.min_replicas)
 
     async def failures(self) -> list[Failure]:
         return await ask_ray(self._registry.failures) or []
@@ -84,6 +84,12 @@ class ReplicaSet:
     def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
+
+    async def _wait_for(self, replicas: int) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_STRAGGLER_SECONDS):
+                while len(self.ready) < replicas:
+                    await self.arrival.wait()
 
     async def _discover(self) -> None:
         foreign: set[str] = set()  # in an update, those that hold other weights
@@ -124,15 +130,18 @@ class ReplicaSet:
         for other in self.ready.values():
             if other is not replica and other.weight_version == replica.weight_version:
                 other.reroute_waiting()
-        self._hear_of(replica.weight_version)
+        self._wake_waiters()
 
     async def _read_weight_version(self) -> None:
         newest = await ask_ray(self._registry.newest_weights, self._config.revision)
-        if newest and newest.number > self.weight_version:
+        if newest and newest.number > self._recorded_version:
             self._hear_of(newest.number)
 
     def _hear_of(self, version: int) -> None:
-        self.weight_version = max(self.weight_version, version)
+        self._recorded_version = max(self._recorded_version, version)
+        self._wake_waiters()
+
+    def _wake_waiters(self) -> None:
         self.arrival.set()
         self.arrival.clear()
 
@@ -141,6 +150,7 @@ class ReplicaSet:
         self.departed[name] = self.ready.pop(name)
         asyncio.get_running_loop().call_later(_DEPARTED_SECONDS, self.departed.pop, name, None)
         self._update_limits()
+        self._wake_waiters()
         self.on_departure(replica)
         if failure:
             logger.error("Lost replica %s: %s. Its log is %s", name, failure.cause, failure.log)

@@ -74,7 +74,7 @@ class RequestRouter:
         current = [each for each in ready if each.weight_version == version]
         if able := [each for each in current if each.info.limits.max_model_len >= length]:
             return able
-        if version < self.weight_version:
+        if version != self.weight_version:
             raise OutdatedWeightsError(version)
         if ready and all(each.weights_error for each in ready):
             message = f"replica {ready[0].id} takes no requests, since {ready[0].weights_error}"

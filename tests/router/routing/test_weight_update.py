@@ -305,6 +305,16 @@ def test_a_new_replica_that_cant_load_the_newest_serves_nothing_until_it_can(
     assert complete(http) == (2, expected[2])
 
 
+def test_an_upgrade_that_turns_admin_off_ends_on_the_first_weights(cluster, versions, expected):
+    [old] = cluster.start(1, enable_admin=True)
+    update(cluster.http, versions[1]).raise_for_status()
+    cluster.add_replica(enable_admin=False)
+    http = cluster.add_gateway(enable_admin=False, replicas=2)
+    assert complete(http) == (1, expected[1])
+    old.die()
+    assert complete(http) == (0, expected[0])
+
+
 def test_a_long_swap_is_no_hang(cluster, versions, monkeypatch):
     [replica], seen = cluster.start(1, enable_admin=True), []
     on_workers = replica.engine.updater._on_workers
