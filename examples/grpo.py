@@ -1,6 +1,6 @@
 """GRPO on a CPU: Shoal samples the rollouts, and transformers trains on them.
 
-The model learns to answer a sum correctly, and in few tokens. Run `python examples/grpo.py`.
+The model learns to answer a sum correctly, and to finish in time. Run `python examples/grpo.py`.
 """
 
 import random
@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from shoal import LLM, Result, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STEPS, PROMPTS, GROUP, MAX_TOKENS = 25, 2, 8, 16
+STEPS, PROMPTS, GROUP, MAX_TOKENS = 20, 2, 8, 16
 LEARNING_RATE, CLIP = 2e-5, 0.2
 
 Sum = tuple[int, int]
@@ -32,9 +32,9 @@ def rollouts(llm: LLM, sums: list[Sum], n: int, seed: int) -> tuple[list[Result]
 
 
 def reward(result: Result, total: int) -> float:
-    """Half for ending on the right number, and up to half more for doing so soon."""
+    """Half for ending on the right number, and half for stopping within `MAX_TOKENS`."""
     is_right = re.findall(r"\d+", result.text)[-1:] == [str(total)]
-    return is_right * (1 - len(result.token_ids) / MAX_TOKENS / 2)
+    return (is_right + (result.finish_reason == "stop")) / 2
 
 
 def loss(policy: torch.nn.Module, results: list[Result], rewards: list[float]) -> Tensor:
@@ -66,8 +66,7 @@ def main() -> None:
         results, rewards = rollouts(llm, held_out, n=4, seed=0)
         print(
             f"held out, version {results[0].weight_version}: reward {fmean(rewards):.2f}, "
-            f"right {fmean(each > 0 for each in rewards):.0%}, "
-            f"{fmean(len(result.token_ids) for result in results):.1f} tokens"
+            f"{fmean(each == 1 for each in rewards):.0%} right and in time"
         )
 
     evaluate()

@@ -171,7 +171,6 @@ class TestAWeightUpdate:
             for client in clients:
                 client.result()
         assert all(each["finished"] > served[each["id"]] for each in streamer.status()["replicas"])
-        eventually(lambda: streamer.complete(self.PROMPTS[0])[1] == 96)  # new pages are found
 
     def test_a_rollouts_logprobs_are_those_of_scoring_it(self, streamer, fresh):
         for choice in fresh[0]:
@@ -196,6 +195,24 @@ class TestAWeightUpdate:
         eventually(lambda: len(replacements()) == 2)
         assert [each["weight_version"] for each in replacements()] == [1, 1]
         assert [self.rollout(pair.url, index) for index in range(4)] == [(1, c) for c in fresh]
+
+    def test_drops_the_stores_pages_and_later_ones_are_shared(self, pair, streamer, new):
+        def store():
+            return streamer.status()["kv_store"]
+
+        def compute_on_one_and_fetch_on_the_other():
+            pages, (expected, cached) = store()["pages"], streamer.complete(prompt)
+            assert cached == 0
+            eventually(lambda: store()["pages"] >= pages + 31)
+            assert streamer.complete(prompt) == (expected, 496)
+            assert store()["cold_pages"] >= 31
+
+        prompt = random_tokens(500, seed=20)
+        for _ in range(2):  # the same weights each time
+            body = {"path": str(new)}
+            httpx.post(f"{pair.url}/update_weights", json=body, headers=KEY, timeout=300)
+            eventually(lambda: store()["pages"] == store()["cold_pages"] == 0)
+            compute_on_one_and_fetch_on_the_other()
 
 
 def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing(http, pair, folder):

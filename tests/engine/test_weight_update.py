@@ -74,6 +74,7 @@ def test_a_state_dict_needs_no_renaming(tmp_path, name):
         {"dtype": "bfloat16", "quantization": "int4"},
         {"quantization": "int4", "int8_compute": False},
         *({"quantization": kind} for kind in ("int8", "fp8", "w8a8")),
+        {"kernels": "reference", "quantization": "int4"},
         {"kv_cache": "static"},
         {"load_format": "dummy"},
     ],
@@ -216,6 +217,12 @@ class TestBadUpdates:
 @pytest.fixture
 def fine_tune(tiny_folder, tmp_path):
     return write_fine_tune(tiny_folder, tmp_path / "new")
+
+
+def test_a_page_from_before_an_update_is_never_reused(tiny_folder, fine_tune, monkeypatch):
+    """As one that was on its way from another replica would be, had the pool not been emptied."""
+    monkeypatch.setattr("shoal.kvstore.pool.PagePool.withdraw_all", lambda _: None)
+    assert_updates(tiny_folder, fine_tune)
 
 
 def test_a_source_may_reuse_its_buffer(tiny_folder, fine_tune):
