@@ -273,5 +273,5 @@ def _result(answer: OutputState) -> Result:
         prompt_token_ids=answer.request.prompt,
         prompt_logprobs=list(answer.prompt_logprobs),
         cached_tokens=answer.cached_tokens,
-        weight_version=answer.weight_version or 0,
+        weight_version=answer.weight_version,
     )

@@ -91,7 +91,7 @@ class OutputState:
         self.prompt_logprobs = PackedLogprobs()
         self.cached_tokens = 0
         self.pooled = b""
-        self.weight_version: int | None = None  # it can change only until the answer `has_begun`
+        self.weight_version = 0  # it can change only until the answer `has_begun`
         self._stops = StopStrings(params.stop, includes_stop=params.include_stop_str_in_output)
         self._split_reasoning = split_reasoning
         self._tokenizer, self._decoder = tokenizer, Detokenizer(tokenizer)

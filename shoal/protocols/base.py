@@ -87,9 +87,9 @@ class ApiCall(ABC):
 
     def model_keys(self) -> Json:
         """What answers it. Until an answer begins, the version of the weights may still change."""
-        version = self.answers[0].weight_version
-        is_known = version is not None and any(answer.has_begun for answer in self.answers)
-        return {"model": self.model} | ({"weight_version": version} if is_known else {})
+        if not any(answer.has_begun for answer in self.answers):
+            return {"model": self.model}
+        return {"model": self.model, "weight_version": self.answers[0].weight_version}
 
     def usage(self) -> Usage:
         firsts = [answer for answer in self.answers if not answer.request.sampling.choice]

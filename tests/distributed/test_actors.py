@@ -136,6 +136,8 @@ class TestEachShape:
     def test_an_update_reaches_every_rank_and_moved_expert(
         self, spread, folder_of, shape, tmp_path
     ):
+        if shape["tp"] != 2 and not os.environ.get("EXHAUSTIVE"):
+            pytest.skip("slow: set EXHAUSTIVE=1")
         old, prompts = folder_of("deepseek"), [random_tokens(200, seed) for seed in range(9)]
         new, options = write_fine_tune(old, tmp_path / "new"), shape | {"dtype": "bfloat16"}
         params = SamplingParams(max_tokens=4, seed=1, ignore_eos=True, logprobs=1)
