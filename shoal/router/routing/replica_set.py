@@ -5,13 +5,15 @@ import logging
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import count
 from typing import Any, TypeVar
 
 from shoal.actors.failures import Failure
 from shoal.actors.registry import Registry
-from shoal.actors.wire import HEARTBEAT_SECONDS, ReplicaInfo
+from shoal.actors.wire import HEARTBEAT_SECONDS, ReplicaInfo, WeightVersion
 from shoal.engine.messages import Limits
 from shoal.errors import first_line
+from shoal.protocols.errors import HttpError
 from shoal.router.config import RoutingConfig
 from shoal.router.routing.replica_client import ReplicaClient
 
@@ -38,8 +40,14 @@ class ReplicaSet:
         self.on_departure: Callable[[ReplicaClient], None] = lambda _: None
         self._config, self._registry = config, registry
         self._connecting: set[str] = set()
-        self.arrival = asyncio.Event()  # set for a moment as each replica becomes ready
+        self.arrival = asyncio.Event()  # set for a moment as the replicas or their weights change
+        self._recorded_version = 0  # of the weights, as the registry last had it
         self._tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    def weight_version(self) -> int:
+        """The newest, which new requests take. A replica may tell of it before the registry."""
+        return max([self._recorded_version, *(r.weight_version for r in self.ready.values())])
 
     async def start(self) -> None:
         """Start looking for replicas. Returns when all are here, or one has been for a while.
@@ -49,26 +57,45 @@ class ReplicaSet:
         self.spawn(self._discover())
         self.spawn(self._check_heartbeats())
         while not self.ready:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.arrival.wait(), _STRAGGLER_SECONDS)
+            await self._wait_for(1)
             if not self.ready and (departed := await ask_ray(self._registry.latest)):
                 return self._update_limits(departed)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_STRAGGLER_SECONDS):
-                while len(self.ready) < self._config.min_replicas:
-                    await self.arrival.wait()
-        return None
+        return await self._wait_for(self._config.min_replicas)
 
     async def failures(self) -> list[Failure]:
         return await ask_ray(self._registry.failures) or []
+
+    async def record_weights(self, path: str, digest: str, drain_seconds: float) -> WeightVersion:
+        """Commit an update that the replicas have staged, under the next number that is free."""
+        await self._read_weight_version()
+        for number in count(self.weight_version + 1):
+            version = WeightVersion(number, path, digest, drain_seconds)
+            is_recorded = await ask_ray(
+                self._registry.record_weights, self._config.revision, version
+            )
+            if is_recorded is None:
+                message = "Ray's head didn't confirm the update; /status shows if it took effect"
+                raise HttpError(503, message, "update_unconfirmed")
+            if is_recorded:
+                break
+        self._hear_of(version.number)
+        return version
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
 
+    async def _wait_for(self, replicas: int) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_STRAGGLER_SECONDS):
+                while len(self.ready) < replicas:
+                    await self.arrival.wait()
+
     async def _discover(self) -> None:
         foreign: set[str] = set()  # in an update, those that hold other weights
         while True:
+            if self._config.enable_admin:
+                await self._read_weight_version()
             known = foreign | self._connecting | self.ready.keys()
             for info in await ask_ray(self._registry.discover, known) or []:
                 if info.revision != self._config.revision:
@@ -91,21 +118,39 @@ class ReplicaSet:
             logger.info("Can't reach replica %s: %s", info.id, first_line(error))
             await ask_ray(self._registry.deregister, info.id)
         else:
-            for older in self.ready.values():
-                older.reroute_waiting()
-            self.ready[replica.id] = replica
+            self.ready[replica.id], replica.on_weights = replica, self._offer
             self.departed.pop(replica.id, None)  # it may have been given up wrongly
             self._update_limits()
-            self.arrival.set()
-            self.arrival.clear()
+            self._offer(replica)
         finally:
             self._connecting.remove(info.id)
+
+    def _offer(self, replica: ReplicaClient) -> None:
+        """A replica is new, or has new weights. Requests that wait for those may go to it."""
+        for other in self.ready.values():
+            if other is not replica and other.weight_version == replica.weight_version:
+                other.reroute_waiting()
+        self._wake_waiters()
+
+    async def _read_weight_version(self) -> None:
+        newest = await ask_ray(self._registry.newest_weights, self._config.revision)
+        if newest and newest.number > self._recorded_version:
+            self._hear_of(newest.number)
+
+    def _hear_of(self, version: int) -> None:
+        self._recorded_version = max(self._recorded_version, version)
+        self._wake_waiters()
+
+    def _wake_waiters(self) -> None:
+        self.arrival.set()
+        self.arrival.clear()
 
     def _remove(self, replica: ReplicaClient, failure: Failure | None) -> None:
         name = replica.id
         self.departed[name] = self.ready.pop(name)
         asyncio.get_running_loop().call_later(_DEPARTED_SECONDS, self.departed.pop, name, None)
         self._update_limits()
+        self._wake_waiters()
         self.on_departure(replica)
         if failure:
             logger.error("Lost replica %s: %s. Its log is %s", name, failure.cause, failure.log)
