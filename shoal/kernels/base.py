@@ -85,7 +85,13 @@ class Kernels(ABC):
         scales = self._new(torch.int32, words, rows)
         order = self._new(torch.int32, count, inputs) if form.is_reordered else None
         row_scales = self._new(torch.float32, rows) if form.kind == "nvfp4" else None
-        return Weight(codes, outputs, inputs, count, form, scales, order, row_scales)
+        supers = self._new_super_scales(form, rows, inputs)
+        return Weight(codes, outputs, inputs, count, form, scales, order, row_scales, supers)
+
+    def _new_super_scales(self, packing: Packing | None, rows: int, inputs: int) -> Tensor | None:
+        if not (packing and packing.gguf and packing.super_block):
+            return None
+        return self._new(packing.gguf.super_scale_dtype, rows, packing.super_blocks(inputs))
 
     def write_weight(
         self, weight: Weight, first_row: int, rows: Tensor | Quantised, matrix: int = 0
@@ -96,17 +102,22 @@ class Kernels(ABC):
             assert weight.packing
             assert weight.scales is not None
             words = rows.scale_words()
-            # Bytes go four to a word, and the last repeats to fill it.
-            words = torch.cat([words] + [words[:, -1:]] * (-words[0].nbytes % 4), dim=1)
+            # Narrow scales share a word, and the last repeats to fill it.
+            words = torch.cat(
+                [words] + [words[:, -1:]] * (-words[0].nbytes % 4 // words.itemsize), dim=1
+            )
             weight.scales[:, first : first + len(rows.codes)] = words.view(torch.int32).T
             if weight.row_scales is not None and rows.row_scales is not None:
                 weight.row_scales[first : first + len(rows.codes)] = rows.row_scales
+            if weight.super_scales is not None and rows.super_scales is not None:
+                weight.super_scales[first : first + len(rows.codes)] = rows.super_scales
             rows = weight.packing.pack(rows.codes)
         weight.data[first : first + len(rows)] = rows
 
     def matrix_memory(self, weight: Weight, matrix: int) -> list[Tensor]:
         """Views of all that holds one matrix. Copying them into another's copies the matrix."""
         parts = [(weight.data, 0), (weight.scales, -1), (weight.order, 0), (weight.row_scales, 0)]
+        parts.append((weight.super_scales, 0))
         return [part.chunk(weight.count, axis)[matrix] for part, axis in parts if part is not None]
 
     def new_pages(self, pages: int, kv_heads: int, page_size: int, head_dim: int) -> KVPages:

@@ -52,9 +52,11 @@ class ReferenceKernels(Kernels):
     def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1, first: int = 0) -> Tensor:
         rows = (token_ids - first).clamp(0, weight.outputs - 1)
         values = F.embedding(rows, weight.data)
-        if weight.packing and weight.scales is not None:  # an int8 head that is tied
+        if weight.packing and weight.scales is not None:
             codes = weight.packing.unpack(values, weight.inputs)
-            values = Quantised.from_words(weight.packing, codes, weight.scales.T[rows]).values()
+            supers = None if weight.super_scales is None else weight.super_scales[rows]
+            words = weight.scales.T[rows]
+            values = Quantised.from_words(weight.packing, codes, words, supers).values()
         values = values.float() * scale
         return values.where((rows == token_ids - first)[:, None], 0)
 
@@ -356,7 +358,9 @@ def _multiply(x: Tensor, weight: Weight, matrices: Tensor | slice) -> Tensor:
         return torch.bmm(x, data.mT)
     codes, x = packing.unpack(data.flatten(0, 1), weight.inputs), x.float()
     words = weight.scales.T.unflatten(0, (weight.count, -1))[matrices].flatten(0, 1)
-    values = Quantised.from_words(packing, codes, words).values().unflatten(0, (len(x), -1))
+    if (supers := weight.super_scales) is not None:
+        supers = supers.unflatten(0, (weight.count, -1))[matrices].flatten(0, 1)
+    values = Quantised.from_words(packing, codes, words, supers).values().unflatten(0, (len(x), -1))
     if weight.row_scales is not None:
         values *= weight.row_scales.view(weight.count, -1, 1)[matrices]
     if weight.order is not None:

@@ -1,7 +1,7 @@
 """Weights, as floats or as quantised codes."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import torch
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.errors import ShoalError
+from shoal.kernels.gguf_types import GGUF_TYPES, GgufKind, GgufType
 
 GROUP_MULTIPLE = 16  # a group is a multiple of this, or else the whole row
 BYTE_BLOCK = 32
@@ -35,19 +36,27 @@ class Packing:
     int4 codes are unsigned, and lose their group's zero point first. fp8 is e4m3. w8a8 is int8
     with one group, and multiplies in integers: each row of activations is rounded to int8 too.
     mxfp4 and nvfp4 codes are e2m1, and their scales are bytes: an exponent, and e4m3. nvfp4 also
-    has a scale for each row.
+    has a scale for each row. GGUF's kinds are described by their `GgufType`.
     """
 
-    kind: Literal["int4", "int8", "w8a8", "fp8", "mxfp4", "nvfp4"]
+    kind: Literal["int4", "int8", "w8a8", "fp8", "mxfp4", "nvfp4"] | GgufKind
     group: int | None = None  # None for the whole row
     is_reordered: bool = False  # whether the inputs have been sorted into their groups
     int8_activations: bool = False  # whether they are rounded to int8, in blocks of BYTE_BLOCK
     # With those, for int4 whose scales are bf16: the C++ kernels hold `Quantised.short_words`.
     has_short_scales: bool = False
     fp8_activations: bool = False  # for fp8: whether each row of them is rounded to e4m3 too
+    # The inputs in a K-quant's super-block. Page hashes take in the repr, which mustn't change.
+    super_block: int | None = field(default=None, repr=False)
+
+    @property
+    def gguf(self) -> GgufType | None:
+        return GGUF_TYPES.get(self.kind)
 
     @property
     def bits(self) -> int:
+        if self.gguf:
+            return self.gguf.bits
         return 4 if self.kind == "int4" or self.is_fp4 else 8
 
     @property
@@ -62,6 +71,8 @@ class Packing:
     @property
     def scale_dtype(self) -> torch.dtype:
         """Of `Quantised.scale_words`."""
+        if self.gguf:
+            return self.gguf.scale_dtype
         return torch.uint8 if self.is_fp4 else torch.int32
 
     def group_size(self, inputs: int) -> int:
@@ -69,6 +80,9 @@ class Packing:
 
     def groups(self, inputs: int) -> int:
         return math.ceil(inputs / self.group_size(inputs))
+
+    def super_blocks(self, inputs: int) -> int:
+        return math.ceil(inputs / self.super_block) if self.super_block else 0
 
     def with_int8_activations(self, inputs: int) -> Self:
         """The same, with them if it can: it must be int4 or int8, in whole blocks."""
@@ -81,6 +95,8 @@ class Packing:
         A block is four 32-bit words. Word w has the inputs 8 * i + 2 * w in its low half, and those
         that follow them in its high half: what one thread of a tensor core takes, pair by pair.
         """
+        if self.gguf:
+            return self.gguf.pack(codes)
         if not self.is_widened:
             return codes
         codes = F.pad(codes, (0, -codes.shape[1] % (128 // self.bits)))
@@ -88,17 +104,23 @@ class Packing:
         return join_nibbles(codes) if self.bits == 4 else codes
 
     def unpack(self, octets: Tensor, inputs: int) -> Tensor:
+        if self.gguf:
+            return self.gguf.unpack(octets, inputs)
         if not self.is_widened:
             return octets
         codes = split_nibbles(octets) if self.bits == 4 else octets
         return codes.reshape(len(codes), -1, 8, 16 // self.bits).mT.flatten(1)[:, :inputs]
 
     def packed_bytes(self, inputs: int) -> int:
+        if self.gguf:
+            return inputs * self.bits // 8
         return math.ceil(inputs * self.bits / 128) * 16 if self.is_widened else inputs
 
     def row_bytes(self, inputs: int) -> int:
         word = 2 if self.has_short_scales else self.scale_dtype.itemsize
         scales = word * self.groups(inputs) + 4 * (self.kind == "nvfp4")
+        if self.gguf:
+            scales += self.super_blocks(inputs) * self.gguf.super_scale_dtype.itemsize
         return math.ceil(inputs * self.bits / 8) + scales
 
 
@@ -112,13 +134,20 @@ class Quantised:
 
     packing: Packing
     codes: Tensor  # [rows, inputs] in uint8, one to a byte
-    scales: Tensor  # [rows, groups] in fp32, or for fp4 in uint8
+    scales: Tensor  # [rows, groups] in fp32, or for fp4 and GGUF's kinds as `scale_words`
     zeros: Tensor | None = None  # [rows, groups], for int4
     order: Tensor | None = None  # [inputs]: the input that each column of codes belongs to
     row_scales: Tensor | None = None  # [rows] in fp32, for nvfp4
+    super_scales: Tensor | None = None  # [rows, super-blocks], in words of fp16 fields
 
     @classmethod
-    def from_words(cls, packing: Packing, codes: Tensor, words: Tensor) -> Self:
+    def from_words(
+        cls, packing: Packing, codes: Tensor, words: Tensor, super_scales: Tensor | None = None
+    ) -> Self:
+        if packing.gguf:
+            scales = words.contiguous().flatten().view(packing.scale_dtype).view(len(words), -1)
+            groups = packing.groups(codes.shape[1])
+            return cls(packing, codes, scales[:, :groups], super_scales=super_scales)
         if packing.is_fp4:
             return cls(
                 packing, codes, words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
@@ -140,7 +169,12 @@ class Quantised:
         groups = torch.arange(columns.start, columns.stop, step, device=codes.device) // group
         zeros = None if self.zeros is None else self.zeros[rows, groups]
         row_scales = None if self.row_scales is None else self.row_scales[rows]
-        return type(self)(packing, codes, self.scales[rows, groups], zeros, self.order, row_scales)
+        part = type(self)(packing, codes, self.scales[rows, groups], zeros, self.order, row_scales)
+        if self.super_scales is None or not packing.super_block or not self.packing.super_block:
+            return part
+        starts = torch.arange(columns.start, columns.stop, packing.super_block, device=codes.device)
+        supers = self.super_scales[rows, starts // self.packing.super_block]
+        return replace(part, super_scales=supers)
 
     def scale_words(self) -> Tensor:
         """As integers, with any zero point in the last five bits. No 16-bit scale uses those."""
@@ -161,14 +195,32 @@ class Quantised:
         group_of = torch.arange(inputs, device=self.codes.device) // self.packing.group_size(inputs)
         if self.packing.is_fp4:
             return self._fp4_values(group_of)
-        if self.zeros is None:
+        if gguf := self.packing.gguf:
+            scales, *offsets = (each[:, group_of] for each in self.gguf_factors())
+            values = sum(offsets, (self.codes.view(torch.int8) - (gguf.zero or 0)) * scales)
+        elif self.zeros is None:
             levels = self.codes.view(
                 torch.float8_e4m3fn if self.packing.kind == "fp8" else torch.int8
             )
+            values = levels.float() * self.scales[:, group_of]
         else:
-            levels = self.codes.int() - self.zeros[:, group_of]
-        values = levels.float() * self.scales[:, group_of]
+            values = (self.codes.int() - self.zeros[:, group_of]).float() * self.scales[:, group_of]
         return values if self.order is None else values[:, self.order.argsort()]
+
+    def gguf_factors(self) -> tuple[Tensor, ...]:
+        """The groups' scales, and then any offsets, as [rows, groups]. fp32 holds them exactly."""
+        packing, gguf = self.packing, self.packing.gguf
+        assert gguf
+        assert packing.group
+
+        def fields(words: Tensor, dtype: torch.dtype) -> Tensor:
+            return words.contiguous().flatten().view(dtype).view(*words.shape, -1).float()
+
+        factors = fields(self.scales, gguf.field_dtype)
+        if self.super_scales is not None and packing.super_block:
+            starts = torch.arange(factors.shape[1], device=factors.device) * packing.group
+            factors *= fields(self.super_scales, torch.float16)[:, starts // packing.super_block]
+        return factors.unbind(2)
 
     def _fp4_values(self, group_of: Tensor) -> Tensor:
         sizes = torch.tensor(_E2M1_SIZES, device=self.codes.device)
@@ -192,3 +244,4 @@ class Weight:
     scales: Tensor | None = None  # as `Quantised.scale_words`
     order: Tensor | None = None  # [count, inputs] in int32, as `Quantised.order`
     row_scales: Tensor | None = None  # as `Quantised.row_scales`
+    super_scales: Tensor | None = None  # as `Quantised.super_scales`

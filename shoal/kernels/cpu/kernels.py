@@ -98,7 +98,8 @@ class CpuKernels(Kernels):
         scales = self._new(torch.int16 if _has_short_scales(packing) else scale, rows * groups)
         order = self._new(torch.int32, count, inputs) if packing and packing.is_reordered else None
         row_scales = self._new(torch.float32, rows) if packing and packing.kind == "nvfp4" else None
-        return Weight(codes, outputs, inputs, count, packing, scales, order, row_scales)
+        supers = self._new_super_scales(packing, rows, inputs)
+        return Weight(codes, outputs, inputs, count, packing, scales, order, row_scales, supers)
 
     def write_weight(
         self, weight: Weight, first_row: int, rows: Tensor | Quantised, matrix: int = 0
@@ -107,6 +108,10 @@ class CpuKernels(Kernels):
         if isinstance(rows, Quantised):
             words = rows.short_words() if _has_short_scales(weight.packing) else rows.scale_words()
             codes, scales = rows.codes.contiguous(), words.contiguous()
+            if rows.packing.gguf:
+                supers = None if rows.super_scales is None else rows.super_scales.contiguous()
+                self.call(pack, codes, scales, supers, *_grouped(weight), first, *codes.shape)
+                return
             self.call(pack, codes, scales, *_arrays(weight), first, *codes.shape, scales.shape[1])
             if weight.row_scales is not None and rows.row_scales is not None:
                 weight.row_scales[first : first + len(codes)] = rows.row_scales
@@ -154,11 +159,13 @@ class CpuKernels(Kernels):
         if weight.packing and weight.packing.int8_activations:
             plain, x = x, self._empty(rows, inputs // BYTE_BLOCK * _BYTE_BLOCK_WORDS + 1)
             self.call("round_to_byte_blocks", plain, x, *plain.shape, inputs)
+        elif weight.packing and (group := weight.packing.gguf and weight.packing.group):
+            plain, x = x, self._empty(rows, _rounded_width(inputs) + math.ceil(inputs / group))
+            self.call(f"round_for_{kind}", plain, x, *plain.shape, inputs, group)
         elif _suits_blocks(weight, each) and not in_planes:
             kind += "_winograd" if self.has_spare_adders else "_blocked"
         elif kind not in ("float32", "fp8"):
-            integers = math.ceil(inputs / _STEP_INPUTS) * _STEP_INPUTS // 2
-            plain, x = x, self._empty(rows, integers + math.ceil(inputs / _BLOCK_INPUTS) + 1)
+            plain, x = x, self._empty(rows, _rounded_width(inputs))
             rounding = "round_to_int8" if kind == "w8a8" else "round_to_int16"
             self.call(rounding, plain, x, *plain.shape, inputs)
             if in_planes:
@@ -423,6 +430,12 @@ def _kind(weight: Weight) -> str:
     return _FLOAT_KINDS[weight.data.dtype]
 
 
+def _rounded_width(inputs: int) -> int:
+    """As in csrc/rounding.h."""
+    integers = math.ceil(inputs / _STEP_INPUTS) * _STEP_INPUTS // 2
+    return integers + math.ceil(inputs / _BLOCK_INPUTS) + 1
+
+
 def _suits_blocks(weight: Weight, rows: int) -> bool:
     if not (packing := weight.packing):
         return rows >= _BLOCKED_ROWS and _kind(weight) in _16_BIT_KINDS
@@ -441,6 +454,8 @@ def _arrays(weight: Weight) -> list[Tensor]:
 
 def _grouped(weight: Weight) -> list[Argument]:
     """Its arrays, and if it has scales, how many inputs share one."""
+    if (packing := weight.packing) and packing.gguf:  # the fields of GgufWeight, in csrc/gguf.h
+        return [weight.data, weight.scales, weight.super_scales, packing.group, packing.super_block]
     group = weight.packing.group_size(weight.inputs) if weight.packing else _BLOCK_INPUTS
     return [weight.data] if weight.scales is None else [weight.data, weight.scales, group]
 

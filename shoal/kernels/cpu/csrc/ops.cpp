@@ -33,6 +33,7 @@
 #include "encoder_attention.h"
 #include "experts.h"
 #include "fp8.h"
+#include "gguf.h"
 #include "indexer.h"
 #include "integer_attention.h"
 #include "integers.h"
@@ -54,6 +55,10 @@ namespace shoal::SHOAL_ISA {
 #define SHOAL_FOR_EACH_CACHE(kernel)                                         \
   op<kernel<uint16_t>>(#kernel "_fp16"), op<kernel<uint8_t>>(#kernel "_fp8"), \
       op<kernel<int8_t>>(#kernel "_int8")
+
+#define SHOAL_FOR_GGUF(Type, name)                                              \
+  op<pack_gguf<Type>>("pack_" name), op<embed_gguf<Type>>("embed_" name),       \
+      op<round_for_gguf<Type>>("round_for_" name), op<linear_gguf<Type>>("linear_" name)
 
 constexpr Op kOps[] = {
     op<pack_floats>("pack_float32"),
@@ -101,6 +106,14 @@ constexpr Op kOps[] = {
     op<linear_blocked<Int8, WinogradProduct>>("linear_int8_winograd"),
     op<linear_blocked<Int4, WinogradProduct>>("linear_int4_winograd"),
 #endif
+    SHOAL_FOR_GGUF(Q4_0, "q4_0"),
+    SHOAL_FOR_GGUF(Q4_1, "q4_1"),
+    SHOAL_FOR_GGUF(Q5_0, "q5_0"),
+    SHOAL_FOR_GGUF(Q5_1, "q5_1"),
+    SHOAL_FOR_GGUF(Q8_0, "q8_0"),
+    SHOAL_FOR_GGUF(Q4_K, "q4_k"),
+    SHOAL_FOR_GGUF(Q5_K, "q5_k"),
+    SHOAL_FOR_GGUF(Q6_K, "q6_k"),
     op<round_to_byte_blocks>("round_to_byte_blocks"),
     op<round_to_int16>("round_to_int16"),
     op<round_to_int8>("round_to_int8"),

@@ -1,0 +1,76 @@
+"""GGUF's quantised types, as the kernels hold them."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+GgufKind = Literal["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q5_k", "q6_k"]
+
+
+class GgufType(NamedTuple):
+    """A weight is (code - `zero`) times its group's scale. Without a `zero`, it adds an offset.
+
+    Scales and offsets are fp16. In a K-quant each is a byte instead, times its super-block's fp16.
+    """
+
+    bits: int
+    zero: int | None
+    group: int = 32
+    super_block: int | None = None
+
+    @property
+    def fields(self) -> int:
+        """That a group has: its scale, and any offset."""
+        return 2 if self.zero is None else 1
+
+    @property
+    def field_dtype(self) -> torch.dtype:
+        return torch.int8 if self.super_block else torch.float16
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        """Of a word that holds a group's fields."""
+        return _WORDS[self.fields * self.field_dtype.itemsize]
+
+    @property
+    def super_scale_dtype(self) -> torch.dtype:
+        return _WORDS[2 * self.fields]
+
+    def pack(self, codes: Tensor) -> Tensor:
+        """Each row's low nibbles, and then its codes' higher bits."""
+        if self.bits == 8:
+            return codes
+        planes = [(codes & 15, 4), (codes >> 4, self.bits - 4)]
+        return torch.cat([_join(fields, width) for fields, width in planes if width], dim=1)
+
+    def unpack(self, octets: Tensor, inputs: int) -> Tensor:
+        if self.bits == 8:
+            return octets
+        low = split_fields(octets[:, : inputs // 2, None], 4).flatten(1)
+        if self.bits == 4:
+            return low
+        return low | split_fields(octets[:, inputs // 2 :, None], self.bits - 4).flatten(1) << 4
+
+
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+GGUF_TYPES: dict[str, GgufType] = {
+    "q4_0": GgufType(4, zero=8),
+    "q4_1": GgufType(4, zero=None),
+    "q5_0": GgufType(5, zero=16),
+    "q5_1": GgufType(5, zero=None),
+    "q8_0": GgufType(8, zero=0),  # its codes are signed
+    "q4_k": GgufType(4, zero=None, super_block=256),
+    "q5_k": GgufType(5, zero=None, super_block=256),
+    "q6_k": GgufType(6, zero=32, group=16, super_block=256),
+}
+
+
+def split_fields(octets: Tensor, width: int) -> Tensor:
+    """The last axis's lowest fields of `width` bits, then its next ones, and so on."""
+    return torch.cat([octets >> shift & (1 << width) - 1 for shift in range(0, 8, width)], dim=-1)
+
+
+def _join(fields: Tensor, width: int) -> Tensor:
+    shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=fields.device)
+    return (fields.unflatten(1, (-1, len(shifts))) << shifts).sum(dim=2, dtype=torch.uint8)
