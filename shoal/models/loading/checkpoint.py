@@ -16,8 +16,8 @@ from shoal.errors import ShoalError
 from shoal.host import usable_cores
 from shoal.kernels.platforms import Platform
 from shoal.kernels.transfers import streaming_to
-from shoal.models.files import weight_files
 from shoal.models.loading.digests import file_digest
+from shoal.models.loading.gguf_tensors import tensor_files
 from shoal.models.loading.spelling import Spelling
 from shoal.models.loading.tensor_files import TensorFile, forget_pickles
 from shoal.models.quantization.schemes import UNUSED_TENSORS
@@ -38,7 +38,7 @@ class Checkpoint:
         self._folder = folder
         self.files: dict[str, TensorFile] = {}  # by the name of each tensor, in stored order
         with self.reading():
-            for file in map(TensorFile, weight_files(folder)):
+            for file in tensor_files(folder):
                 for name in file.headers:
                     if name in self.files:
                         both = f"{self.files[name].path.name} and {file.path.name}"
@@ -51,14 +51,16 @@ class Checkpoint:
         elements: Counter[object] = Counter()
         for name, file in self.files.items():
             if "scale" not in name:
-                elements[file.headers[name].dtype] += math.prod(file.headers[name].shape)
+                header = file.headers[name]
+                elements[header.decoded_dtype or header.dtype] += math.prod(header.shape)
         return max(FLOATS, key=elements.__getitem__)
 
     @cached_property
     def digest(self) -> str:
         """Of every byte of the files, wherever they lie."""
         with ThreadPoolExecutor(usable_cores()) as pool:
-            each = pool.map(file_digest, sorted({file.path for file in self.files.values()}))
+            paths = {path for file in self.files.values() for path in file.paths}
+            each = pool.map(file_digest, sorted(paths))
             return hashlib.sha256("".join(each).encode()).hexdigest()
 
     def sample(self) -> bytes:
