@@ -77,6 +77,7 @@ class EngineSpec:
         _check_digest(config, weights)
         int8_compute = _has_int8_compute(config, platform, architecture.scheme)
         source = replace(_source(config, architecture, weights), int8_compute=int8_compute)
+        source = replace(source, has_gguf_kernels=_runs_on_the_cpu(config, platform))
         if architecture.config.tie_word_embeddings and isinstance(weights, Checkpoint):
             is_tied = (
                 not weights.has_a_head_of_its_own(source.spell) if is_tied is None else is_tied
@@ -213,8 +214,12 @@ def _check_digest(config: EngineConfig, weights: Checkpoint | RandomWeights) -> 
             )
 
 
+def _runs_on_the_cpu(config: EngineConfig, platform: Platform) -> bool:
+    return not (platform.is_accelerator or config.kernels == "triton")
+
+
 def _has_int8_compute(config: EngineConfig, platform: Platform, scheme: Scheme | None) -> bool:
-    if platform.is_accelerator or config.kernels == "triton":
+    if not _runs_on_the_cpu(config, platform):
         return False
     if config.int8_compute is not None:
         return config.int8_compute
