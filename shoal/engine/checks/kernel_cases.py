@@ -27,6 +27,7 @@ from shoal.kernels import (
 from shoal.kernels.arguments import Dispatch
 from shoal.kernels.pages import KV_DTYPE
 from shoal.models.config import ModelConfig
+from shoal.models.quantization.gguf_blocks import random_rows
 from shoal.models.quantization.quantise import quantise
 
 _WRITTEN_ROWS = 4096  # of a weight at a time, to bound memory
@@ -415,6 +416,8 @@ class KernelCases:
 
     def _codes(self, values: Tensor, packing: Packing) -> Quantised:
         """On the host, so that every device gets the same. Nothing rounds to 4-bit floats."""
+        if packing.gguf:
+            return random_rows(packing, len(values), values.shape[1], self.generator)
         if not packing.is_fp4:
             return quantise(values, packing)
         draw = partial(torch.randint, dtype=torch.uint8, generator=self.generator)

@@ -13,7 +13,8 @@ from shoal.engine.checks.kernel_cases import KernelCases, Sizes
 from shoal.kernels import KV_DTYPES, Kernels
 from shoal.kernels.pages import INTEGER_KV_DTYPE
 from shoal.kernels.reference import ReferenceKernels
-from shoal.kernels.weights import MXFP4, NVFP4
+from shoal.kernels.weights import GROUP_MULTIPLE, MXFP4, NVFP4
+from shoal.models.quantization.gguf_blocks import GGUF_PACKINGS
 from shoal.models.quantization.quantise import PACKINGS
 
 # A case, and its tolerance. With None, the case gives several results that must have the same bits.
@@ -150,6 +151,10 @@ def _general(kernels: Kernels, sizes: Sizes) -> dict[str, Entry]:
     for kind in kernels.int8_activation_kinds:
         in_bytes = PACKINGS[kind].with_int8_activations(sizes.hidden)
         checks[f"{kind}, int8_compute"] = partial(KernelCases.linear, packing=in_bytes), 2e-3
+    if kernels.int8_activation_kinds and not sizes.hidden % GROUP_MULTIPLE:  # those for a CPU
+        for name, packing in GGUF_PACKINGS.items():
+            if packing.gguf:
+                checks[f"linear, {name}"] = partial(KernelCases.linear, packing=packing), narrow
     if not kernels.is_exact:
         checks["latent prefill"] = KernelCases.latent_prefill, 2 * through_cache
     if sizes.has_far_pages:
