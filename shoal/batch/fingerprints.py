@@ -101,11 +101,14 @@ def pin_model(config: BatchConfig) -> BatchConfig:
 def model_digest(config: BatchConfig) -> str:
     """It downloads no weights: those of a Hugging Face model are known by their commit."""
     from shoal.models.files import TEMPLATES_FOLDER
+    from shoal.models.gguf_index import GgufIndex
     from shoal.models.hub import is_as_published, is_local, model_folder
     from shoal.models.quantization.schemes import QUANTISERS_FILES
 
     config = pin_model(config)
     folder = model_folder(config, weights=False)
+    if not is_local(config.model) and (gguf := GgufIndex.read(folder)):  # a commit has several
+        return digest([config.revision, gguf.parts[0].rpartition(f"{config.revision}/")[2]])
     if not is_local(config.model) or is_as_published(folder):
         return folder.name
     files = [folder / name for name in (*_MODEL_FILES, *QUANTISERS_FILES)]

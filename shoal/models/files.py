@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.errors import ShoalError
+from shoal.models.gguf_index import GgufIndex
 
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")  # best first
 TEMPLATES_FOLDER = "additional_chat_templates"  # named ones, such as tool_use.jinja
@@ -29,6 +30,8 @@ def read_json_value(path: Path, *, optional: bool = False) -> object:
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that make up the checkpoint. Those that an index lists may not exist."""
+    if gguf := GgufIndex.read(folder):
+        return list(map(Path, gguf.parts))
     for name in WEIGHT_NAMES:
         if (folder / name).exists():
             return [folder / name]

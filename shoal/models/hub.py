@@ -14,6 +14,8 @@ from shoal.config import EngineConfig
 from shoal.errors import ShoalError, first_line
 from shoal.host import host_name
 from shoal.models.files import TEMPLATES_FOLDER, WEIGHT_NAMES, weight_files
+from shoal.models.gguf.folder import gguf_folder, is_gguf
+from shoal.models.gguf.repository import GgufRepository
 from shoal.models.loading.digests import hub_digest
 
 logger = logging.getLogger(__name__)
@@ -71,16 +73,28 @@ def find_model(
     revision: str | None = None,
     download_dir: str | None = None,
 ) -> Path:
-    """The model's folder. A name is downloaded once, and the network isn't touched again."""
-    path = Path(model).expanduser()
+    """The model's folder. A name is downloaded once, and the network isn't touched again.
+
+    A GGUF model's folder is made from its file, so that is downloaded even without `weights`.
+    """
+    path, cache = (
+        Path(model).expanduser(),
+        Path(download_dir).expanduser() if download_dir else None,
+    )
+    if not is_local(model) and (repository := GgufRepository.parse(model, cache)):
+        with _explaining(repository.name, revision):
+            path = repository.download(revision)
+    if is_gguf(path):
+        return gguf_folder(path)
     if path.is_dir():
+        if not (path / "config.json").exists() and (file := min(path.glob("*.gguf"), default=None)):
+            raise ShoalError(f"{model} has no config.json: name a GGUF file, such as {file}")
         return path.absolute()
     if path.exists():
         hint = "pass it with --config" if path.suffix in (".yaml", ".yml") else "give its folder"
         raise ShoalError(f"{model} is a file, not a model's folder: {hint}")
     if path.is_absolute():  # on a cluster, some nodes may lack its volume
         raise ShoalError(f"the model's folder {path} is missing on {host_name()}")
-    cache = Path(download_dir).expanduser() if download_dir else None
     with _explaining(model, revision):
         folder = _snapshot(model, revision, cache)
         _fetch_small_files(model, folder, cache)
@@ -95,7 +109,8 @@ def find_model(
 def is_local(model: str) -> bool:
     """Whether it is a path, if perhaps only on other nodes, and not a Hugging Face name."""
     path = Path(model).expanduser()
-    return path.is_absolute() or path.exists()
+    is_a_file = path.suffix.lower() == ".gguf" and ":" not in model
+    return path.is_absolute() or path.exists() or is_a_file
 
 
 def is_snapshot(folder: Path) -> bool:
@@ -116,6 +131,9 @@ def _commit(model: str, revision: str | None, cache: str | None) -> str | None:
         return revision
     if _COMMIT.fullmatch(revision or ""):
         return revision
+    if repository := GgufRepository.parse(model, Path(cache) if cache else None):
+        with _explaining(repository.name, revision):
+            return repository.commit(revision)
     with _explaining(model, revision):
         return _snapshot(model, revision, Path(cache) if cache else None).name
 
@@ -124,7 +142,12 @@ def _snapshot(name: str, revision: str | None, cache: Path | None) -> Path:
     """The folder of the revision's commit, which it is named for. It holds config.json at least."""
     config = hub.try_to_load_from_cache(name, "config.json", cache, revision)
     if not isinstance(config, str):
-        config = hub.hf_hub_download(name, "config.json", revision=revision, cache_dir=cache)
+        try:
+            config = hub.hf_hub_download(name, "config.json", revision=revision, cache_dir=cache)
+        except errors.RemoteEntryNotFoundError:
+            raise ShoalError(
+                f"model {name!r} has no config.json. For GGUF, add the type, as in {name}:Q4_K_M"
+            ) from None
     return Path(config).parent
 
 

@@ -26,7 +26,7 @@ from shoal.models.hub import pin_revisions
 from shoal.models.loading.checkpoint import Checkpoint
 from shoal.models.quantization.layouts import Scaled
 from shoal.models.quantization.quantise import quantise
-from shoal.models.quantization.schemes import INT8_COMPUTE_KEY
+from shoal.models.quantization.schemes import INT8_COMPUTE_KEY, GgufScheme
 from shoal.models.weight_slots import FLOATS
 from shoal.terminal import progress_bar
 from shoal.tools.int4_calibration import Rescaling, calibrate
@@ -43,6 +43,8 @@ def convert(
     if calibration and config.quantization != "int4":
         raise ShoalError("calibration is only for --quantization int4")
     spec = EngineSpec.resolve(pin_revisions(config))
+    if isinstance(spec.source.scheme, GgufScheme):
+        raise ShoalError(f"{config.model} can't be converted: serve it as it is")
     if calibration and "generate" not in spec.tasks:
         raise ShoalError("calibration is only for a model that generates text")
     folder = folder.expanduser().resolve()

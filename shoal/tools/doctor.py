@@ -22,6 +22,7 @@ from shoal.host import usable_cores
 from shoal.kernels import KV_DTYPES, Kernels, choose_kernels
 from shoal.kernels.platforms import Platform, choose_platform
 from shoal.models.hub import has_weights, model_folder
+from shoal.models.quantization.schemes import GgufScheme
 from shoal.tools.ceilings import arithmetic_rate, memory_bandwidth
 from shoal.tools.cuda_stack import CudaStack
 
@@ -120,6 +121,8 @@ def _describe_needs(spec: EngineSpec) -> Iterator[Finding]:
     architecture, size = spec.architecture, spec.config.page_size * spec.token_bytes
     scheme, layers = architecture.scheme, len(architecture.layers)
     kind = scheme and (scheme.general.packing.kind if scheme.general else scheme.is_fp4 and "mxfp4")
+    if isinstance(scheme, GgufScheme):
+        kind = ", ".join(sorted(set(scheme.types.values())))
     detail = f"{architecture.model_type}, {layers} layers" + (f", in {kind}" if kind else "")
     yield Finding(
         "Family", "ok", detail + ", wrapped: only its text model runs" * bool(architecture.wrapper)

@@ -12,8 +12,16 @@ from shoal.distributed import Collectives
 from shoal.kernels import Activation, Kernels, Weight
 from shoal.models.config import Clamp, Nonlinearity
 from shoal.models.hooks import Hooks, Point
-from shoal.models.layers.linear import AddNorm, GatheringLinear, Linear, RowParallelLinear
+from shoal.models.layers.linear import (
+    AddNorm,
+    ConcatenatedLinear,
+    GatheringLinear,
+    Linear,
+    RowParallelLinear,
+)
+from shoal.models.loading.gguf_matrices import GgufMatrices
 from shoal.models.loading.matrices import Fused, Matrices, Source, can_cut
+from shoal.models.quantization.schemes import GgufScheme
 from shoal.models.rope import Rope
 from shoal.models.sharding import Shard
 from shoal.models.weight_slots import Slot, Spec
@@ -36,6 +44,8 @@ class LayerBuilder:
         self.spare_experts = spare_experts  # slots in each layer, for copies of the busiest
         self.hooks = Hooks()
         self.matrices = Matrices(kernels, source)
+        if isinstance(source.scheme, GgufScheme):
+            self.matrices = GgufMatrices(kernels, source, source.scheme)
         # By layer: the routers' totals, as for `Kernels.tally`, and the experts that can move.
         self.tallies: dict[int, Tensor] = {}
         self.spread: dict[int, Any] = {}  # of `ParallelExperts`, which this builds
@@ -89,7 +99,10 @@ class LayerBuilder:
                 parts.append((self.hooks.point(name), slice(offset, offset + size)))
             offset += size
         if not inputs.is_split:
-            own = self._weight_and_bias(inputs, shares, bias, precise)
+            runs = self.matrices.matmuls(shares)
+            own, *rest = (self._weight_and_bias(inputs, run, bias, precise) for run in runs)
+            if others := [Linear(self.kernels, *each, []) for each in rest]:
+                return ConcatenatedLinear(self.kernels, *own, parts, others)
             return Linear(self.kernels, *own, parts)
         if can_cut(self.matrices.packing_of([stored], precise), inputs):
             own = self._weight_and_bias(inputs, shares, bias and not self.parallel.index, precise)

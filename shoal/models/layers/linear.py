@@ -30,6 +30,21 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class ConcatenatedLinear(Linear):
+    """For projections whose types differ: a matmul for each type. Its own weight is the first."""
+
+    others: list[Linear]
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        widths = [each.weight.outputs for each in (self, *self.others)]
+        out = self.kernels.empty(self.kernels.dtype, len(x), sum(widths))
+        results = (super()._multiply(x), *(other(x) for other in self.others))
+        for result, columns in zip(results, out.split(widths, dim=1), strict=True):
+            self.kernels.activate(result, out=columns)
+        return out
+
+
+@dataclass(frozen=True)
 class RowParallelLinear(Linear):
     """A matmul split by its inputs, and added up by an all-reduce. Only rank 0 has the bias."""
 

@@ -15,7 +15,7 @@ from shoal.kernels.weights import GROUP_MULTIPLE, MXFP4, split_nibbles
 from shoal.models.loading.spelling import Spelling
 from shoal.models.quantization.layouts import Layout
 from shoal.models.quantization.quantise import HEAD_PACKING, quantise
-from shoal.models.quantization.schemes import Scheme
+from shoal.models.quantization.schemes import GgufScheme, Scheme
 from shoal.models.sharding import Shard
 from shoal.models.weight_slots import Slot, Spec
 
@@ -34,6 +34,7 @@ class Source:
     packing: Packing | None = None  # to round to at load
     spell: Spelling = field(default_factory=Spelling)
     int8_compute: bool = False
+    has_gguf_kernels: bool = True  # without them, GGUF's kinds are widened as they load
 
     @property
     def kinds(self) -> set[str]:
@@ -53,6 +54,8 @@ class Source:
         return [(name, run.within(wholes[name], start)) for name, run, start in placed]
 
     def has(self, name: str, *, usually: bool) -> bool:
+        if self.names is None and isinstance(self.scheme, GgufScheme):
+            return name in self.scheme.types
         return usually if self.names is None else name in self.names
 
 
@@ -82,6 +85,10 @@ class Matrices:
             if self._stored_packing(name, precise) != stored:
                 raise ShoalError(f"{first} and {name} run as one, so must be quantised alike")
         return stored or (None if precise else self._source.packing)
+
+    def matmuls(self, fused: Fused) -> list[Fused]:
+        """The runs of these modules that can each be one matrix."""
+        return [fused]
 
     def stack(
         self,

@@ -31,6 +31,7 @@ class Header:
 
     shape: tuple[int, ...]
     dtype: torch.dtype | str  # as the file names it, if no weight can have that type
+    decoded_dtype: torch.dtype | None = None  # of its weights, if it holds GGUF's blocks
 
 
 class TensorFile:
@@ -39,7 +40,7 @@ class TensorFile:
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise ShoalError(f"{path} is missing; weights must be safetensors or pytorch_model.bin")
-        self.path = path
+        self.path, self.paths = path, [path]  # a GGUF model may have more
         self._is_pickle = path.suffix != ".safetensors"
         self.headers: dict[str, Header] = {}  # in the file's order
         if self._is_pickle:

@@ -2,19 +2,22 @@
 
 import logging
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from fnmatch import translate as pattern_of_glob
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import PositiveInt
 
 from shoal.errors import ShoalError
-from shoal.kernels import Packing
+from shoal.kernels import Format, Packing
 from shoal.kernels.weights import GROUP_MULTIPLE, MXFP4, NVFP4
 from shoal.models.files import read_json
 from shoal.models.keys import REQUIRED, Keys
+from shoal.models.quantization.gguf_blocks import GGUF_PACKINGS
 from shoal.models.quantization.layouts import Awq, Fp4, Gptq, Layout, Scaled
 
 logger = logging.getLogger(__name__)
@@ -33,6 +36,7 @@ UNUSED_TENSORS = (
 # Beside config.json: ModelOpt's, and those of AutoGPTQ's and AutoAWQ's early versions.
 QUANTISERS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 INT8_COMPUTE_KEY = "shoal_int8_compute"  # `shoal convert` writes it, as that option's default
+GGUF_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # NVFP4 first, since its modules have FP8's tensors too.
 _MODELOPT_LAYOUTS = {
     **dict.fromkeys(("NVFP4", "W4A16_NVFP4"), Fp4(NVFP4, "weight", "weight_scale_2")),
@@ -79,6 +83,21 @@ class Scheme:
         return next(matches, self.general)
 
 
+@dataclass(frozen=True)
+class GgufScheme(Scheme):
+    """A GGUF model's, in which each tensor has its own type."""
+
+    types: Mapping[str, str] = field(default_factory=dict)  # of every tensor, by its name
+    tiled_inputs: Mapping[str, tuple[int, int, int]] = field(default_factory=dict)  # as in `View`
+
+    def format_of(self, tensor: str) -> Format:
+        """One that is missing is reported later, with any others."""
+        kind = self.types.get(tensor, "F32")
+        if not (packing := GGUF_PACKINGS.get(kind)):
+            return GGUF_FLOATS[kind]
+        return replace(packing, is_reordered=True) if tensor in self.tiled_inputs else packing
+
+
 def read_scheme(config: Keys, folder: Path | None = None) -> Scheme | None:
     """From config.json, or else from a quantiser's own file in `folder`."""
     config.skip("quantization_config", "compression_config")
@@ -88,6 +107,8 @@ def read_scheme(config: Keys, folder: Path | None = None) -> Scheme | None:
         return _read_quantisers_file(folder) if folder else None
     if "quant_algo" in keys.raw or str(keys.raw.get("quant_method")).startswith("modelopt"):
         return _modelopt(keys)
+    if keys.raw.get("quant_method") == "gguf":
+        return _gguf(keys)
     readers = {"awq": _awq, "gptq": _gptq, "fp8": _fp8, "compressed-tensors": _compressed_tensors}
     readers["mxfp4"] = lambda keys: Scheme(None, has_mxfp4_stacks=True)
     return _with_skipped(readers[keys.choose("quant_method", (*readers, "modelopt"))](keys), keys)
@@ -133,6 +154,14 @@ def _modelopt(keys: Keys) -> Scheme:
         raise keys.error("quant_algo", f"ModelOpt's {min(unknown)} is not supported; only {listed}")
     layouts = tuple(layout for name, layout in _MODELOPT_LAYOUTS.items() if name in used)
     return _with_skipped(Scheme(next(iter(layouts), None), variants=layouts[1:]), keys)
+
+
+def _gguf(keys: Keys) -> Scheme:
+    types = keys.read("types", dict[str, str])
+    if unknown := set(types.values()) - GGUF_PACKINGS.keys() - GGUF_FLOATS.keys():
+        raise keys.error("types", f"{min(unknown)} is not supported")
+    tilings = keys.read("tiled_inputs", dict[str, tuple[int, int, int]], {})
+    return GgufScheme(None, types=types, tiled_inputs=tilings)
 
 
 def _awq(keys: Keys) -> Scheme:
