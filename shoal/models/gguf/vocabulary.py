@@ -40,7 +40,7 @@ def _by_case(digits: int, suffix: str = "") -> tuple[str]:
 
 _SPLITTINGS = {
     "gpt-2": _Splitting((_GPT2,)),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting((r"\p{N}", _GPT2))),
+    "smollm": _Splitting((r"\p{N}", _GPT2)),
     **dict.fromkeys(
         ("llama-bpe", "llama3", "llama-v3"),
         _Splitting(_by_word(3), prefers_whole_words=True, adds_bos=True),

@@ -1,0 +1,86 @@
+"""A GGUF file's vocabulary splits text as the tokenizer that it was converted from does."""
+
+import io
+from pathlib import Path
+
+import gguf
+import pytest
+import sentencepiece
+from gguf import TokenType
+
+from shoal import ShoalError
+from shoal.frontend.input_processor import read_eos_ids
+from shoal.frontend.tokenizer import Tokenizer
+from shoal.models.hub import find_model
+from tests.models.gguf_files import add_byte_level_tokenizer, write_gguf
+from tests.models.test_gguf import build
+
+PROSE = (Path(__file__).parents[2] / "CONTRIBUTING.md").read_text()
+TEXTS = [
+    *PROSE.split("\n\n"),
+    "I'LL pay 1234567.89€, won't I?\r\n\r\n\t  ok  ",
+    "  naïve café e\u0301 你好，世界 🐟🐟 ٣٤٥ ½",  # noqa: RUF001
+    "<|im_start|>user\nHi<|im_end|>\n",
+]
+
+
+@pytest.fixture
+def converted(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    model = build("llama", num_hidden_layers=1)
+    return lambda add: find_model(str(write_gguf(model, tmp_path / "model.gguf", edit=add)))
+
+
+def test_smollm(converted, smollm_folder):
+    def add(writer):
+        add_byte_level_tokenizer(writer, smollm_folder, "smollm", size=49_200)
+        writer.add_string("tokenizer.chat_template.tool_use", "tools")
+
+    folder = converted(add)
+    ours, theirs = Tokenizer.load(folder), Tokenizer.load(smollm_folder)
+    for text in TEXTS:
+        assert (tokens := ours.encode(text)) == theirs.encode(text)
+        assert ours.decode(tokens) == theirs.decode(tokens)
+    for name in ("size", "special_ids", "eos_id", "tags"):
+        assert getattr(ours, name) == getattr(theirs, name)
+    assert ours.chat_template() == theirs.chat_template()
+    assert ours.chat_template(with_tools=True) == "tools"
+    assert read_eos_ids(folder) == {0, 2}
+
+
+@pytest.mark.parametrize("has_prefix", [True, False], ids=["llama 2", "gemma"])
+def test_sentencepiece(converted, has_prefix):
+    options = {"model_type": "bpe", "vocab_size": 900, "byte_fallback": True, "minloglevel": 2}
+    options |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    options |= {"add_dummy_prefix": has_prefix, "allow_whitespace_only_pieces": True}
+    lines, proto = iter(PROSE.splitlines()), io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=proto, **options)
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
+    kinds = {TokenType.UNKNOWN: theirs.is_unknown, TokenType.CONTROL: theirs.is_control}
+    kinds |= {TokenType.BYTE: theirs.is_byte, TokenType.NORMAL: lambda _: True}
+
+    def add(writer):
+        ids = range(len(theirs))
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list([theirs.id_to_piece(at) for at in ids])
+        writer.add_token_scores([theirs.get_score(at) for at in ids])
+        writer.add_token_types([next(k for k, fits in kinds.items() if fits(at)) for at in ids])
+        writer.add_bos_token_id(1)
+        writer.add_eos_token_id(2)
+        if not has_prefix:
+            writer.add_add_space_prefix(False)
+
+    ours = Tokenizer.load(converted(add))
+    for text in TEXTS:
+        assert (tokens := ours.encode(text)) == theirs.encode(text, add_bos=True)
+        assert ours.decode(tokens[1:]) == text
+
+
+def test_an_unknown_way_of_splitting_is_refused(converted):
+    def add(writer: gguf.GGUFWriter):
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("falcon")
+        writer.add_token_list(["a"])
+
+    with pytest.raises(ShoalError, match=r"tokenizer\.ggml\.pre: 'falcon' is not supported; only"):
+        converted(add)
