@@ -38,7 +38,9 @@ def main() -> None:
         error = float(((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).max())
         held = EngineSpec.resolve(EngineConfig(model=str(file))).weight_bytes
         sizes = f"{file.stat().st_size / MB:.1f} MB | {held / MB:.1f} MB"
-        print(f"| {file.name} | {sizes} | {error:.2%} | {is_same}, of {len(tokens):,} |", flush=True)
+        print(
+            f"| {file.name} | {sizes} | {error:.2%} | {is_same}, of {len(tokens):,} |", flush=True
+        )
 
 
 if __name__ == "__main__":

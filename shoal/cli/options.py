@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Command = Callable[..., None]
-ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")]
+ModelArgument = Annotated[str, typer.Argument(help="A Hugging Face name, a folder or a GGUF file.")]
 OptionalModelArgument = Annotated[str | None, *get_args(ModelArgument)[1:]]
 ApiKey = Annotated[str | None, typer.Option(envvar="SHOAL_API_KEY", help="For --url.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -100,9 +100,9 @@ _USUAL_VALUES = {
 _FROM_THE_CHECKPOINT = {
     "quantization": (
         *("awq", "awq_marlin", "compressed-tensors", "gptq", "gptq_marlin", "modelopt"),
-        *("modelopt_fp4", "moe_wna16", "mxfp4", "None"),
+        *("gguf", "modelopt_fp4", "moe_wna16", "mxfp4", "None"),
     ),
-    "load_format": ("fastsafetensors", "hf", "pt", "runai_streamer"),
+    "load_format": ("fastsafetensors", "gguf", "hf", "pt", "runai_streamer"),
 }
 _ADVICE = {
     name: advice

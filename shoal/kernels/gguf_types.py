@@ -73,4 +73,4 @@ def split_fields(octets: Tensor, width: int) -> Tensor:
 
 def _join(fields: Tensor, width: int) -> Tensor:
     shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=fields.device)
-    return (fields.unflatten(1, (-1, len(shifts))) << shifts).sum(dim=2, dtype=torch.uint8)
+    return torch.sum(fields.unflatten(1, (-1, len(shifts))) << shifts, dim=2, dtype=torch.uint8)

@@ -126,7 +126,7 @@ def is_as_published(folder: Path) -> bool:
 def _commit(model: str, revision: str | None, cache: str | None) -> str | None:
     if is_local(model):
         if revision and not revision.startswith(DIGEST_PREFIX):
-            logger.warning("%s is a folder, so the revision %s has no effect", model, revision)
+            logger.warning("%s is a local path, so the revision %s has no effect", model, revision)
             return None
         return revision
     if _COMMIT.fullmatch(revision or ""):

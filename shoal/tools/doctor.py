@@ -121,9 +121,9 @@ def _describe_needs(spec: EngineSpec) -> Iterator[Finding]:
     architecture, size = spec.architecture, spec.config.page_size * spec.token_bytes
     scheme, layers = architecture.scheme, len(architecture.layers)
     kind = scheme and (scheme.general.packing.kind if scheme.general else scheme.is_fp4 and "mxfp4")
-    if isinstance(scheme, GgufScheme):
-        kind = ", ".join(sorted(set(scheme.types.values())))
     detail = f"{architecture.model_type}, {layers} layers" + (f", in {kind}" if kind else "")
+    if isinstance(scheme, GgufScheme):
+        detail += f", in {', '.join(sorted(set(scheme.types.values())))}"
     yield Finding(
         "Family", "ok", detail + ", wrapped: only its text model runs" * bool(architecture.wrapper)
     )

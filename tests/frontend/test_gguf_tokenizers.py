@@ -6,6 +6,7 @@ from pathlib import Path
 import gguf
 import pytest
 import sentencepiece
+import transformers
 from gguf import TokenType
 
 from shoal import ShoalError
@@ -20,6 +21,7 @@ TEXTS = [
     *PROSE.split("\n\n"),
     "I'LL pay 1234567.89€, won't I?\r\n\r\n\t  ok  ",
     "  naïve café e\u0301 你好，世界 🐟🐟 ٣٤٥ ½",  # noqa: RUF001
+    "नमस्ते दुनिया, CamelCaseWord a/b//\n",
     "<|im_start|>user\nHi<|im_end|>\n",
 ]
 
@@ -74,6 +76,28 @@ def test_sentencepiece(converted, has_prefix):
     for text in TEXTS:
         assert (tokens := ours.encode(text)) == theirs.encode(text, add_bos=True)
         assert ours.decode(tokens[1:]) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "pre"),
+    [("Qwen2Tokenizer", "qwen2"), ("Qwen3_5Tokenizer", "qwen35"), ("GemmaTokenizer", None)],
+)
+def test_the_rules_of_transformers_own_classes(converted, tmp_path, name, pre):
+    theirs = getattr(transformers, name)().train_new_from_iterator(
+        TEXTS * 2, 2000, show_progress=False
+    )
+    theirs.save_pretrained(tmp_path / "original")
+
+    def add(writer):
+        add_byte_level_tokenizer(writer, tmp_path / "original", pre or "default")
+        if not pre:
+            writer.kv_data[0]["tokenizer.ggml.model"].value = "gemma4"
+
+    ours = Tokenizer.load(converted(add))
+    for text in TEXTS:
+        tokens = ours.encode(text, add_special_tokens=False)
+        assert tokens == theirs.encode(text, add_special_tokens=False)
+        assert ours.decode(tokens) == theirs.decode(tokens)
 
 
 def test_an_unknown_way_of_splitting_is_refused(converted):

@@ -65,7 +65,7 @@ def can_cut(packing: Packing | None, inputs: Shard) -> bool:
         return True
     if packing.kind == "w8a8" or packing.is_reordered:
         return False  # a token's scale needs all its inputs, and a group's inputs are scattered
-    is_one_group = packing.groups(inputs.whole) == 1
+    is_one_group = packing.groups(inputs.whole) == 1 and not packing.gguf
     return is_one_group or not any(span.start % GROUP_MULTIPLE for span in inputs.spans)
 
 

@@ -45,7 +45,9 @@ def random_rows(packing: Packing, rows: int, inputs: int, generator: torch.Gener
     assert gguf
 
     def halves(count: int, size: float, word: torch.dtype) -> Tensor:
-        values = torch.randn(rows, count, gguf.fields, generator=generator) * size / inputs**0.5
+        values: Tensor = (
+            torch.randn(rows, count, gguf.fields, generator=generator) * size / inputs**0.5
+        )
         values[..., 1:] *= 2 ** (gguf.bits - 1)  # an offset is as large as a scaled code
         return values.half().flatten(1).view(word)
 

@@ -85,10 +85,11 @@ struct GgufWeight {
   // Of a panel's vector, at input k. Field 0 is the scale, and field 1 the offset.
   SHOAL_INLINE Vec factor(int64_t k, int field, int vector) const {
     const auto at = [&](int64_t size) SHOAL_INLINE {
-      return ((k >> __builtin_ctzll(size)) * Type::kFields + field) * kPanelColumns + vector * kLanes;
+      return (((k >> __builtin_ctzll(size)) * Type::kFields + field) * 2 + vector) * kLanes;
     };
-    if constexpr (!Type::kHasSuperBlocks) return load_half(scales + at(group));
-    else return to_floats(load_bytes(scales + at(group))) * load_half(super_scales + at(super_block));
+    const auto* own = scales + at(group);
+    if constexpr (!Type::kHasSuperBlocks) return load_half(own);
+    else return to_floats(load_bytes(own)) * load_half(super_scales + at(super_block));
   }
 };
 
@@ -169,7 +170,8 @@ struct StoredPanels {
   }
   SHOAL_INLINE Vec factor(int panel, int64_t k, int field, int vector) const {
     const int64_t ahead = (k >> __builtin_ctzll(group)) + 8;
-    if (!field) __builtin_prefetch(panels[panel].scales + (2 * ahead + vector) * Type::kFields * kLanes);
+    const auto* scales = panels[panel].scales + (2 * ahead + vector) * Type::kFields * kLanes;
+    if (!field) __builtin_prefetch(scales);
     return panels[panel].factor(k, field, vector);
   }
   SHOAL_INLINE void prefetch(int count) {
@@ -178,7 +180,8 @@ struct StoredPanels {
   }
 };
 
-// The same, decoded once for all of a task's tiles. They share out the prefetching of the next task.
+// The same, decoded once for all of a task's tiles. The decoding and the tiles share out the
+// prefetching of the next task's codes.
 template <bool HasOffsets>
 struct DecodedPanels {
   static constexpr bool kHasOffsets = HasOffsets, kHasZeroPoint = false;
@@ -196,9 +199,11 @@ struct DecodedPanels {
     return factors[panel][(k >> __builtin_ctzll(group)) * 4 + field * 2 + vector];
   }
   SHOAL_INLINE void prefetch(int count) {
-    for (int p = 0; p < count; ahead[p++] += ahead_step) {
-      for (int64_t byte = 0; byte < ahead_step; byte += 64) __builtin_prefetch(ahead[p] + byte, 0, 2);
-    }
+    for (int p = 0; p < count; ++p) prefetch_panel(p);
+  }
+  SHOAL_INLINE void prefetch_panel(int p) {
+    for (int64_t byte = 0; byte < ahead_step; byte += 64) __builtin_prefetch(ahead[p] + byte, 0, 2);
+    ahead[p] += ahead_step;
   }
 };
 
@@ -269,14 +274,15 @@ DecodedPanels<Type::kHasOffsets> decode_gguf(const Strip& strip, const GgufWeigh
   const int64_t vectors = inputs + 4 * ceil_div(inputs, group);  // of one panel
   Ints* memory = reinterpret_cast<Ints*>(scratch(2 * vectors * kLanes));
   DecodedPanels<Type::kHasOffsets> decoded;
-  decoded.group = group, decoded.ahead_step = ceil_div(Type::kRunBytes, strip.tiles());
+  decoded.group = group, decoded.ahead_step = ceil_div(Type::kRunBytes, strip.tiles() + 1);
   for (int p = 0; p < 2; ++p) {
     const GgufWeight<Type> panel = panels[p];
     Ints* operands = memory + p * vectors;
     Vec* factors = reinterpret_cast<Vec*>(operands + inputs);
     decoded.operands[p] = operands, decoded.factors[p] = factors;
-    decoded.ahead[p] = panel.codes + runs * Type::kRunBytes;
-    for (const char* run = panel.codes; run < decoded.ahead[p]; run += Type::kRunBytes) {
+    const char* const end = decoded.ahead[p] = panel.codes + runs * Type::kRunBytes;
+    for (const char* run = panel.codes; run < end; run += Type::kRunBytes) {
+      decoded.prefetch_panel(p);
       _Pragma("GCC unroll 16")
       for (int i = 0; i < kRunOperands; ++i) {
         *operands++ = (Ints)((Shorts)Type::decode(run, i) - int16_t{Type::kZero});
@@ -298,18 +304,21 @@ template <class Type>
 void linear_gguf(Pool& pool, GgufWeight<Type> weight, const float* x, const float* bias,
                  const int32_t* starts, float* out, int64_t rows, int64_t x_width, int64_t inputs,
                  int64_t outputs, int64_t count) {
-  constexpr int kMostRowsAsStored = 2;  // more repay decoding ahead, and share its tiles' code
+  constexpr int kMostRowsAsStored = 4;  // more take tiles that all types share
   const Matmul matmul{x, bias, starts, out, rows, x_width, inputs, outputs, count};
   each_strip(pool, matmul, true, [&](const Strip& strip) {
     if (strip.first_tile == strip.end_tile) return;
     const GgufWeight<Type> panels[] = {weight.panel(strip.panels[0], inputs),
                                        weight.panel(strip.panels[1], inputs)};
-    if (strip.rows > kMostRowsAsStored) return decoded_gguf_strip(strip, decode_gguf(strip, panels));
+    if (strip.rows > kMostRowsAsStored) {
+      return decoded_gguf_strip(strip, decode_gguf(strip, panels));
+    }
     with_constant_rows<kMostRowsAsStored>(strip.rows, [&](auto height) {
-      static_assert(Tile<height()>::kVectors == 4);
-      const StoredPanels<Type, height()> stored{
-          {panels[0], panels[1]}, weight.group, {strip, inputs / kRunInputs, 0}};
-      gguf_tile<height()>(strip, stored, 0, 0);
+      for (int p = 0; p < 2; p += Tile<height()>::kVectors / 2) {
+        const StoredPanels<Type, height()> stored{
+            {panels[p], panels[1]}, weight.group, {strip, inputs / kRunInputs, 0}};
+        gguf_tile<height()>(strip, stored, 0, p);
+      }
     });
   });
 }
