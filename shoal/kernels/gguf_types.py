@@ -53,7 +53,7 @@ class GgufType(NamedTuple):
         return low | split_fields(octets[:, inputs // 2 :, None], self.bits - 4).flatten(1) << 4
 
 
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 GGUF_TYPES: dict[str, GgufType] = {
     "q4_0": GgufType(4, zero=8),
     "q4_1": GgufType(4, zero=None),
@@ -67,8 +67,22 @@ GGUF_TYPES: dict[str, GgufType] = {
 
 
 def split_fields(octets: Tensor, width: int) -> Tensor:
-    """The last axis's lowest fields of `width` bits, then its next ones, and so on."""
-    return torch.cat([octets >> shift & (1 << width) - 1 for shift in range(0, 8, width)], dim=-1)
+    """The last axis's lowest fields of `width` bits, then its next ones, and so on.
+
+    That axis is one byte, or a multiple of 8. Torch is slow along short axes of bytes, so these
+    move in wider types.
+    """
+    shifts, mask = range(0, 8, width), (1 << width) - 1
+    if octets.shape[-1] == 1:
+        every = torch.arange(256, dtype=torch.uint8, device=octets.device)
+        table = torch.stack([every >> shift & mask for shift in shifts], dim=1)
+        words = table.view(_WORDS[len(shifts)]).flatten().index_select(0, octets.flatten().int())
+        return words.view(torch.uint8).view(*octets.shape[:-1], -1)
+    whole = octets.clone(memory_format=torch.contiguous_format)
+    out = whole.new_empty(*whole.shape[:-1], len(shifts), whole.shape[-1])
+    for part, shift in zip(out.view(torch.int64).unbind(-2), shifts, strict=True):
+        part.copy_((whole >> shift & mask).view(torch.int64))
+    return out.flatten(-2)
 
 
 def _join(fields: Tensor, width: int) -> Tensor:

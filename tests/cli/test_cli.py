@@ -107,7 +107,7 @@ def test_all_that_is_unsupported_is_named_at_once(tmp_path):
     result = run(
         "serve m -pp 2 --enable-lora --lora-modules a=b c=d --cpu-offload-gb 4 --hf-token hidden "
         "--tokenizer other --generation-config vllm --max-modle-len 4 --api-key one hidden "
-        """-sc '{"method": "eagle", "model": "e"}' --tool-call-parser pythonic -q gguf """
+        """-sc '{"method": "eagle", "model": "e"}' --tool-call-parser pythonic -q hqq """
         f"--config {tmp_path / 'c.yaml'} --swap-space 4"
     )
     assert result.exit_code == 2

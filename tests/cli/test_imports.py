@@ -14,7 +14,7 @@ def imported_by(*arguments):
 def test_generate_imports_no_ray_and_no_model_of_transformers(tagged_folder):
     modules = imported_by("generate", tagged_folder, "Hi", "--max-tokens", 2)
     assert {"shoal.engine.engine", "transformers"} <= modules
-    assert not {"ray", "transformers.configuration_utils"} & modules
+    assert not {"ray", "gguf", "transformers.configuration_utils"} & modules
 
 
 def test_help_imports_no_torch():

@@ -1,7 +1,6 @@
 """A GGUF model's tensors, under Hugging Face's names and with llama.cpp's conversions undone."""
 
 import math
-import os
 from pathlib import Path
 
 import torch
@@ -61,7 +60,7 @@ class GgufTensors(TensorFile):
         offset = stored.offset + rows.start * math.prod(stored.shape[1:]) * dtype.itemsize
         try:
             with path.open("rb") as file:
-                file.seek(offset, os.SEEK_SET)
+                file.seek(offset)
                 size = file.readinto(tensor.flatten().view(torch.uint8).numpy().data)
         except OSError as error:
             raise ShoalError(f"can't read {path}: {error.strerror}") from None

@@ -31,6 +31,8 @@ def decode(packing: Packing, octets: Tensor) -> Quantised:
     codes, scales, supers = read(octets.unflatten(1, (-1, size)))
 
     def words(fields: Tensor, dtype: torch.dtype) -> Tensor:
+        if not fields.shape[-1] % 2:  # pairs are quicker to copy
+            fields = fields.view(torch.int16)
         return fields.flatten().clone().view(dtype).view(len(octets), -1)
 
     rows = Quantised(packing, codes.flatten(1), words(scales, packing.scale_dtype))

@@ -180,8 +180,7 @@ struct StoredPanels {
   }
 };
 
-// The same, decoded once for all of a task's tiles. The decoding and the tiles share out the
-// prefetching of the next task's codes.
+// The same, decoded once for all of a task's tiles. They share out the prefetching of the next task.
 template <bool HasOffsets>
 struct DecodedPanels {
   static constexpr bool kHasOffsets = HasOffsets, kHasZeroPoint = false;
@@ -199,11 +198,9 @@ struct DecodedPanels {
     return factors[panel][(k >> __builtin_ctzll(group)) * 4 + field * 2 + vector];
   }
   SHOAL_INLINE void prefetch(int count) {
-    for (int p = 0; p < count; ++p) prefetch_panel(p);
-  }
-  SHOAL_INLINE void prefetch_panel(int p) {
-    for (int64_t byte = 0; byte < ahead_step; byte += 64) __builtin_prefetch(ahead[p] + byte, 0, 2);
-    ahead[p] += ahead_step;
+    for (int p = 0; p < count; ahead[p++] += ahead_step) {
+      for (int64_t at = 0; at < ahead_step; at += 64) __builtin_prefetch(ahead[p] + at, 0, 2);
+    }
   }
 };
 
@@ -274,7 +271,7 @@ DecodedPanels<Type::kHasOffsets> decode_gguf(const Strip& strip, const GgufWeigh
   const int64_t vectors = inputs + 4 * ceil_div(inputs, group);  // of one panel
   Ints* memory = reinterpret_cast<Ints*>(scratch(2 * vectors * kLanes));
   DecodedPanels<Type::kHasOffsets> decoded;
-  decoded.group = group, decoded.ahead_step = ceil_div(Type::kRunBytes, strip.tiles() + 1);
+  decoded.group = group, decoded.ahead_step = ceil_div(Type::kRunBytes, strip.tiles());
   for (int p = 0; p < 2; ++p) {
     const GgufWeight<Type> panel = panels[p];
     Ints* operands = memory + p * vectors;
@@ -282,7 +279,6 @@ DecodedPanels<Type::kHasOffsets> decode_gguf(const Strip& strip, const GgufWeigh
     decoded.operands[p] = operands, decoded.factors[p] = factors;
     const char* const end = decoded.ahead[p] = panel.codes + runs * Type::kRunBytes;
     for (const char* run = panel.codes; run < end; run += Type::kRunBytes) {
-      decoded.prefetch_panel(p);
       _Pragma("GCC unroll 16")
       for (int i = 0; i < kRunOperands; ++i) {
         *operands++ = (Ints)((Shorts)Type::decode(run, i) - int16_t{Type::kZero});
