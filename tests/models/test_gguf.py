@@ -103,6 +103,14 @@ def test_the_other_types_on_the_other_kernels(tmp_path, kernels):
     )  # as in the other formats' tests
 
 
+def test_prefill_and_decode_give_the_same_bits(k_quants):
+    logits = []
+    for step_tokens in (1, 3, 40):
+        with LLM(k_quants[0], kernels="cpu", max_num_batched_tokens=step_tokens) as llm:
+            logits.append(llm.logits(random_tokens(40)))
+    assert all(torch.equal(logits[0], other) for other in logits[1:])
+
+
 def test_experts_in_k_quants_and_in_parts(tmp_path):
     model = build("qwen3_moe", **WIDE, moe_intermediate_size=256, num_hidden_layers=1)
     options = {"split_max_tensors": 1, "small_first_shard": True}
