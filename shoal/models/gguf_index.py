@@ -1,9 +1,10 @@
 """The file that says where a GGUF model's tensors lie, in the folder that stands for the model."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-import msgspec
+from pydantic import TypeAdapter, ValidationError
 
 from shoal.errors import ShoalError
 
@@ -12,7 +13,8 @@ GGUF_INDEX = "model.gguf.index.json"
 Tiling = tuple[int, int, int]  # Hugging Face's [a, b, c], which llama.cpp stores as [b, a, c]
 
 
-class Stored(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Stored:
     """A tensor in one of the model's parts."""
 
     part: int
@@ -21,7 +23,8 @@ class Stored(msgspec.Struct, frozen=True):
     shape: tuple[int, ...]  # outermost first. If it is quantised, the last axis counts bytes
 
 
-class View(msgspec.Struct, frozen=True, omit_defaults=True):
+@dataclass(frozen=True)
+class View:
     """One of Hugging Face's tensors, as what llama.cpp's converter made of it."""
 
     sources: tuple[Stored, ...]  # two are experts' gates and ups, to be joined along axis 1
@@ -32,7 +35,8 @@ class View(msgspec.Struct, frozen=True, omit_defaults=True):
     change: Literal["plus one", "minus exp"] | None = None  # that was made to each value
 
 
-class GgufIndex(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class GgufIndex:
     """A model's parts, by absolute path, and its tensors, by Hugging Face's names."""
 
     parts: list[str]
@@ -45,6 +49,6 @@ class GgufIndex(msgspec.Struct, frozen=True):
         if not (path := folder / GGUF_INDEX).exists():
             return None
         try:
-            return msgspec.json.decode(path.read_bytes(), type=cls)
-        except (OSError, msgspec.DecodeError):
+            return TypeAdapter(cls).validate_json(path.read_bytes())
+        except (OSError, ValidationError):
             raise ShoalError(f"{path} is damaged: delete its folder, which is a cache") from None

@@ -2,8 +2,7 @@
 
 import math
 import re
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from shoal.errors import ShoalError
 from shoal.models.gguf.architectures import Config

@@ -1,10 +1,9 @@
 """The files of the folder that stands for a GGUF model: all that a checkpoint has but weights."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from shoal.models.gguf.architectures import Config, read_config
 from shoal.models.gguf.reader import FLOAT_TYPES, GgufModel
@@ -40,7 +39,7 @@ def translate(parts: list[Path]) -> dict[str, bytes]:
     texts = {"config.json": json.dumps(config), "generation_config.json": json.dumps(generation)}
     index = GgufIndex(list(map(str, parts)), config["dtype"], views)
     files = {name: text.encode() for name, text in (texts | vocabulary.files()).items()}
-    return files | {GGUF_INDEX: msgspec.json.encode(index)}
+    return files | {GGUF_INDEX: json.dumps(asdict(index)).encode()}
 
 
 def _scheme(views: dict[str, View]) -> Config:
