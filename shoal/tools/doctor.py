@@ -22,6 +22,7 @@ from shoal.host import usable_cores
 from shoal.kernels import KV_DTYPES, Kernels, choose_kernels
 from shoal.kernels.platforms import Platform, choose_platform
 from shoal.models.hub import has_weights, model_folder
+from shoal.models.quantization.schemes import GgufScheme
 from shoal.tools.ceilings import arithmetic_rate, memory_bandwidth
 from shoal.tools.cuda_stack import CudaStack
 
@@ -121,6 +122,8 @@ def _describe_needs(spec: EngineSpec) -> Iterator[Finding]:
     scheme, layers = architecture.scheme, len(architecture.layers)
     kind = scheme and (scheme.general.packing.kind if scheme.general else scheme.is_fp4 and "mxfp4")
     detail = f"{architecture.model_type}, {layers} layers" + (f", in {kind}" if kind else "")
+    if isinstance(scheme, GgufScheme):
+        detail += f", in {', '.join(sorted(set(scheme.types.values())))}"
     yield Finding(
         "Family", "ok", detail + ", wrapped: only its text model runs" * bool(architecture.wrapper)
     )
