@@ -114,7 +114,8 @@ def update_weights(
     """The whole update, for an idle engine. `call` applies a function to its updater, wherever."""
     try:
         if isinstance(source, str | os.PathLike):
-            call(partial(WeightUpdater.read_folder, folder=Path(source).expanduser().absolute()))
+            folder = Path(os.path.expanduser(source)).absolute()  # Path's raises for a wrong user
+            call(partial(WeightUpdater.read_folder, folder=folder))
         else:
             call(WeightUpdater.begin_tensors)
             for batch in batches(source):

@@ -188,6 +188,7 @@ class TestBadUpdates:
 
     def test_files(self, refuses, folders, tmp_path):
         refuses(tmp_path / "absent", "there is no folder .*absent on ")
+        refuses("~no-such-user/new", "there is no folder .*~no-such-user")
         refuses(tmp_path, "model.safetensors is missing")
         whole = (folders[1] / "model.safetensors").read_bytes()
         (tmp_path / "model.safetensors").write_bytes(whole[:-10])
@@ -200,6 +201,12 @@ class TestBadUpdates:
 
         monkeypatch.setattr("shoal.models.loading.checkpoint.file_digest", digest_and_replace)
         refuses(shutil.copytree(folders[1], tmp_path / "new"), "changed while they were read")
+
+    def test_small_pieces_that_add_up_to_too_much_memory(self, refuses, folders, monkeypatch):
+        largest = max(tensor.nbytes for tensor in tensors_of(folders[1]).values())
+        monkeypatch.setattr("shoal.models.updates.staging._LARGE_BYTES", largest)
+        monkeypatch.setattr("shoal.models.updates.staging.available_memory_bytes", lambda: 0)
+        refuses(folders[1], "too little memory")
 
     def test_sources(self, refuses, folders):
         pairs = list(tensors_of(folders[1]).items())

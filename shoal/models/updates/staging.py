@@ -15,14 +15,14 @@ from shoal.models.weight_slots import Slot, Window
 Piece = tuple[list[Tensor], Callable[..., None]]  # tensors, and the call that writes them
 
 _SPARE_BYTES = 256 << 20  # of host memory, that staging leaves free
-_LARGE_BYTES = 1 << 20  # a smaller piece isn't worth asking how much memory is left
+_LARGE_BYTES = 1 << 20  # staged between two looks at how much memory is left
 
 
 class StagedWeights:
     """Copies of the pieces that a worker's slots take. They may arrive in any order."""
 
     def __init__(self, slots: list[Slot]) -> None:
-        self._slots = slots
+        self._slots, self._unchecked_bytes = slots, 0
         self._pieces: dict[tuple[str, Window], Tensor] = {}
         self._windows = defaultdict[str, set[Window]](set)
         for slot in slots:
@@ -34,8 +34,7 @@ class StagedWeights:
         """Keep this worker's part of a tensor, if it has one."""
         for window in self._windows.get(name, ()):
             piece = read(window)
-            if piece.nbytes > _LARGE_BYTES and available_memory_bytes() < _SPARE_BYTES:
-                raise ShoalError(f"{host_name()} has too little memory to stage the new weights")
+            self._check_room(piece.nbytes)
             piece = piece.clone(memory_format=torch.contiguous_format)  # it may map a file
             if not is_finite(piece):
                 raise ShoalError(f"{name} has a NaN or an infinity")
@@ -55,6 +54,13 @@ class StagedWeights:
 
     def pieces(self) -> Iterator[Piece]:
         return (piece for slot in self._slots for piece in self._pieces_of(slot))
+
+    def _check_room(self, size: int) -> None:
+        self._unchecked_bytes += size
+        if self._unchecked_bytes > _LARGE_BYTES:
+            self._unchecked_bytes = 0
+            if available_memory_bytes() < _SPARE_BYTES:
+                raise ShoalError(f"{host_name()} has too little memory to stage the new weights")
 
     def _pieces_of(self, slot: Slot) -> Iterator[Piece]:
         for first_row, windows in slot.pieces():
