@@ -69,6 +69,9 @@ def _describe_model(model: dict[str, Any], replicas: list[dict[str, Any]]) -> It
         pages = f"{each['kv_pages_used']}/{each['kv_pages_total']}"
         pids = " ".join(str(worker["pid"]) for worker in each["ranks"] + each["experts"])
         yield row(each["id"], each["state"], *counts, pages, pids)
+    for each in replicas:
+        if error := each.get("weights_error"):
+            yield f"{each['id']} takes no new requests, since {error}"
     if not replicas:
         yield "none is ready"
 

@@ -124,7 +124,7 @@ class Api:
         """One model's outage mustn't take the others out of a load balancer."""
         for model in self.models.values():
             model.admission.check_open()
-        if not any(model.replicas.ready for model in self.models.values()):
+        if not any(model.replicas.usable for model in self.models.values()):
             raise HttpError(503, "no replica is ready; try again shortly", "no_replica")
         return json_response({"status": "ok"})
 

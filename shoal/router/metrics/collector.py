@@ -56,7 +56,7 @@ class ClusterMetrics:
         ready = GaugeMetricFamily("shoal_replicas_ready", "Replicas in use.", labels=["model"])
         least = GaugeMetricFamily("shoal_replicas_least", "The fewest wanted.", labels=["model"])
         for model in self.models:
-            ready.add_metric([model.name], len(model.replicas.ready))
+            ready.add_metric([model.name], len(model.replicas.usable))
             least.add_metric([model.name], model.config.min_replicas)
         return [ready, least]
 

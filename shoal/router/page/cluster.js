@@ -19,7 +19,8 @@ export function showCluster() {
   const model = latest?.models.find((each) => each.name === byId("model").value);
   if (!model) return;
   const replicas = latest.replicas.filter((replica) => replica.model === model.name);
-  const [ready, least] = [replicas.length, model.least_replicas];
+  const usable = replicas.filter((replica) => !replica.weights_error);
+  const [ready, least] = [usable.length, model.least_replicas];
   const noun = least === 1 && ready <= 1 ? "replica" : "replicas";
   if (ready >= least) showHealth("good", `${ready} ${noun} ready`);
   else showHealth(ready ? "poor" : "bad", `${ready} of ${least} ${noun} ready`);

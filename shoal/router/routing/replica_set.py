@@ -49,6 +49,11 @@ class ReplicaSet:
         """The newest, which new requests take. A replica may tell of it before the registry."""
         return max([self._recorded_version, *(r.weight_version for r in self.ready.values())])
 
+    @property
+    def usable(self) -> list[ReplicaClient]:
+        """Those that are ready, less any that can't load the newest weights."""
+        return [replica for replica in self.ready.values() if not replica.weights_error]
+
     async def start(self) -> None:
         """Start looking for replicas. Returns when all are here, or one has been for a while.
 

@@ -76,7 +76,7 @@ class RequestRouter:
             return able
         if version != self.weight_version:
             raise OutdatedWeightsError(version)
-        if ready and all(each.weights_error for each in ready):
+        if ready and not self._replicas.usable:
             message = f"replica {ready[0].id} takes no requests, since {ready[0].weights_error}"
             raise HttpError(503, message, "no_replica")
         return []

@@ -1,6 +1,7 @@
 """`POST /update_weights`, while clients stream and replicas and gateways come and go."""
 
 import json
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from shoal.actors.registry import Registry
+from shoal.cli.status import status as show_status
 from shoal.engine.weight_updater import WeightUpdater
 from shoal.router.routing.replica_client import ReplicaClient
 from tests.cluster.helpers import assembled, events, eventually
@@ -272,7 +274,7 @@ def test_an_update_that_is_recorded_needs_no_gateway(cluster, versions, expected
 
     monkeypatch.setattr(ReplicaClient, "ask", cut_at_commit)
     assert update(cluster.http, versions[1]).json()["replicas"] == []
-    eventually(lambda: all(each.engine.weight_version for each in replicas), 20)
+    eventually(lambda: all(each.engine.updater.version for each in replicas), 20)
     assert complete(cluster.add_gateway()) == (1, expected[1])
 
 
@@ -287,7 +289,7 @@ def test_a_new_replica_starts_on_the_newest(cluster, versions, expected):
 
 
 def test_a_new_replica_that_cant_load_the_newest_serves_nothing_until_it_can(
-    cluster, versions, expected, tmp_path
+    cluster, versions, expected, tmp_path, capsys
 ):
     [first], path = cluster.start(1, enable_admin=True), tmp_path / "latest"
     update(cluster.http, shutil.copytree(versions[1], path)).raise_for_status()
@@ -296,12 +298,18 @@ def test_a_new_replica_that_cant_load_the_newest_serves_nothing_until_it_can(
     eventually(lambda: cluster.states("state").get(late.name) == "outdated", 20)
     assert "have changed since the update" in cluster.states("weights_error")[late.name]
     assert [complete(cluster.http) for _ in range(2)] == [(1, expected[1])] * 2
+    assert cluster.http.get("/health").status_code == 200
+    assert re.search(r"^shoal_replicas_ready\S+ 1.0$", cluster.http.get("/metrics").text, re.M)
+    show_status(str(cluster.http.base_url))
+    assert f"{late.name} takes no new requests, since it can't load" in capsys.readouterr().out
 
     first.die()
     http = cluster.add_gateway()
     status, message = refusal(http.post("/v1/completions", json=BODY))
     assert (status, "can't load version 1 of the weights" in message) == (503, True)
+    assert http.get("/health").status_code == 503
     assert update(http, path).json()["replicas"] == [late.name]
+    assert http.get("/health").status_code == 200
     assert complete(http) == (2, expected[2])
 
 
