@@ -102,7 +102,7 @@ class EngineConfig(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    model: str = Field(min_length=1, description="A Hugging Face name or a folder.")
+    model: str = Field(min_length=1, description="A Hugging Face name, a folder or a GGUF file.")
     revision: str | None = Field(
         None, min_length=1, description="The model's branch, tag or commit. By default, main."
     )
