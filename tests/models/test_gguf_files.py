@@ -6,6 +6,7 @@ import struct
 import gguf
 import numpy as np
 import pytest
+import transformers
 
 from shoal import LLM, ShoalError
 from shoal.batch.config import BatchConfig
@@ -129,6 +130,17 @@ def test_what_is_missing_is_named(tmp_path, parts):
         LLM(parts[0])
     with pytest.raises(ShoalError, match="is part 2 of 3, but isn't named so"):
         LLM(renamed)
+
+
+def test_a_file_of_floats_is_updated_from_a_checkpoint(tmp_path, model):
+    model.save_pretrained(tmp_path / "step")
+    with LLM(write_gguf(model, tmp_path / "model.gguf")) as llm:
+        assert llm.update_weights(tmp_path / "step") == 1
+
+
+def test_transformers_reads_the_count_of_experts(tmp_path):
+    folder = find_model(str(write_gguf(build("qwen3_5_moe"), tmp_path / "model.gguf")))
+    assert transformers.AutoConfig.from_pretrained(folder).num_experts == 5
 
 
 def test_a_file_is_known_by_its_bytes_and_not_its_place(tmp_path, path):

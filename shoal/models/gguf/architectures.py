@@ -75,9 +75,9 @@ def _rope(keys: Keys, usual_base: float = 1e4) -> Config:
     return rope | {"rope_type": kind, "factor": factor}
 
 
-def _experts(keys: Keys) -> Config:
+def _experts(keys: Keys, count: str = "num_local_experts") -> Config:
     return {
-        "num_local_experts": keys.read("expert_count", PositiveInt),
+        count: keys.read("expert_count", PositiveInt),
         "num_experts_per_tok": keys.read("expert_used_count", PositiveInt),
     }
 
@@ -101,7 +101,8 @@ def _named(model_type: str) -> Callable[[GgufModel, Keys, Config], Config]:
 
 def _qwen3_moe(_: GgufModel, keys: Keys, config: Config) -> Config:
     own = {"moe_intermediate_size": keys.read("expert_feed_forward_length", PositiveInt)}
-    return config | _experts(keys) | own | {"model_type": "qwen3_moe", "norm_topk_prob": True}
+    own |= _experts(keys, "num_experts")
+    return config | own | {"model_type": "qwen3_moe", "norm_topk_prob": True}
 
 
 def _qwen3_5(_: GgufModel, keys: Keys, config: Config) -> Config:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from gguf import GGUFReader, GGUFValueType
+from gguf import GGUFReader, GGUFValueType, ReaderField
 
 from shoal.errors import ShoalError, first_line
 from shoal.models.gguf_index import Stored
@@ -89,7 +89,7 @@ def _read_part(path: Path, number: int) -> tuple[dict[str, Any], dict[str, Store
         if start[4:6] == b"\0\0" and any(start[6:]):
             raise ShoalError(f"{path} is big-endian, which is not supported")
         reader = _Reader(path)
-        metadata = {name: field.contents() for name, field in reader.fields.items()}
+        metadata = {name: _value(field) for name, field in reader.fields.items()}
     except ShoalError:
         raise
     except EOFError:
@@ -109,6 +109,12 @@ def _read_part(path: Path, number: int) -> tuple[dict[str, Any], dict[str, Store
             raise ShoalError(f"{path} is corrupt: {tensor.name} is empty")
         tensors[tensor.name] = Stored(number, int(tensor.data_offset), kind, shape)
     return metadata, tensors
+
+
+def _value(field: ReaderField) -> Any:
+    """An fp32 reads as the shortest decimal that rounds to it: 0.7, and not 0.699999988."""
+    value = field.contents()
+    return float(str(np.float32(value))) if field.types == [GGUFValueType.FLOAT32] else value
 
 
 def _check_kind(metadata: Keys, path: Path) -> None:

@@ -51,9 +51,8 @@ def _scheme(views: dict[str, View]) -> Config:
 
 
 def _sampling_defaults(model: GgufModel) -> dict[str, Any]:
-    """They are stored in fp32, so 0.7 would read as 0.699999988."""
     given = {
         ours: model.metadata.read(f"general.sampling.{its}", int | float, None)
         for ours, its in _SAMPLING_KEYS.items()
     }
-    return {name: round(value, 6) for name, value in given.items() if value is not None}
+    return {name: value for name, value in given.items() if value is not None}
