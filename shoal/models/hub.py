@@ -15,7 +15,7 @@ from shoal.errors import ShoalError, first_line
 from shoal.host import host_name
 from shoal.models.files import TEMPLATES_FOLDER, WEIGHT_NAMES, weight_files
 from shoal.models.gguf.folder import gguf_folder, is_gguf
-from shoal.models.gguf.repository import GgufRepository
+from shoal.models.gguf.repository import GgufRepository, models_among
 from shoal.models.loading.digests import hub_digest
 
 logger = logging.getLogger(__name__)
@@ -87,8 +87,11 @@ def find_model(
     if is_gguf(path):
         return gguf_folder(path)
     if path.is_dir():
-        if not (path / "config.json").exists() and (file := min(path.glob("*.gguf"), default=None)):
-            raise ShoalError(f"{model} has no config.json: name a GGUF file, such as {file}")
+        if not (path / "config.json").exists():
+            for name in models_among([file.name for file in path.glob("*")]):
+                raise ShoalError(
+                    f"{model} has no config.json: name a GGUF file, such as {path / name}"
+                )
         return path.absolute()
     if path.exists():
         hint = "pass it with --config" if path.suffix in (".yaml", ".yml") else "give its folder"

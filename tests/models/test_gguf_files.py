@@ -132,6 +132,13 @@ def test_what_is_missing_is_named(tmp_path, parts):
         LLM(renamed)
 
 
+def test_a_folder_of_files_suggests_a_model(tmp_path):
+    for name in ("mmproj-F16.gguf", "qwen.GGUF"):
+        (tmp_path / name).touch()
+    with pytest.raises(ShoalError, match=r"name a GGUF file, such as .*qwen\.GGUF"):
+        find_model(str(tmp_path))
+
+
 def test_a_file_of_floats_is_updated_from_a_checkpoint(tmp_path, model):
     model.save_pretrained(tmp_path / "step")
     with LLM(write_gguf(model, tmp_path / "model.gguf")) as llm:
@@ -218,3 +225,10 @@ def test_quants_of_one_commit_are_told_apart(hub):
 def test_what_a_repository_lacks(hub, suffix, message):
     with pytest.raises(ShoalError, match=message):
         find_model(NAME + suffix)
+
+
+def test_a_quant_in_a_folder_of_its_name_is_found_in_the_cache(hub):
+    folder = find_model(f"{NAME}:Q8_0")
+    hub.requests.clear()
+    assert find_model(f"{NAME}:Q8_0") == folder
+    assert not hub.requests

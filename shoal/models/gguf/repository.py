@@ -50,14 +50,14 @@ class GgufRepository:
     def download(self, revision: str | None) -> Path:
         """The model's first part. If the cache has them all, the network isn't touched."""
         snapshot = self._root / "snapshots" / (commit := self.commit(revision))
-        cached = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
-        first = self._choose(cached)
+        cached = filter(Path.is_file, snapshot.rglob("*"))
+        first = self._choose([path.relative_to(snapshot).as_posix() for path in cached])
         if first and all((snapshot / name).is_file() for name in part_names(first)):
             return snapshot / first
         info = hub.model_info(self.name, revision=commit, timeout=_LISTING_SECONDS)
         files = [each.rfilename for each in info.siblings or ()]
         if not (first := self._choose(files)):
-            quants = ", ".join(sorted(set(map(_quant_of, _models(files))))) or "no GGUF model"
+            quants = ", ".join(sorted(set(map(_quant_of, models_among(files))))) or "no GGUF model"
             raise ShoalError(f"{self.name} has no {self.quant} at commit {commit}; it has {quants}")
         if missing := [name for name in part_names(first) if name not in files]:
             raise ShoalError(f"{self.name} lacks {missing[0]}, which is a part of the model")
@@ -72,7 +72,7 @@ class GgufRepository:
 
     def _choose(self, files: list[str]) -> str | None:
         """Of a model that is there both whole and in parts, the whole one."""
-        models, wanted = _models(files), self.quant.lower()
+        models, wanted = models_among(files), self.quant.lower()
         if self.quant in files:
             return part_names(self.quant)[0]
         found = [name for name in models if _quant_of(name).lower() == wanted]
@@ -85,7 +85,7 @@ class GgufRepository:
         return min(found, key=len, default=None)
 
 
-def _models(files: list[str]) -> list[str]:
+def models_among(files: list[str]) -> list[str]:
     """Each one's first part. Projectors and MTP layers are published beside them."""
     own = (name for name in files if not re.search(r"mmproj|(^|/)mtp-", name, re.IGNORECASE))
     return sorted({part_names(name)[0] for name in own if name.lower().endswith(".gguf")})
