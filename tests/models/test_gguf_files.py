@@ -6,6 +6,7 @@ import struct
 import gguf
 import numpy as np
 import pytest
+import transformers
 
 from shoal import LLM, ShoalError
 from shoal.batch.config import BatchConfig
@@ -131,6 +132,24 @@ def test_what_is_missing_is_named(tmp_path, parts):
         LLM(renamed)
 
 
+def test_a_folder_of_files_suggests_a_model(tmp_path):
+    for name in ("mmproj-F16.gguf", "qwen.GGUF"):
+        (tmp_path / name).touch()
+    with pytest.raises(ShoalError, match=r"name a GGUF file, such as .*qwen\.GGUF"):
+        find_model(str(tmp_path))
+
+
+def test_a_file_of_floats_is_updated_from_a_checkpoint(tmp_path, model):
+    model.save_pretrained(tmp_path / "step")
+    with LLM(write_gguf(model, tmp_path / "model.gguf")) as llm:
+        assert llm.update_weights(tmp_path / "step") == 1
+
+
+def test_transformers_reads_the_count_of_experts(tmp_path):
+    folder = find_model(str(write_gguf(build("qwen3_5_moe"), tmp_path / "model.gguf")))
+    assert transformers.AutoConfig.from_pretrained(folder).num_experts == 5
+
+
 def test_a_file_is_known_by_its_bytes_and_not_its_place(tmp_path, path):
     before = identities(path)
     moved = path.rename(tmp_path / "sha256-of-a-blob")
@@ -206,3 +225,10 @@ def test_quants_of_one_commit_are_told_apart(hub):
 def test_what_a_repository_lacks(hub, suffix, message):
     with pytest.raises(ShoalError, match=message):
         find_model(NAME + suffix)
+
+
+def test_a_quant_in_a_folder_of_its_name_is_found_in_the_cache(hub):
+    folder = find_model(f"{NAME}:Q8_0")
+    hub.requests.clear()
+    assert find_model(f"{NAME}:Q8_0") == folder
+    assert not hub.requests
