@@ -107,6 +107,8 @@ class WeightWriter:
 
     def _read(self, folder: Path, takes_digest: bool) -> Iterator[None]:
         spec, architecture = self._spec, self._spec.architecture
+        if folder.is_file():
+            raise ShoalError(f"{folder} is a file, but an update takes a checkpoint's folder")
         if not folder.is_dir():
             raise ShoalError(f"there is no folder {folder} on {host_name()}")
         if (folder / "config.json").exists():
