@@ -188,6 +188,7 @@ class TestBadUpdates:
 
     def test_files(self, refuses, folders, tmp_path):
         refuses(tmp_path / "absent", "there is no folder .*absent on ")
+        refuses(folders[1] / "model.safetensors", "is a file, but an update takes a .* folder")
         refuses("~no-such-user/new", "there is no folder .*~no-such-user")
         refuses(tmp_path, "model.safetensors is missing")
         whole = (folders[1] / "model.safetensors").read_bytes()

@@ -1,4 +1,4 @@
-"""Conversions between 8-bit codes and floats. Only the newest chips have them built in."""
+"""Conversions of floats narrower than 16 bits, by way of fp16: only the newest chips have them."""
 
 import triton
 import triton.language as tl
@@ -14,19 +14,8 @@ def saturate(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decode_e4m3(codes: tl.tensor) -> tl.tensor:
-    if is_nvidia(9):
-        values = codes.to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
-    else:
-        bits = codes.to(tl.uint16)
-        values = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True) * 256
-    return values
-
-
-@triton.jit
-def decode_int8(codes: tl.tensor) -> tl.tensor:
-    """By way of 1,024 + 128 + the code, which is quicker than the chip's own conversion."""
-    bits = codes.to(tl.uint8, bitcast=True).to(tl.uint16) ^ 0x6480
-    return bits.to(tl.float16, bitcast=True) - 1152
+    bits = codes.to(tl.uint16)
+    return ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.float16, bitcast=True) * 256
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from shoal.kernels.triton.chip import dot
 from shoal.kernels.triton.elementwise import tanh
-from shoal.kernels.triton.narrow_floats import decode_e4m3, decode_int8, saturate
+from shoal.kernels.triton.narrow_floats import decode_e4m3, saturate
 
 _FIRST_SPAN = tl.constexpr(256)
 State = tuple[tl.tensor, tl.tensor, tl.tensor]  # quoted below, or Triton would try to call it
@@ -66,18 +66,13 @@ def mean(
 
 
 @triton.jit
-def read_cache(
-    cells: tl.tensor, scales: tl.tensor, row: tl.tensor, has_row: tl.tensor, has_column: tl.tensor
-) -> tl.tensor:
+def read_cache(cells: tl.tensor, scales: tl.tensor, row: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """In fp16, from a cache of any type."""
-    x = tl.load(cells, has_row & has_column, other=0)
+    x = tl.load(cells, mask, other=0)
     if scales is not None:
-        # fp16 multiplies two at a time. With codes scaled to under 1, their unit fits in it too.
-        IS_INT8: tl.constexpr = cells.dtype.element_ty == tl.int8
-        RANGE: tl.constexpr = 128 if IS_INT8 else 512
-        levels = (decode_int8(x) if IS_INT8 else decode_e4m3(x)) * (1 / RANGE)
-        units = tl.load(scales + row, has_row, other=0.0)
-        x = levels * saturate(units * RANGE).to(tl.float16)
+        levels = x if cells.dtype.element_ty == tl.int8 else decode_e4m3(x)
+        units = tl.load(scales + row, tl.max(mask.to(tl.int32), 1, keep_dims=True) > 0, other=0.0)
+        x = saturate(levels.to(tl.float32) * units).to(tl.float16)
     return x
 
 
@@ -148,19 +143,18 @@ def attend_span(
         seen = block + tl.arange(0, BLOCK)
         row = (page * SCALES_STRIDE + within)[:, None]
         offsets = (page * PAGE_STRIDE + within * (DIM + TAIL))[:, None]
-        is_cached = (seen < end)[:, None]
+        is_cached = (seen < end)[:, None] & (dim < DIM)
         if WINDOW is not None:  # a page behind every row's window may be another sequence's by now
             is_cached &= (seen > earliest - WINDOW)[:, None]
-        key = read_cache(keys + offsets + dim, key_scales, row, is_cached, dim < DIM)
+        key = read_cache(keys + offsets + dim, key_scales, row, is_cached)
         scores = dot(query, tl.trans(key), tl.zeros((query.shape[0], BLOCK), tl.float32), None)
         if TAIL:
             tail = tl.arange(0, query_tail.shape[1])[None, :]
-            key_tail = read_cache(
-                keys + offsets + DIM + tail, key_scales, row, is_cached, tail < TAIL
-            )
+            has_tail = (seen < end)[:, None] & (tail < TAIL)
+            key_tail = read_cache(keys + offsets + DIM + tail, key_scales, row, has_tail)
             scores, value = dot(query_tail, tl.trans(key_tail), scores, None), key
         else:
-            value = read_cache(values + offsets + dim, value_scales, row, is_cached, dim < DIM)
+            value = read_cache(values + offsets + dim, value_scales, row, is_cached)
 
         if CAP is not None:
             scores = tanh(scores * (scale / CAP))

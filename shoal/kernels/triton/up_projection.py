@@ -174,8 +174,8 @@ def _gather_latents(
         page = tl.load(page_ids + position // PAGE, is_real, other=0).to(tl.int64)
         cells = cache + page * PAGE_STRIDE + position % PAGE * (LATENT + ROTARY)
         unit = page * SCALES_STRIDE + position % PAGE
-        latent = read_cache(cells + dim, scales, unit, is_real, dim < LATENT)
-        rotated = read_cache(cells + LATENT + tail, scales, unit, is_real, tail < ROTARY)
+        latent = read_cache(cells + dim, scales, unit, is_real & (dim < LATENT))
+        rotated = read_cache(cells + LATENT + tail, scales, unit, is_real & (tail < ROTARY))
         tl.store(latents + row * LATENT + dim, latent.to(tl.float32), dim < LATENT)
         for head in range(HEADS):
             ends = keys + (head * rows + row) * (PLAIN + ROTARY) + PLAIN
