@@ -1,10 +1,12 @@
 """GRPO on a CPU: Shoal samples the rollouts, and transformers trains on them.
 
-The model learns to answer a sum correctly, and to finish in time. Run `python examples/grpo.py`.
+The model learns to answer a sum correctly, and to finish in time.
+Run `python examples/grpo.py [STEPS]`.
 """
 
 import random
 import re
+import sys
 from itertools import product
 from statistics import fmean
 
@@ -54,7 +56,7 @@ def loss(policy: torch.nn.Module, results: list[Result], rewards: list[float]) -
     return -(gains.amin(0) * is_real).sum() / is_real.sum()
 
 
-def main() -> None:
+def main(steps: int = STEPS) -> None:
     shuffler, sums = random.Random(0), list(product(range(1, 10), repeat=2))
     shuffler.shuffle(sums)
     held_out, training = sums[:16], sums[16:]
@@ -70,7 +72,7 @@ def main() -> None:
         )
 
     evaluate()
-    for step in range(1, STEPS + 1):
+    for step in range(1, steps + 1):
         results, rewards = rollouts(llm, shuffler.sample(training, PROMPTS), GROUP, seed=step)
         loss(policy, results, rewards).backward()
         torch.nn.utils.clip_grad_norm_(policy.parameters(), 1)
@@ -82,4 +84,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

@@ -71,13 +71,15 @@ EXAMPLES = {
     "openai_client.py": "Paris",
     "batch_generate.py": "Tokyo",
     "score_choices.py": "Best: fish",
+    "grpo.py": "held out, version 1: reward",
 }
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_examples(server, example):
     environment = os.environ | {"SHOAL_URL": server.url}
-    output = subprocess.check_output([sys.executable, example], env=environment, text=True)
+    command = [sys.executable, example, *["1"] * (example.name == "grpo.py")]  # one step
+    output = subprocess.check_output(command, env=environment, text=True)
     assert EXAMPLES[example.name] in output
 
 
