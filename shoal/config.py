@@ -48,6 +48,7 @@ _ENDPOINT_OPTIONS = {
     "api_key",
     "enable_admin",
     "allowed_origins",
+    "allowed_media_domains",
     "request_log",
     "log_prompts",
     "response_store_memory",
@@ -180,6 +181,18 @@ class EngineConfig(BaseModel):
     )
     tuning_seconds: Annotated[float, Field(ge=0, le=1200)] = Field(
         60, description="How long a first start on a GPU may search for faster tiles."
+    )
+    max_images: Annotated[int, Field(ge=0, le=1024)] = Field(
+        16, description="The most images in a prompt. With 0, the vision encoder isn't loaded."
+    )
+    lora_modules: dict[str, str] = Field(
+        {}, description="A LoRA adapter to serve, as NAME=PATH. It may be given many times."
+    )
+    max_loras: Annotated[int, Field(ge=0, le=256)] | None = Field(
+        None, description="The adapters on the device at once. By default 8, with lora_modules."
+    )
+    max_lora_rank: Annotated[int, Field(ge=1, le=512)] | None = Field(
+        None, description="The highest rank. By default 16, or the highest in lora_modules."
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
         "auto", description="'dummy' makes up random weights, for timing."
@@ -354,6 +367,9 @@ class ServeConfig(EngineConfig):
     allowed_origins: tuple[str, ...] = Field(
         (), description="The web origins that may call the API, with commas between, or *."
     )
+    allowed_media_domains: tuple[str, ...] = Field(
+        (), description="The hosts that images may be fetched from, with commas between."
+    )
     request_log: str | None = Field(
         None, min_length=1, description="A file to append each request's log line to."
     )
@@ -418,7 +434,7 @@ class ServeConfig(EngineConfig):
             raise ValueError("must be N or MIN:MAX, from 1 to 1024, with MIN no more than MAX")
         return ReplicaRange(counts[0], counts[-1])
 
-    @field_validator("allowed_origins", mode="before")
+    @field_validator("allowed_origins", "allowed_media_domains", mode="before")
     @classmethod
     def _accept_commas_or_json(cls, origins: object) -> object:
         if not isinstance(origins, str):

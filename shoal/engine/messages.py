@@ -53,6 +53,27 @@ class ThinkingBudget:
 
 
 @dataclass(frozen=True)
+class Image:
+    """What the vision encoder takes at once: a picture, or one tile of it."""
+
+    start: int  # the prompt's tokens from here to `end` stand for it
+    end: int
+    digest: bytes  # of its size and pixels
+    height: int
+    width: int
+    pixels: bytes = field(repr=False)  # [height, width, 3] in uint8: resized, but not normalised
+
+
+@dataclass(frozen=True)
+class LoraRequest:
+    """A LoRA adapter, with all that any replica needs to load it."""
+
+    name: str
+    path: str  # its folder, or its name on the Hub
+    digest: str  # of its files
+
+
+@dataclass(frozen=True)
 class Request:
     """One answer to one prompt. It has been validated, and the engine trusts it."""
 
@@ -76,6 +97,8 @@ class Request:
     pools: bool = False  # if so, its answer is the prompt's embedding or score, and has no tokens
     token_types: bytes = b""  # for an encoder, one for each token
     weight_version: int | None = None  # that must answer it; None for whichever is loaded
+    images: tuple[Image, ...] = ()  # in the prompt's order
+    lora: LoraRequest | None = None
 
 
 @dataclass(frozen=True)
@@ -118,6 +141,7 @@ class Limits:
     max_model_len: int
     tasks: tuple[str, ...] = ("generate",)
     pooling: Pooling | None = None
+    takes_images: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What a forward pass gives every layer, beside its input."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,3 +22,7 @@ class ForwardContext:
     # For an encoder, which has no cache: where its tokens lie, and each one's type in int32.
     batch: Batch | None = None
     token_types: Tensor | None = None
+    # Runs of tokens that stand for an image: the first one's row, and [rows, hidden] in fp32.
+    images: Sequence[tuple[int, Tensor]] = ()
+    # With multimodal RoPE, in int32: [tokens], or in a step that has images [3, tokens].
+    rope_positions: Tensor | None = None
