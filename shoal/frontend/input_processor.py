@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from shoal.engine.messages import Grammar, Limits, Request, Sampling, ThinkingBudget
+from shoal.engine.messages import Grammar, Image, Limits, Request, Sampling, ThinkingBudget
 from shoal.engine.sampling.grammar_errors import complaint
 from shoal.errors import ContextLengthError, RequestError, ShoalError
 from shoal.frontend.grammar.compiler import MAX_GRAMMAR_BYTES, GrammarCompiler, answer_rules
@@ -102,6 +102,7 @@ class InputProcessor:
         params: SamplingParams,
         default_length: int | None = None,
         *,
+        images: tuple[Image, ...] = (),
         grammar: Grammar | None = None,
         thinking_budget: ThinkingBudget | None = None,
         shown_ids: frozenset[int] = frozenset(),
@@ -147,6 +148,7 @@ class InputProcessor:
                 allowed_token_ids=params.allowed_token_ids,
                 bad_words=bad_words,
                 thinking_budget=thinking_budget,
+                images=images,
             )
             for choice in range(params.n)
         )
