@@ -1,6 +1,7 @@
 """Everything that can be known, and refused, before the model is loaded or a device is opened."""
 
 import hashlib
+import logging
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -28,10 +29,13 @@ from shoal.models.layers.builder import LayerBuilder
 from shoal.models.loading.checkpoint import Checkpoint, Progress
 from shoal.models.loading.matrices import Source
 from shoal.models.loading.random_weights import RandomWeights
-from shoal.models.meta_model import MetaModel
+from shoal.models.meta_model import MetaModel, meta_vision_slots
 from shoal.models.pooling import Task
 from shoal.models.quantization.quantise import PACKINGS
 from shoal.models.quantization.schemes import Scheme
+from shoal.models.wrappers import TOWER_PREFIXES
+
+logger = logging.getLogger(__name__)
 
 # (sequences, tokens) in a step. A CPU is busy at sizes that would leave an accelerator idle.
 _CPU_STEP, _ACCELERATOR_STEP = (64, 192), (256, 4096)
@@ -51,6 +55,11 @@ class EngineSpec:
     max_sequences: int
     step_tokens: int
     is_draft: bool = False  # whether it runs a draft model, which rolls its sequences back
+
+    def __post_init__(self) -> None:
+        if self.is_draft and self.layout.architecture.vision:
+            text = self.layout.architecture.without_vision("it is a draft model")
+            object.__setattr__(self, "layout", replace(self.layout, architecture=text))
 
     @classmethod
     def resolve(cls, config: EngineConfig, index: int = 0, is_tied: bool | None = None) -> Self:
@@ -85,6 +94,8 @@ class EngineSpec:
             architecture = replace(
                 architecture, config=replace(architecture.config, tie_word_embeddings=is_tied)
             )
+        if architecture.vision and isinstance(weights, Checkpoint):
+            architecture = _with_vision_checked(architecture, weights, source)
 
         sequences, tokens = _ACCELERATOR_STEP if platform.is_accelerator else _CPU_STEP
         if architecture.config.encoder:
@@ -194,13 +205,15 @@ class EngineSpec:
         )
         if config.redundant_experts and self.platform.is_accelerator:
             parts += ("movable experts",)  # exact kernels then add their results in another order
+        if self.architecture.vision:
+            parts += (self.architecture.vision,)  # some of which is from the image processor
         return hashlib.sha256(repr(parts).encode()).digest()
 
     def load_model(self, collectives: Collectives, max_model_len: int, progress: Progress) -> Model:
         spare = self.config.redundant_experts
         build = LayerBuilder(self.kernels, self.source, collectives, spare, max_model_len)
         model = build_model(self.architecture, build)
-        self.weights.load(build.slots, self.platform, progress)
+        self.weights.load(build.slots + model.vision_slots, self.platform, progress)
         return model
 
 
@@ -212,6 +225,21 @@ def _check_digest(config: EngineConfig, weights: Checkpoint | RandomWeights) -> 
                 f"the weights in {config.model} on {host_name()} have changed: "
                 f"they are {found}, not {config.revision}"
             )
+
+
+def _with_vision_checked(
+    architecture: Architecture, weights: Checkpoint, source: Source
+) -> Architecture:
+    """If the vision encoder's tensors are missing or unfit, the text model still runs."""
+    assert architecture.vision
+    if not any(name.startswith(TOWER_PREFIXES) for name in weights.files):
+        return architecture.without_vision("its checkpoint has no vision encoder")
+    try:
+        weights.check_part(meta_vision_slots(architecture.vision, source))
+    except ShoalError as error:
+        logger.warning("This model won't take images: %s", error)
+        return architecture.without_vision(str(error))
+    return architecture
 
 
 def _runs_on_the_cpu(config: EngineConfig, platform: Platform) -> bool:

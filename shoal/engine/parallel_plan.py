@@ -65,6 +65,8 @@ class ParallelPlan:
             raise ShoalError(
                 "kv_cache_dtype can't be set for this family, whose attention is its own"
             )
+        if architecture.vision and not config.max_images:
+            architecture = architecture.without_vision("max_images is 0")
         return architecture.with_mtp() if config.speculate == "mtp" else architecture
 
     @staticmethod

@@ -16,6 +16,8 @@ from shoal.models.loading.spelling import HEADS_BY_ROOT, Spelling
 from shoal.models.pooling import Pooling, Task
 from shoal.models.pooling_files import read_pooling
 from shoal.models.quantization.schemes import Scheme, read_scheme
+from shoal.models.vision.config import VisionConfig
+from shoal.models.vision.registry import read_vision
 from shoal.models.wrappers import TOWER_PREFIXES, WRAPPERS, Wrapper, text_keys
 
 
@@ -31,6 +33,8 @@ class Architecture:
     wrapper: Wrapper | None = None
     mtp: LayerSpec | None = None  # the multi-token prediction layer, if that is to run
     pooling: Pooling | None = None
+    vision: VisionConfig | None = None
+    no_vision_reason: str = "it has no vision encoder"  # for when `vision` is None
 
     @property
     def has_own_layers(self) -> bool:
@@ -41,7 +45,7 @@ class Architecture:
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / "config.json"
-        keys = Keys(read_json(path), str(path))
+        keys = outer = Keys(read_json(path), str(path))
         is_minicpm = keys.raw.get("architectures") == ["MiniCPMForCausalLM"]  # some have no type
         model_type = keys.read("model_type", str, "minicpm" if is_minicpm else None)
         if wrapper := None if is_plugged_in(model_type) else WRAPPERS.get(model_type):
@@ -56,7 +60,17 @@ class Architecture:
         layers, scheme = family.layer_specs(keys, config), read_scheme(keys, folder)
         pooling = read_pooling(folder, keys, config)
         keys.check_the_rest()
-        return cls(family, config, layers, scheme, model_type, wrapper, pooling=pooling)
+        text = cls(family, config, layers, scheme, model_type, wrapper, pooling=pooling)
+        if not wrapper:
+            return text
+        try:
+            vision = read_vision(folder, model_type, outer, config)
+        except ShoalError as error:
+            return text.without_vision(str(error))
+        return replace(text, vision=vision)
+
+    def without_vision(self, reason: str) -> Self:
+        return replace(self, vision=None, no_vision_reason=reason)
 
     def tasks(self, *, is_bare: bool) -> tuple[Task, ...]:
         """What it can do. A checkpoint that `is_bare` has no head to generate with."""

@@ -1,6 +1,7 @@
 """The transformer that every family shares. An encoder differs only in its layers."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ from shoal.models.layers.experts import ParallelExperts
 from shoal.models.layers.mtp import MtpLayer
 from shoal.models.layers.pooler import Pooler
 from shoal.models.layers.recurrent import StatefulLayer
+from shoal.models.vision.encoder import VisionEncoder
+from shoal.models.vision.registry import build_encoder
+from shoal.models.weight_slots import Slot
 
 # Plug-ins import the first three from here.
 __all__ = ["Family", "usual_attention", "usual_feed_forward", "Model", "build_model"]  # noqa: RUF022
@@ -31,6 +35,7 @@ class Model(ABC):
         self.tallies, self.spread = build.tallies, build.spread
         self.matrices = build.matrices  # whose slots a weight update fills again
         self.pooler: Pooler | None = None
+        self.vision: VisionEncoder | None = None
         self.mixers: dict[int, Any] = {}  # those that have a cache, by its number
         self.is_eager = False  # if so, no step is recorded or replayed
         self._can_record = architecture.family.only_calls_kernels or not architecture.has_own_layers
@@ -42,6 +47,11 @@ class Model(ABC):
     @property
     def has_graphs(self) -> bool:
         return self.kernels.captures_graphs and self.can_record
+
+    @property
+    def vision_slots(self) -> list[Slot]:
+        """They aren't among those of `matrices`, since a checkpoint or an update may lack them."""
+        return self.vision.matrices.slots if self.vision else []
 
     @property
     def cache_layout(self) -> CacheLayout:
@@ -142,9 +152,14 @@ class Decoder(Model):
         self.after_head = build.hooks.point("lm_head")
         if architecture.pooling:
             self.pooler = Pooler(architecture.pooling, config, build)
+        if architecture.vision:
+            self.vision = build_encoder(architecture.vision, build)
 
     def __call__(self, context: ForwardContext) -> Tensor:
-        residual, context = self.entry(self.after_embedding(self._embed(context)), context)
+        embeddings = self.after_embedding(self._embed(context))
+        if context.images:
+            context = self._place_images(embeddings, context)
+        residual, context = self.entry(embeddings, context)
         update = None
         for block in self.blocks:
             update = block(residual, update, context)
@@ -169,6 +184,22 @@ class Decoder(Model):
         if self.vocabulary.is_split:
             self.collectives.all_reduce(embeddings)
         return embeddings
+
+    def _place_images(self, embeddings: Tensor, context: ForwardContext) -> ForwardContext:
+        """Overwrites their tokens' embeddings, and returns the context that the layers see."""
+        assert self.vision
+        for first, rows in context.images:
+            self.kernels.activate(rows, out=embeddings[first : first + len(rows)])
+        if (token_id := self.vision.config.token_id) is None:
+            return context
+
+        def replace_ids(ids: Tensor) -> None:
+            ids.copy_(context.token_ids)
+            for first, rows in context.images:
+                ids[first : first + len(rows)] = token_id
+
+        self.kernels.on_host(replace_ids, ids := self.kernels.empty(torch.int32, len(embeddings)))
+        return replace(context, token_ids=ids)
 
 
 def _as_state(buffer: KVPages) -> StatePages:

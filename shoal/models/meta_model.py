@@ -12,6 +12,8 @@ from shoal.models.architecture import Architecture
 from shoal.models.decoder import Model, build_model
 from shoal.models.layers.builder import LayerBuilder
 from shoal.models.loading.matrices import Source
+from shoal.models.vision.config import VisionConfig
+from shoal.models.vision.registry import build_encoder
 from shoal.models.weight_slots import Slot
 
 
@@ -19,7 +21,7 @@ from shoal.models.weight_slots import Slot
 class MetaModel:
     """The tensors and the cache that a model, or one worker's part of it, needs."""
 
-    slots: list[Slot]
+    slots: list[Slot]  # these three leave out the vision encoder's
     weights: list[Weight]
     quantisable: dict[str, int]  # as in `Matrices`
     cache: CacheLayout
@@ -34,10 +36,9 @@ class MetaModel:
         spare_experts: int = 0,
     ) -> Self:
         """Of the whole model, or of one worker's part."""
-        kernels = ReferenceKernels(replace(CPU, device_type="meta"))
         source = replace(source, spell=architecture.spelling(source.names or ()))
         build = LayerBuilder(
-            kernels, source, Collectives(parallel or ParallelRank()), spare_experts
+            _meta_kernels(), source, Collectives(parallel or ParallelRank()), spare_experts
         )
         model = build_model(architecture, build)
         made = build.matrices
@@ -45,9 +46,20 @@ class MetaModel:
 
     def weight_bytes(self, bits: int) -> int:
         """Of the matrices, at `bits` for each weight that isn't quantised."""
+        vision = self.model.vision.matrices.weights if self.model.vision else []
         return sum(
             w.count
             * w.outputs
             * (w.packing.row_bytes(w.inputs) if w.packing else w.inputs * bits // 8)
-            for w in self.weights
+            for w in self.weights + vision
         )
+
+
+def meta_vision_slots(config: VisionConfig, source: Source) -> list[Slot]:
+    """Of the whole vision encoder, without building the decoder."""
+    build = LayerBuilder(_meta_kernels(), source, Collectives(ParallelRank()))
+    return build_encoder(config, build).matrices.slots
+
+
+def _meta_kernels() -> ReferenceKernels:
+    return ReferenceKernels(replace(CPU, device_type="meta"))

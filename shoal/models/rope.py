@@ -12,6 +12,7 @@ from shoal.models.keys import Keys
 
 KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 LAYER_TYPES = ("full_attention", "sliding_attention")
+_SECTIONS = (11, 11, 10)
 _Share = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -37,6 +38,7 @@ class Rope:
     long_factors: tuple[float, ...] = ()
     beta: float = 0  # queries grow by this times the log of the trained lengths that have passed
     share: float = 1  # of a head's dimensions that turn
+    sections: tuple[int, ...] = _SECTIONS  # of multimodal RoPE: the pairs for time, row and column
 
     @classmethod
     def read(cls, outer: Keys, positions: int, *, is_sliding: bool = False) -> Self:
@@ -46,7 +48,8 @@ class Rope:
         keys = keys.taking(LAYER_TYPES[is_sliding], among=LAYER_TYPES)
         share = outer.read("partial_rotary_factor", _Share, 1)
         share = keys.read("partial_rotary_factor", _Share, share)
-        keys.skip("mrope_section", "mrope_interleaved")  # in text, their three positions are one
+        sections = keys.read("mrope_section", tuple[int, ...], _SECTIONS)
+        keys.skip("mrope_interleaved")  # as they are in every model whose images Shoal takes
         keys.skip("type", "rope_type", "max_position_embeddings", "llama_4_scaling_beta")
         is_older = keys.raw.get("type") and keys.raw.get("rope_type", "default") == "default"
         name = "type" if is_older else "rope_type"
@@ -56,7 +59,7 @@ class Rope:
         theta = keys.read("rope_theta", PositiveFloat, outer.read(base, PositiveFloat, 1e4))
         length = "original_max_position_embeddings"
         trained = outer.read(length, PositiveInt, keys.read(length, PositiveInt, positions))
-        rope = cls(kind, theta, trained, share=share)
+        rope = cls(kind, theta, trained, share=share, sections=sections)
         if kind in ("linear", "llama3"):
             rope = replace(rope, factor=keys.read("factor", PositiveFloat))
         elif kind == "proportional":
@@ -92,6 +95,13 @@ class Rope:
         frequencies = self.frequencies(dim, positions)
         angles = torch.outer(torch.arange(positions).float(), frequencies).double()
         return torch.cat([(part * self.gain).float() for part in (angles.cos(), angles.sin())], 1)
+
+    def axes(self, dim: int) -> Tensor:
+        """[dim]: whether multimodal RoPE takes each column of `table` at time, row or column."""
+        pairs = torch.zeros(dim // 2, dtype=torch.int64)
+        for axis, count in enumerate(self.sections[1:3], 1):
+            pairs[axis : 3 * count : 3] = axis
+        return pairs.repeat(2)
 
     def query_gains(self, positions: int) -> Tensor:
         """[positions] in fp32, to multiply queries by."""

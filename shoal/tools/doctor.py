@@ -124,9 +124,11 @@ def _describe_needs(spec: EngineSpec) -> Iterator[Finding]:
     detail = f"{architecture.model_type}, {layers} layers" + (f", in {kind}" if kind else "")
     if isinstance(scheme, GgufScheme):
         detail += f", in {', '.join(sorted(set(scheme.types.values())))}"
-    yield Finding(
-        "Family", "ok", detail + ", wrapped: only its text model runs" * bool(architecture.wrapper)
-    )
+    if architecture.vision:
+        detail += f", with a vision encoder of {architecture.vision.layers} layers"
+    elif architecture.wrapper:
+        detail += f", wrapped: only its text model runs ({architecture.no_vision_reason})"
+    yield Finding("Family", "ok", detail)
     if pooling := architecture.pooling:
         result = f"vectors of {pooling.width}" if pooling.task == "embed" else "a score"
         yield Finding("Tasks", "", f"{', '.join(spec.tasks)}: {pooling.mode} pooling, for {result}")

@@ -116,7 +116,7 @@ def test_the_doctor_and_refusals_download_no_weights(hub, tmp_path):
     folder = save("qwen3_5", build("qwen3_5"), tmp_path / "model")
     hub.push(folder)
     rows = {each.name: each for each in islice(run_checks(EngineConfig(model=NAME), True), 9)}
-    assert rows["Family"].detail == "qwen3_5, 3 layers, wrapped: only its text model runs"
+    assert rows["Family"].detail.startswith("qwen3_5, 3 layers, wrapped: only its text model runs")
     assert (rows["Model"].verdict, "MiB is state" in rows["Needs"].detail) == ("ok", True)
     with pytest.raises(ShoalError, match="only 6 query heads"):
         EngineSpec.resolve(EngineConfig(model=NAME, tp=7))

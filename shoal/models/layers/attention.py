@@ -40,6 +40,7 @@ class Attention:
         shape = (2, self.kv_heads, self.head_dim)
         self.cache = SlidingWindowSpec(shape, window) if window else CacheSpec(shape)
         self.rope = build.rope_table(rope, rope.width(self.head_dim))
+        self.rope_axes = rope.axes(self.rope.shape[1]).to(self.kernels.device)
         self.query_gains = build.query_gains(rope)
         self._add_projections(config, build, heads * self.head_dim, kv_heads * self.head_dim)
         self.norm = self._head_norm(config, build)
@@ -63,8 +64,9 @@ class Attention:
         queries, *others = self._project(x)
         if self.has_gate:
             queries, gates = queries[:, ::2], queries[:, 1::2]
+        rope, rotated = self._rope_for(batch, context.rope_positions)
         queries = kernels.rotate_and_store(
-            [queries, *others], self.rope, pages, batch, self.norm, self.query_gains
+            [queries, *others], rope, pages, rotated, self.norm, self.query_gains
         )
         self.points.after_rope(queries, pages, batch)
         mixed = kernels.attention(
@@ -75,6 +77,22 @@ class Attention:
                 1
             )
         return self.output(self.points.heads(mixed))
+
+    def _rope_for(self, batch: Batch, positions: Tensor | None) -> tuple[Tensor, Batch]:
+        """A table, and a batch whose positions are its rows."""
+        if positions is None:
+            return self.rope, batch
+        if positions.ndim == 1:
+            return self.rope, replace(batch, positions=positions)
+
+        def gather(table: Tensor, rows: Tensor) -> None:
+            torch.gather(self.rope, 0, positions[self.rope_axes].T.long(), out=table)
+            torch.arange(len(rows), out=rows)
+
+        tokens = positions.shape[1]
+        table = self.kernels.empty(torch.float32, tokens, self.rope.shape[1])
+        self.kernels.on_host(gather, table, rows := self.kernels.empty(torch.int32, tokens))
+        return table, replace(batch, positions=rows)
 
     def _add_projections(
         self, config: ModelConfig, build: LayerBuilder, queries: Shard, keys: Shard

@@ -93,6 +93,10 @@ class Checkpoint:
         for name, spec in specs.items():
             check_header(f"{self.files[name].path}: {name}", self.files[name].headers[name], spec)
 
+    def check_part(self, slots: list[Slot]) -> None:
+        """As `check`, but any other tensors may be here too."""
+        self.check(slots, unused=("",), is_quantised=False)
+
     def load(self, slots: list[Slot], platform: Platform, progress: Progress) -> None:
         """Fill the slots, reading each file from front to back."""
         place_of = {name: place for place, name in enumerate(self.files)}

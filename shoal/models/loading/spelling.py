@@ -10,6 +10,7 @@ HEADS_BY_ROOT = {
     "model": "lm_head",
     "backbone": "lm_head",
     "model.language_model": "lm_head",
+    "model.text_model": "lm_head",
     "language_model.model": "language_model.lm_head",
 }
 
