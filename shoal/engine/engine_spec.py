@@ -86,7 +86,6 @@ class EngineSpec:
         _check_digest(config, weights)
         int8_compute = _has_int8_compute(config, platform, architecture.scheme)
         source = replace(_source(config, architecture, weights), int8_compute=int8_compute)
-        source = replace(source, has_gguf_kernels=_runs_on_the_cpu(config, platform))
         if architecture.config.tie_word_embeddings and isinstance(weights, Checkpoint):
             is_tied = (
                 not weights.has_a_head_of_its_own(source.spell) if is_tied is None else is_tied
@@ -227,6 +226,7 @@ def _check_digest(config: EngineConfig, weights: Checkpoint | RandomWeights) -> 
             )
 
 
+<<<<<<< Updated upstream
 def _with_vision_checked(
     architecture: Architecture, weights: Checkpoint, source: Source
 ) -> Architecture:
@@ -246,8 +246,10 @@ def _runs_on_the_cpu(config: EngineConfig, platform: Platform) -> bool:
     return not (platform.is_accelerator or config.kernels == "triton")
 
 
+=======
+>>>>>>> Stashed changes
 def _has_int8_compute(config: EngineConfig, platform: Platform, scheme: Scheme | None) -> bool:
-    if not _runs_on_the_cpu(config, platform):
+    if platform.is_accelerator or config.kernels == "triton":
         return False
     if config.int8_compute is not None:
         return config.int8_compute

@@ -37,21 +37,6 @@ class GgufType(NamedTuple):
     def super_scale_dtype(self) -> torch.dtype:
         return _WORDS[2 * self.fields]
 
-    def pack(self, codes: Tensor) -> Tensor:
-        """Each row's low nibbles, and then its codes' higher bits."""
-        if self.bits == 8:
-            return codes
-        planes = [(codes & 15, 4), (codes >> 4, self.bits - 4)]
-        return torch.cat([_join(fields, width) for fields, width in planes if width], dim=1)
-
-    def unpack(self, octets: Tensor, inputs: int) -> Tensor:
-        if self.bits == 8:
-            return octets
-        low = split_fields(octets[:, : inputs // 2, None], 4).flatten(1)
-        if self.bits == 4:
-            return low
-        return low | split_fields(octets[:, inputs // 2 :, None], self.bits - 4).flatten(1) << 4
-
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 GGUF_TYPES: dict[str, GgufType] = {
@@ -83,8 +68,3 @@ def split_fields(octets: Tensor, width: int) -> Tensor:
     for part, shift in zip(out.view(torch.int64).unbind(-2), shifts, strict=True):
         part.copy_((whole >> shift & mask).view(torch.int64))
     return out.flatten(-2)
-
-
-def _join(fields: Tensor, width: int) -> Tensor:
-    shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=fields.device)
-    return torch.sum(fields.unflatten(1, (-1, len(shifts))) << shifts, dim=2, dtype=torch.uint8)

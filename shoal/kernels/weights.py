@@ -29,6 +29,22 @@ def split_nibbles(octets: Tensor) -> Tensor:
     return torch.stack([octets & 15, octets >> 4], dim=2).flatten(1)
 
 
+def _interleave(codes: Tensor, bits: int) -> Tensor:
+    codes = F.pad(codes, (0, -codes.shape[1] % (128 // bits)))
+    codes = codes.unflatten(1, (-1, 16 // bits, 8)).mT.flatten(1)
+    return join_nibbles(codes) if bits == 4 else codes
+
+
+def _deinterleave(octets: Tensor, bits: int, inputs: int) -> Tensor:
+    codes = split_nibbles(octets) if bits == 4 else octets
+    return codes.reshape(len(codes), -1, 8, 16 // bits).mT.flatten(1)[:, :inputs]
+
+
+def _plane_bytes(inputs: int, bits: int) -> int:
+    """In whole blocks."""
+    return math.ceil(inputs * bits / 128) * 16
+
+
 @dataclass(frozen=True)
 class Packing:
     """A quantised format: a weight is a code's value times a scale, which `group` inputs share.
@@ -58,6 +74,15 @@ class Packing:
         if self.gguf:
             return self.gguf.bits
         return 4 if self.kind == "int4" or self.is_fp4 else 8
+
+    @property
+    def low_bits(self) -> int:
+        """Those of a code that `pack` keeps together. Any others lie at the end of the row."""
+        return 8 if self.bits == 8 else 4
+
+    @property
+    def high_bits(self) -> int:
+        return self.bits - self.low_bits
 
     @property
     def is_fp4(self) -> bool:
@@ -94,27 +119,33 @@ class Packing:
 
         A block is four 32-bit words. Word w has the inputs 8 * i + 2 * w in its low half, and those
         that follow them in its high half: what one thread of a tensor core takes, pair by pair.
+        Any high bits follow in blocks of the same form, where two or four blocks share each nibble.
         """
-        if self.gguf:
-            return self.gguf.pack(codes)
         if not self.is_widened:
             return codes
-        codes = F.pad(codes, (0, -codes.shape[1] % (128 // self.bits)))
-        codes = codes.unflatten(1, (-1, 16 // self.bits, 8)).mT.flatten(1)
-        return join_nibbles(codes) if self.bits == 4 else codes
+        if not (width := self.high_bits):
+            return _interleave(codes, self.bits)
+        high = _interleave(F.pad(codes >> 4, (0, -codes.shape[1] % (128 // width))), 4)
+        shifts = torch.arange(0, 4, width, dtype=torch.uint8, device=codes.device)[:, None]
+        shared = (high.unflatten(1, (-1, len(shifts), 16)) << shifts).sum(2, dtype=torch.uint8)
+        return torch.cat([_interleave(codes & 15, 4), shared.flatten(1)], dim=1)
 
     def unpack(self, octets: Tensor, inputs: int) -> Tensor:
-        if self.gguf:
-            return self.gguf.unpack(octets, inputs)
         if not self.is_widened:
             return octets
-        codes = split_nibbles(octets) if self.bits == 4 else octets
-        return codes.reshape(len(codes), -1, 8, 16 // self.bits).mT.flatten(1)[:, :inputs]
+        if not (width := self.high_bits):
+            return _deinterleave(octets, self.bits, inputs)
+        low, shared = octets.tensor_split([self.low_bytes(inputs)], dim=1)
+        shifts = torch.arange(0, 4, width, dtype=torch.uint8, device=octets.device)[:, None]
+        high = shared.unflatten(1, (-1, 1, 16)) >> shifts & (2**width - 1) * 0x11
+        return _deinterleave(low, 4, inputs) | _deinterleave(high.flatten(1), 4, inputs) << 4
+
+    def low_bytes(self, inputs: int) -> int:
+        """Of a packed row, before any high bits."""
+        return _plane_bytes(inputs, self.low_bits) if self.is_widened else inputs
 
     def packed_bytes(self, inputs: int) -> int:
-        if self.gguf:
-            return inputs * self.bits // 8
-        return math.ceil(inputs * self.bits / 128) * 16 if self.is_widened else inputs
+        return self.low_bytes(inputs) + _plane_bytes(inputs, self.high_bits)
 
     def row_bytes(self, inputs: int) -> int:
         word = 2 if self.has_short_scales else self.scale_dtype.itemsize

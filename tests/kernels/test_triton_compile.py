@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from shoal.kernels.gguf_types import GGUF_TYPES
 from tests.gpu.plugins import needs_triton
 from tests.gpu.targets import SHARED_BYTES
 
@@ -59,7 +60,8 @@ def test_hoppers_matmuls_take_the_instruction_of_their_type(report, target):
     }
     if target != "sm_90":
         pytest.skip("only Hopper has been tuned")
-    widened = {(kind, "wgmma", "f16") for kind in ("int4", "int8", "mxfp4", "nvfp4")}
+    gguf = GGUF_TYPES if os.environ.get("EXHAUSTIVE") else ["q5_k"]
+    widened = {(kind, "wgmma", "f16") for kind in ("int4", "int8", "mxfp4", "nvfp4", *gguf)}
     native = {("fp8", "wgmma", "e4m3"), ("w8a8", "wgmma", "s8"), ("mxfp4", "wgmma", "bf16")}
     assert found == widened | native
 

@@ -12,6 +12,7 @@ from shoal.engine.checks.kernel_cases import Sizes
 from shoal.engine.checks.kernel_checks import Check
 from shoal.kernels import Packing, Weight
 from shoal.kernels.weights import MXFP4, NVFP4
+from shoal.models.quantization.gguf_blocks import GGUF_PACKINGS
 from tests.kernels.conftest import HOPPER, interpreted
 
 pytest.importorskip("triton")
@@ -21,6 +22,11 @@ tile_search = importlib.import_module("shoal.kernels.triton.tile_search")
 FP8 = Packing("fp8", fp8_activations=True)
 PACKINGS = [None, Packing("int4", 32), Packing("int8"), Packing("w8a8"), MXFP4, NVFP4]
 PACKINGS += [FP8, replace(FP8, group=128), replace(MXFP4, group=None), Packing("fp8", 48)]
+PACKINGS += [
+    pytest.param(packing, marks=[] if name == "Q5_K" else pytest.mark.exhaustive)
+    for name, packing in GGUF_PACKINGS.items()
+    if packing.gguf
+]
 # Outputs, inputs and matrices: a router, Llama-8B's layers, and Qwen3-30B-A3B's experts.
 SHAPES = [(128, 2048, 1), (4096, 4096, 1), (6144, 4096, 1), (28_672, 4096, 1), (1536, 2048, 128)]
 AMPERE = HOPPER | {"arch": "80", "multiprocessors": 108, "shared_bytes": 163 << 10}
@@ -69,7 +75,8 @@ def test_each_tile_matches_the_reference(monkeypatch, chip, packing):
             "shoal.kernels.triton.kernels.matmul_tile", lambda *_, own=tile, **__: own
         )
         # A little over a tile each way. Rows of 16 bytes suit descriptors, and other rows don't.
-        inputs = tile.inputs * tile.splits + (32 if tile.has_descriptors else 24)
+        is_whole = tile.has_descriptors or (packing and packing.gguf)
+        inputs = tile.inputs * tile.splits + (32 if is_whole else 24)
         sizes = Sizes(inputs, tile.outputs + 3, rows=5, batches=(tile.rows + 1,))
         options = {"packing": packing} | ({"count": 2, "chosen": 1} if is_grouped else {})
         finding = Check("experts" if is_grouped else "linear", sizes, options).run(

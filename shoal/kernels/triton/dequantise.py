@@ -23,15 +23,9 @@ def dequantise(
     """[outputs, inputs]. Any 16-bit float holds a code's value exactly, so only scaling rounds."""
     HALF: tl.constexpr = tl.bfloat16 if DTYPE.is_bf16() else tl.float16
     IS_BYTE: tl.constexpr = KIND == "int8" or KIND == "fp8"
-    # Triton moves no data for joins and views of what it loaded, but would for a `tl.arange`.
-    fields = tl.join(words, words >> 8)
-    if not IS_BYTE:
-        fields = tl.join(fields, fields >> 4)
-    PAIRS: tl.constexpr = 2 if IS_BYTE else 4
     OUTPUTS: tl.constexpr = words.shape[0]
-    INPUTS: tl.constexpr = words.shape[1] * PAIRS * 2
-    blocks = tl.reshape(_decode(fields, KIND, HALF), OUTPUTS, words.shape[1] // 4, 4, PAIRS, 2)
-    values = tl.reshape(tl.permute(blocks, 0, 1, 3, 2, 4), OUTPUTS, INPUTS)
+    values = _in_order(_decode(_pairs(words, IS_BYTE), KIND, HALF))
+    INPUTS: tl.constexpr = values.shape[1]
     if KIND == "mxfp4" or KIND == "nvfp4":  # a word has four groups' scales
         twos = tl.join(scale_words, scale_words >> 16)
         scale_words = tl.reshape(tl.join(twos, twos >> 8) & 255, OUTPUTS, 4 * twos.shape[1])
@@ -46,6 +40,51 @@ def dequantise(
             scales = scales.to(DTYPE)
         values = tl.reshape(groups * scales, values.shape)
     return values.to(DTYPE)
+
+
+@triton.jit
+def whole_numbers(
+    words: tl.tensor,  # [outputs, words] in uint32
+    high_words: tl.tensor,  # those that hold the same codes' high bits, or None
+    BITS: tl.constexpr,
+    ZERO: tl.constexpr,
+) -> tl.tensor:
+    """Each code less ZERO, as [outputs, inputs] in fp16. Codes of 8 bits are signed instead."""
+    if BITS == 8:
+        values = _decode(_pairs(words, True), "int8", tl.float16)
+    else:
+        above = _offset(tl.float16) * _BOTH
+        if BITS > 4:
+            # Each of the blocks that share a nibble gets a copy, with its own bits at the bottom.
+            copies = tl.join(high_words, high_words >> 2)
+            if BITS == 5:
+                copies = tl.join(copies, copies >> 1)
+            OUTPUTS: tl.constexpr = words.shape[0]
+            blocks = tl.reshape(copies, OUTPUTS, high_words.shape[1] // 4, 4, 4 // (BITS - 4))
+            high = _pairs(tl.reshape(tl.permute(blocks, 0, 1, 3, 2), words.shape), False)
+            above = high << 4 & (2**BITS - 16) * _BOTH | above
+        values = _halves(_pairs(words, False), 15, above, tl.float16) - (1024 + ZERO)
+    return _in_order(values)
+
+
+@triton.jit
+def _pairs(words: tl.tensor, IS_BYTE: tl.constexpr) -> tl.tensor:
+    """On new axes, a copy of each word for each pair of its codes, at the bottom of its halves."""
+    # Triton moves no data for joins and views of what it loaded, but would for a `tl.arange`.
+    fields = tl.join(words, words >> 8)
+    if not IS_BYTE:
+        fields = tl.join(fields, fields >> 4)
+    return fields
+
+
+@triton.jit
+def _in_order(values: tl.tensor) -> tl.tensor:
+    """From [outputs, words, ...], with each word's pairs of values, to [outputs, inputs]."""
+    OUTPUTS: tl.constexpr = values.shape[0]
+    WORDS: tl.constexpr = values.shape[1]
+    PAIRS: tl.constexpr = values.numel // (OUTPUTS * WORDS * 2)
+    blocks = tl.reshape(values, OUTPUTS, WORDS // 4, 4, PAIRS, 2)
+    return tl.reshape(tl.permute(blocks, 0, 1, 3, 2, 4), OUTPUTS, WORDS * PAIRS * 2)
 
 
 @triton.jit

@@ -32,6 +32,7 @@ from shoal.kernels.triton import (
     attention,
     cache,
     elementwise,
+    gguf,
     indexer,
     moe,
     ngrams,
@@ -93,6 +94,8 @@ class TritonKernels(Kernels):
         return replace(packing, fp8_activations=True) if is_fp8 and fits else packing
 
     def embed(self, token_ids: Tensor, weight: Weight, scale: float = 1, first: int = 0) -> Tensor:
+        if weight.packing:
+            return gguf.embed(token_ids, weight, scale, first)
         return rowwise.embed(token_ids, weight.data, scale, first)
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from shoal.kernels.triton import activations
+from shoal.kernels.triton import activations, gguf
 from shoal.kernels.triton.chip import (
     Chip,
     dot,
@@ -50,7 +50,7 @@ def matmul(
     if weight.order is not None:
         x = activations.reorder(x, weight.order, starts)
     if packing and packing.is_widened:
-        data, per_word = data.view(torch.int32), 32 // packing.bits
+        data, per_word = data.view(torch.int32), 32 // packing.low_bits
     elif packing:
         data = data.view(torch.float8_e4m3fn if packing.fp8_activations else torch.int8)
         x, row_scales = activations.round_rows(x, data.dtype)
@@ -74,6 +74,7 @@ def matmul(
     _matmul[programs, count if starts is None else 1, tile.splits](
         *(*operands, weight.scales, weight.row_scales, row_scales, bias, starts, out),
         *(partials, counters, rows, down),
+        **gguf.arguments(weight),
         OUTPUTS=weight.outputs,
         INPUTS=weight.inputs,
         ROW_WIDTH=data.shape[1],
@@ -100,6 +101,8 @@ def _inputs_of_a_scale_word(weight: Weight) -> int | None:
     """None if there is no scale that can't wait until the sum is done."""
     if not (packing := weight.packing):
         return None
+    if packing.gguf:
+        return gguf.inputs_of_a_scale_word(packing)
     group = packing.group if packing.groups(weight.inputs) > 1 else None
     if packing.bits == 8:
         return group
@@ -153,6 +156,10 @@ def _matmul(
     counters: tl.tensor,
     rows: tl.tensor,
     tiles: tl.tensor,
+    high_bits: tl.tensor,  # this and the next three are for GGUF's kinds, and otherwise None
+    super_scales: tl.tensor,
+    GGUF: tl.constexpr,
+    SUPER_BLOCK: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ROW_WIDTH: tl.constexpr,
@@ -213,6 +220,10 @@ def _matmul(
 
         if KIND == "w8a8":
             total = tl.dot(b, tl.trans(a), total, out_dtype=tl.int32)
+        elif GGUF is not None:
+            held = (high_bits, super_scales, output, is_real, k, inputs_left)
+            b = gguf.widen(b, words, *held, GGUF, SUPER_BLOCK, INPUTS, ROW_WIDTH, a.dtype)
+            total = _settle(dot(b, tl.trans(a), total, PRECISION))
         elif PER_WORD > 1:
             b = dequantise(b.to(tl.uint32, bitcast=True), words, KIND, a.dtype)
             total = _settle(dot(b, tl.trans(a), total, PRECISION))

@@ -12,7 +12,7 @@ import torch
 
 from shoal.kernels.triton.chip import Chip
 from shoal.kernels.triton.tile_table import AttentionTile, MatmulTile
-from shoal.kernels.triton.tiles import MOST_SPLITS, Product, scales_each_step
+from shoal.kernels.triton.tiles import MOST_SPLITS, Product, least_step, scales_each_step
 from shoal.kernels.weights import Weight
 
 T = TypeVar("T", MatmulTile, AttentionTile)
@@ -36,8 +36,7 @@ def matmul_neighbours(
         "warps": (4, 8),
     }
     if not exact:
-        least = 128 if packing and packing.is_fp4 else 64  # a step takes whole words of scales
-        allowed["inputs"] = () if has_two_sums else range(least, 257)
+        allowed["inputs"] = () if has_two_sums else range(least_step(packing), 257)
         allowed["splits"] = range(1, MOST_SPLITS + 1) if weight.count == 1 else ()
 
     def fits(each: MatmulTile) -> bool:

@@ -67,6 +67,11 @@ def scales_each_step(weight: Weight) -> bool:
     return bool(packing and not packing.is_widened and packing.groups(weight.inputs) > 1)
 
 
+def least_step(packing: Packing | None) -> int:
+    """A step's inputs take whole words of scales, and whole blocks of high bits."""
+    return 128 if packing and (packing.is_fp4 or packing.high_bits == 1) else 64
+
+
 def matmul_tile(
     chip: Chip, weight: Weight, rows: int, dtype: torch.dtype, *, may_split: bool
 ) -> MatmulTile:
@@ -106,7 +111,7 @@ def _widening(product: Product, packing: Packing) -> MatmulTile:
     """Several programs fit on a multiprocessor, so that one multiplies while another widens."""
     rows = product.tile_rows
     if rows >= 64 and product.waves(rows, 128) >= 1:
-        inputs = 128 if rows == 64 or packing.is_fp4 else 64
+        inputs = 128 if rows == 64 else least_step(packing)
         stages = 2 if rows == inputs == 128 else 3
         return MatmulTile(rows, 128, inputs, warps=4, stages=stages, has_descriptors=True)
     inputs = 128 if rows == 128 else 256

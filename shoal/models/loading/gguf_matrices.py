@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shoal.kernels import Format, Kernels, Packing, Quantised, Weight
-from shoal.models.loading.matrices import Fused, Matrices, Source
+from shoal.models.loading.matrices import Fused, Matrices, Source, Target
 from shoal.models.quantization.gguf_blocks import decode, stored_bytes
 from shoal.models.quantization.schemes import GgufScheme
 from shoal.models.sharding import Shard
@@ -18,7 +18,7 @@ from shoal.models.weight_slots import Slot, Spec
 
 
 class GgufMatrices(Matrices):
-    """Each weight is held as it is stored, or else in a wider form that has the same values."""
+    """Each weight is held as it is stored, or for int8_compute as plain int4 or int8."""
 
     def __init__(self, kernels: Kernels, source: Source, scheme: GgufScheme) -> None:
         super().__init__(kernels, source)
@@ -34,35 +34,13 @@ class GgufMatrices(Matrices):
 
         return [{name: fused[name] for name in run} for _, run in groupby(fused, form)]
 
-    def stack(
-        self,
-        inputs: Shard,
-        matrices: list[Fused],
-        held: range,
-        capacity: int,
-        precise: bool = False,
-    ) -> Weight:
-        first = self._source.stored(matrices[0])
-        form = self._held_form(f"{first[0][0]}.weight", inputs)
-        weight = self._new(sum(share.size for _, share in first), inputs.size, form, capacity)
-        for index, fused in enumerate(matrices[held.start : held.stop]):
-            offset = 0
-            for module, share in self._source.stored(fused):
-                self._add_rows(f"{module}.weight", share, inputs, weight, index, offset)
-                offset += share.size
-        return weight
-
     def embedding(self, name: str, tokens: Shard, width: int, pieces: int | None = None) -> Weight:
         name, inputs = f"{self._source.spell(name)}.weight", Shard.of(width)
         form = self._held_form(name, inputs)
-        if isinstance(form, Packing) and not form.gguf:  # kernels look up few of the other kinds
-            stored = self._scheme.format_of(name)
-            if not self._source.has_gguf_kernels or form.is_fp4:
-                form = self._source.dtype
-            elif form.kind != "int8":
-                form = stored
+        if isinstance(form, Packing) and form.kind in ("int4", "mxfp4"):  # no kernel looks these up
+            form = self._source.dtype if form.is_fp4 else self._scheme.format_of(name)
         weight = self._new(tokens.size, width, form)
-        self._add_rows(name, tokens, inputs, weight, 0, 0)
+        self._add_rows(name, tokens, inputs, Target(weight, 0, 0))
         return weight
 
     def rounded_head(self, name: str, tokens: Shard, width: int) -> Weight | None:
@@ -85,11 +63,19 @@ class GgufMatrices(Matrices):
 
         def write(first: int, matrices: Tensor) -> None:
             for index, rows in enumerate(matrices, first):
-                self._write(name, inputs, weight, index, 0, 0, rows)
+                self._write(name, inputs, Target(weight, index, 0), 0, rows)
 
         spec = Spec((count, *row.shape), row.dtypes, (held, *row.window))
         self.slots.append(Slot({name: spec}, write))
         return weight
+
+    def _stack_form(self, modules: Sequence[str], inputs: Shard, precise: bool) -> Format:
+        return self._held_form(f"{modules[0]}.weight", inputs)
+
+    def _add_to_stack(
+        self, module: str, outputs: Shard, inputs: Shard, form: Format, at: Target, precise: bool
+    ) -> None:
+        self._add_rows(f"{module}.weight", outputs, inputs, at)
 
     def _held_form(self, name: str, inputs: Shard) -> Format:
         form, source = self._scheme.format_of(name), self._source
@@ -99,8 +85,6 @@ class GgufMatrices(Matrices):
         if not (gguf := packing.gguf):
             return packing
         plain = Packing("int4" if gguf.bits == 4 else "int8", packing.group, packing.is_reordered)
-        if not source.has_gguf_kernels:
-            return source.dtype if gguf.zero is None else plain
         takes_bytes = plain.with_int8_activations(inputs.size).int8_activations
         is_as_narrow = packing.kind in ("q4_0", "q8_0")
         return plain if source.int8_compute and takes_bytes and is_as_narrow else packing
@@ -112,22 +96,12 @@ class GgufMatrices(Matrices):
         size = stored_bytes(form, inputs.whole)
         return Spec((outputs.whole, size), (torch.uint8,), (outputs.own, range(size)))
 
-    def _add_rows(
-        self, name: str, outputs: Shard, inputs: Shard, weight: Weight, matrix: int, offset: int
-    ) -> None:
-        write = partial(self._write, name, inputs, weight, matrix, offset)
+    def _add_rows(self, name: str, outputs: Shard, inputs: Shard, at: Target) -> None:
+        write = partial(self._write, name, inputs, at)
         self.slots.append(Slot({name: self._spec(name, outputs, inputs)}, write))
 
-    def _write(
-        self,
-        name: str,
-        inputs: Shard,
-        weight: Weight,
-        matrix: int,
-        offset: int,
-        first: int,
-        stored: Tensor,
-    ) -> None:
+    def _write(self, name: str, inputs: Shard, at: Target, first: int, stored: Tensor) -> None:
+        weight, matrix, offset = at
         if not isinstance(form := self._scheme.format_of(name), Packing):
             return self._kernels.write_weight(weight, offset + first, stored, matrix)
         rows = decode(form, stored)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,14 @@ Fused = Mapping[str, Shard | list[Shard]]
 Place = Callable[[int, Tensor | Quantised], None]  # takes the first row's number, and some rows
 
 
+class Target(NamedTuple):
+    """Where a module's rows go."""
+
+    weight: Weight
+    matrix: int
+    offset: int  # the first row's number in that matrix
+
+
 @dataclass(frozen=True)
 class Source:
     """What is known of the weights before any is read."""
@@ -34,7 +43,6 @@ class Source:
     packing: Packing | None = None  # to round to at load
     spell: Spelling = field(default_factory=Spelling)
     int8_compute: bool = False
-    has_gguf_kernels: bool = True  # without them, GGUF's kinds are widened as they load
 
     @property
     def kinds(self) -> set[str]:
@@ -102,19 +110,14 @@ class Matrices:
         own = [self._source.stored(matrices[index]) for index in held]
         first = self._source.stored(matrices[0])
         names = [name for fused in own or [first] for name, _ in fused]
-        packing = self.packing_of(names, precise)
-        if packing and inputs.is_split:
-            packing = _regrouped(packing, inputs)
-        outputs = sum(share.size for _, share in first)
-        weight = self._new(outputs, inputs.size, packing or self._source.dtype, capacity)
+        form = self._stack_form(names, inputs, precise)
+        weight = self._new(sum(share.size for _, share in first), inputs.size, form, capacity)
         for index, fused in enumerate(own):
             offset = 0
             for name, share in fused:
-                place = partial(self._place, weight, index, offset)
-                self._add_matrix(name, share, inputs, self._layout(name, precise), packing, place)
+                at = Target(weight, index, offset)
+                self._add_to_stack(name, share, inputs, form, at, precise)
                 offset += share.size
-                if not precise:
-                    self.quantisable[f"{name}.weight"] = inputs.whole
         return weight
 
     def embedding(self, name: str, tokens: Shard, width: int, pieces: int | None = None) -> Weight:
@@ -197,6 +200,20 @@ class Matrices:
         if self._source.scheme and self._source.has(name, usually=False):
             problem = "is not zero, and only zero is supported there"
             self._expect(name, Spec((size,)), lambda: torch.zeros(size), problem)
+
+    def _stack_form(self, modules: Sequence[str], inputs: Shard, precise: bool) -> Format:
+        """How this rank holds a stack of these modules."""
+        if not (packing := self.packing_of(modules, precise)):
+            return self._source.dtype
+        return _regrouped(packing, inputs) if inputs.is_split else packing
+
+    def _add_to_stack(
+        self, module: str, outputs: Shard, inputs: Shard, form: Format, at: Target, precise: bool
+    ) -> None:
+        layout, packing = self._layout(module, precise), form if isinstance(form, Packing) else None
+        self._add_matrix(module, outputs, inputs, layout, packing, partial(self._place, *at))
+        if not precise:
+            self.quantisable[f"{module}.weight"] = inputs.whole
 
     def _mxfp4_stack(
         self, name: str, shape: tuple[int, int, int], held: range, capacity: int
