@@ -33,6 +33,7 @@ from shoal.kernels import (
 )
 from shoal.kernels.triton.kernels import Chip, TritonKernels
 from shoal.kernels.weights import MXFP4, NVFP4
+from shoal.models.quantization.gguf_blocks import GGUF_PACKINGS
 from tests.gpu.binaries import describe
 from tests.gpu.meta_device import Customs, imitate, imitation, start
 from tests.published import DEEPSEEK_V3, LLAMA_8B, QWEN3_30B_A3B, first_layers, text_config
@@ -194,6 +195,15 @@ def launch_latent_prefills(kernels):
         kernels.latent_attention(*inputs, layer, kernels.new_latent_pages(99, 16, 512, 64), batch)
 
 
+def launch_gguf(kernels):
+    """Q5_K needs the most registers."""
+    names = GGUF_PACKINGS if os.environ.get("EXHAUSTIVE") else ["Q5_K"]
+    packings = [GGUF_PACKINGS[name] for name in names if GGUF_PACKINGS[name].gguf]
+    launch_other_matmuls(kernels, packings)
+    for packing in packings:
+        kernels.embed(empty(8), kernels.new_weight(151_936, 2560, packing))
+
+
 def launch_encoder(kernels):
     """At the sizes of MiniLM and XLM-RoBERTa."""
     for heads, dim in ((12, 32), (16, 64)):
@@ -217,6 +227,7 @@ def launch_the_rest(platform):
         NVFP4,
     ]
     launch_other_matmuls(kernels(torch.float16, True), [torch.float16, *packings])
+    launch_gguf(kernels(torch.float16, True))
     launch_other_matmuls(kernels(torch.float32, True), [torch.float32])
     launch_other_attention(kernels(torch.float16, False), [(9, 3, 64)])
     launch_other_attention(kernels(torch.float32, True), [(32, 4, 128)])
