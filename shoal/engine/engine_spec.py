@@ -226,7 +226,6 @@ def _check_digest(config: EngineConfig, weights: Checkpoint | RandomWeights) -> 
             )
 
 
-<<<<<<< Updated upstream
 def _with_vision_checked(
     architecture: Architecture, weights: Checkpoint, source: Source
 ) -> Architecture:
@@ -242,12 +241,6 @@ def _with_vision_checked(
     return architecture
 
 
-def _runs_on_the_cpu(config: EngineConfig, platform: Platform) -> bool:
-    return not (platform.is_accelerator or config.kernels == "triton")
-
-
-=======
->>>>>>> Stashed changes
 def _has_int8_compute(config: EngineConfig, platform: Platform, scheme: Scheme | None) -> bool:
     if platform.is_accelerator or config.kernels == "triton":
         return False
