@@ -146,3 +146,26 @@ class SamplingRow(NamedTuple):
     top_p: float
     min_p: float
     uniform: float  # the draw, in [0, 1)
+
+
+@dataclass(frozen=True)
+class LoraStack:
+    """One matmul's LoRA weights, with a slot for each adapter. A part is a fused projection.
+
+    Rows of `a` and `b` past a part's rank may hold anything.
+    """
+
+    a: Tensor  # [slots, parts, most rank, inputs]
+    b: Tensor  # [slots, most rank, outputs], transposed, and with the parts side by side
+    ranks: Tensor  # [slots, parts] in int32. It is 0 where an adapter leaves a part as it is
+    scales: Tensor  # [slots, parts] in fp32
+    starts: Tensor  # [parts + 1] in int32: each part's first column, then the total
+    widths: tuple[int, ...]  # the parts' columns, for the host
+
+    def write(self, slot: int, parts: slice, a: Tensor, b: Tensor, scale: float) -> None:
+        """`a` is [parts, rank, inputs], and `b` is [rank, those parts' columns]."""
+        (rank, width), first = b.shape, sum(self.widths[: parts.start])
+        self.a[slot, parts, :rank].copy_(a)
+        self.b[slot, :rank, first : first + width].copy_(b)
+        self.ranks[slot, parts].fill_(rank)
+        self.scales[slot, parts].fill_(scale)

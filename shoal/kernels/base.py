@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from shoal.kernels.arguments import (
     HeadNorm,
     LatentKeys,
     LatentLayer,
+    LoraStack,
     NgramHash,
     Recurrence,
     Routing,
@@ -120,6 +122,24 @@ class Kernels(ABC):
         parts.append((weight.super_scales, 0))
         return [part.chunk(weight.count, axis)[matrix] for part, axis in parts if part is not None]
 
+    def lora_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The type that holds the adapters of a model whose weights have `dtype`."""
+        return self.dtype
+
+    def new_lora(
+        self, slots: int, rank: int, inputs: int, widths: Sequence[int], dtype: torch.dtype
+    ) -> LoraStack:
+        """Empty slots, for a matmul whose parts have these widths."""
+        shape, starts = (slots, len(widths)), list(accumulate(widths, initial=0))
+        return LoraStack(
+            self._new(dtype, *shape, rank, inputs),
+            self._new(dtype, slots, rank, starts[-1]),
+            torch.zeros(shape, dtype=torch.int32, device=self.device),
+            torch.zeros(shape, dtype=torch.float32, device=self.device),
+            torch.tensor(starts, dtype=torch.int32, device=self.device),
+            tuple(widths),
+        )
+
     def new_pages(self, pages: int, kv_heads: int, page_size: int, head_dim: int) -> KVPages:
         both = self._new(self.kv_dtype, 2, pages, kv_heads, page_size, head_dim)
         return self._with_scales(KVPages(both[0], both[1], memory=both.flatten(2)))
@@ -166,6 +186,24 @@ class Kernels(ABC):
     @abstractmethod
     def linear_by_head(self, x: Tensor, weight: Weight) -> Tensor:
         """x[:, h, :inputs] times matrix h, as [tokens, heads, outputs]. Not for quantised ones."""
+
+    def add_lora(self, x: Tensor, stack: LoraStack, slots: Tensor, out: Tensor) -> None:
+        """Add scale * (x[token, part] @ a.T) @ b, from the token's slot, to each part of `out`.
+
+        `x` is a view of [tokens, parts, inputs], and `slots` is [tokens] in int32. A token whose
+        slot is -1 keeps its bits. This default is the reference.
+        """
+
+        def add(x: Tensor, slots: Tensor, out: Tensor) -> None:
+            for slot in set(slots.tolist()) - {-1}:
+                rows = (slots == slot).nonzero()[:, 0]
+                results, bs = out.split(stack.widths, dim=1), stack.b[slot].split(stack.widths, 1)
+                for part, rank in enumerate(stack.ranks[slot].tolist()):
+                    low = x[rows, part].float() @ stack.a[slot, part, :rank].float().T
+                    change = (low * stack.scales[slot, part]) @ bs[part][:rank].float()
+                    results[part][rows] = (results[part][rows] + change).to(out.dtype)
+
+        self.on_host(add, x, slots, out)
 
     @abstractmethod
     def add_rms_norm(

@@ -30,6 +30,7 @@ OPERATIONS = {
     "sample": Operation(("sample",), keeps_graphs=True),
     "logits": Operation(("logits",), first_choices=("triton",)),
     "encoder_attention": Operation(("encoder_attention",)),
+    "lora": Operation(("add_lora",)),
     "scan": Operation(("scan",)),
     "short_conv": Operation(("short_conv",)),
     "hash_ngrams": Operation(("hash_ngrams",)),

@@ -19,6 +19,7 @@ from shoal.kernels.arguments import (
     Dispatch,
     HeadNorm,
     LatentKeys,
+    LoraStack,
     NgramHash,
     Recurrence,
     Routing,
@@ -81,6 +82,9 @@ class CpuKernels(Kernels):
 
     def resident_bits(self, dtype: torch.dtype) -> int:
         return 12 if dtype == torch.bfloat16 else 8 * dtype.itemsize
+
+    def lora_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype if dtype == torch.float32 else torch.float16  # with three more bits than bf16
 
     def new_weight(self, outputs: int, inputs: int, form: Format, count: int = 1) -> Weight:
         rows, packing = count * self._padded(outputs), form if isinstance(form, Packing) else None
@@ -176,6 +180,11 @@ class CpuKernels(Kernels):
         sizes = (*x.shape, inputs, weight.outputs, weight.count)
         self.call(f"linear_{kind}", *held, x, bias, starts, out, *sizes)
         return out
+
+    def add_lora(self, x: Tensor, stack: LoraStack, slots: Tensor, out: Tensor) -> None:
+        arrays = (stack.a, stack.b, stack.ranks, stack.scales, stack.starts)
+        kernel = "add_lora_fp16" if stack.a.dtype == torch.float16 else "add_lora_float32"
+        self.call(kernel, *_strided(x), *arrays, *stack.a.shape, out.shape[1], slots, out, len(x))
 
     def add_rms_norm(
         self,

@@ -18,6 +18,7 @@ from shoal.kernels.arguments import (
     HeadNorm,
     LatentKeys,
     LatentLayer,
+    LoraStack,
     NgramHash,
     Recurrence,
     Routing,
@@ -45,6 +46,7 @@ from shoal.kernels.triton.chip import Chip
 from shoal.kernels.triton.encoder_attention import encoder_attention
 from shoal.kernels.triton.expanded_attention import expanded_attention, is_worth_expanding
 from shoal.kernels.triton.expansion_plan import Plan, Rounds, plan_expansion
+from shoal.kernels.triton.lora import add_lora
 from shoal.kernels.triton.matmul import matmul
 from shoal.kernels.triton.scan import scan
 from shoal.kernels.triton.short_conv import short_conv
@@ -133,6 +135,9 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         tile = matmul_tile(self.chip, weight, len(x), self.dtype, may_split=not self.is_exact)
         return matmul(x, weight, dtype, self.chip, tile, self._counters, bias=bias, starts=starts)
+
+    def add_lora(self, x: Tensor, stack: LoraStack, slots: Tensor, out: Tensor) -> None:
+        add_lora(x, stack, slots, out, self.chip)
 
     def add_rms_norm(
         self,

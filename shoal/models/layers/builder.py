@@ -21,12 +21,15 @@ from shoal.models.layers.linear import (
 )
 from shoal.models.loading.gguf_matrices import GgufMatrices
 from shoal.models.loading.matrices import Fused, Matrices, Source, can_cut
+from shoal.models.lora.bank import Lora, LoraBank, LoraSizes
+from shoal.models.lora.names import is_in_tower
 from shoal.models.quantization.schemes import GgufScheme
 from shoal.models.rope import Rope
 from shoal.models.sharding import Shard
 from shoal.models.weight_slots import Slot, Spec
 
 UNGATED = {"relu2": Activation.RELU2, "erf_gelu": Activation.ERF_GELU}
+_POOLED = ("model.pooler.dense", "classifier")  # their rows are sequences, not tokens
 
 
 class LayerBuilder:
@@ -39,10 +42,14 @@ class LayerBuilder:
         collectives: Collectives,
         spare_experts: int = 0,
         max_model_len: int = 1,
+        lora: LoraSizes | None = None,
     ) -> None:
         self.kernels, self.collectives, self.parallel = kernels, collectives, collectives.parallel
         self.spare_experts = spare_experts  # slots in each layer, for copies of the busiest
-        self.hooks = Hooks()
+        self.hooks = self._decoders_hooks = Hooks()
+        self.adapters: LoraBank | None = None
+        if lora:
+            self.adapters = LoraBank(kernels, lora, source.dtype, has_layers=self.parallel.is_rank)
         self.matrices = Matrices(kernels, source)
         if isinstance(source.scheme, GgufScheme):
             self.matrices = GgufMatrices(kernels, source, source.scheme)
@@ -61,6 +68,12 @@ class LayerBuilder:
     @property
     def is_bare(self) -> bool:
         return self._source.spell.is_bare
+
+    def adapters_for(self, name: str) -> LoraBank | None:
+        """The bank, if adapters can change this module."""
+        # An MTP layer is built by a copy that has other hooks. It only drafts, and isn't adapted.
+        is_decoders = self.hooks is self._decoders_hooks and not is_in_tower(name)
+        return self.adapters if is_decoders and name not in _POOLED else None
 
     def has(self, name: str, *, usually: bool) -> bool:
         """Whether the checkpoint has this tensor."""
@@ -101,18 +114,19 @@ class LayerBuilder:
         if not inputs.is_split:
             runs = self.matrices.matmuls(shares)
             own, *rest = (self._weight_and_bias(inputs, run, bias, precise) for run in runs)
+            lora = self._lora(inputs, shares)
             if others := [Linear(self.kernels, *each, []) for each in rest]:
-                return ConcatenatedLinear(self.kernels, *own, parts, others)
-            return Linear(self.kernels, *own, parts)
+                return ConcatenatedLinear(self.kernels, *own, parts, others, lora=lora)
+            return Linear(self.kernels, *own, parts, lora=lora)
         if can_cut(self.matrices.packing_of([stored], precise), inputs):
             own = self._weight_and_bias(inputs, shares, bias and not self.parallel.index, precise)
-            return RowParallelLinear(self.kernels, *own, parts, self.collectives)
+            lora = self._lora(inputs, shares)
+            return RowParallelLinear(self.kernels, *own, parts, self.collectives, lora=lora)
         rows = Shard.aligned(first.whole, self.parallel.tp, self.parallel.index)
-        own = self._weight_and_bias(
-            Shard.of(inputs.whole), dict.fromkeys(shares, rows), bias, precise
-        )
+        shape = (Shard.of(inputs.whole), dict.fromkeys(shares, rows))
+        own, lora = self._weight_and_bias(*shape, bias, precise), self._lora(*shape)
         return GatheringLinear(
-            self.kernels, *own, parts, self.collectives, inputs.sizes, rows.sizes
+            self.kernels, *own, parts, self.collectives, inputs.sizes, rows.sizes, lora=lora
         )
 
     def matrix(
@@ -197,6 +211,10 @@ class LayerBuilder:
 
     def _query_gains(self, rope: Rope) -> Tensor | None:
         return rope.query_gains(self._positions).to(self.kernels.device) if rope.beta else None
+
+    def _lora(self, inputs: Shard, outputs: Fused) -> Lora | None:
+        bank = self.adapters_for(next(iter(outputs)))
+        return bank.add_linear(inputs, self._source.stored(outputs)) if bank else None
 
     def _weight_and_bias(
         self, inputs: Shard, outputs: Fused, bias: bool, precise: bool

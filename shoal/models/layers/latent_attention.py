@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from shoal.kernels import AttentionPattern, KVPages, LatentKeys, LatentLayer
+from shoal.kernels import AttentionPattern, Batch, KVPages, LatentKeys, LatentLayer
 from shoal.kvstore.cache_spec import CacheSpec
 from shoal.models.config import ModelConfig
 from shoal.models.forward_context import ForwardContext
@@ -41,9 +41,10 @@ class LatentAttention:
         self.compress = build.linear(hidden, compressed, bias=bias)
         norm_weight = build.vector([f"{name}.kv_a_layernorm.weight"], sizes.rank)
         keys = LatentKeys(norm_weight, _LATENT_EPSILON, sizes.is_interleaved)
-        key_up, value_up = build.matrices.absorbed(
-            f"{name}.kv_b_proj", heads, (sizes.plain_dim, sizes.value_dim), sizes.rank
-        )
+        up = (f"{name}.kv_b_proj", heads, (sizes.plain_dim, sizes.value_dim), sizes.rank)
+        key_up, value_up = build.matrices.absorbed(*up)
+        bank = build.adapters_for(name)
+        self.loras = bank.add_absorbed(*up) if bank else None
         self.points = AttentionPoints(build, name)
         scale = config.rope.score_gain * (sizes.plain_dim + sizes.rotary_dim) ** -0.5
         pattern = AttentionPattern.of([0] * heads.size, scale, self.kernels.device)
@@ -61,6 +62,25 @@ class LatentAttention:
         for step in self.query_steps:
             projected = step(projected)
         inputs = (projected.unflatten(1, (self.heads, -1)), self.compress(x), self.layer)
-        after_rope = points.after_rope if points.queries or points.keys else None
-        mixed = self.kernels.latent_attention(*inputs, pages, batch, after_rope)
+        if self.loras and self.loras[0].is_active:
+            mixed = self._with_adapters(*inputs[:2], pages, batch)
+        else:
+            after_rope = points.after_rope if points.queries or points.keys else None
+            mixed = self.kernels.latent_attention(*inputs, pages, batch, after_rope)
         return self.output(points.heads(mixed))
+
+    def _with_adapters(
+        self, projected: Tensor, compressed: Tensor, pages: KVPages, batch: Batch
+    ) -> Tensor:
+        """The absorbed form of `Kernels.latent_attention`, with LoRA on both up-projections."""
+        assert self.loras
+        kernels, layer, (key_lora, value_lora) = self.kernels, self.layer, self.loras
+        plain = projected[..., : self.sizes.plain_dim]
+        absorbed = key_lora(plain, kernels.linear_by_head(projected, layer.key_up))
+        queries = kernels.store_latent(
+            projected, absorbed, compressed, layer.keys, layer.rope, pages, batch
+        )
+        self.points.after_rope(queries, pages, batch)
+        latents = kernels.attention(queries, pages, layer.pattern, batch)
+        by_head = latents.unflatten(1, (self.heads, -1))
+        return value_lora(by_head, kernels.linear_by_head(by_head, layer.value_up)).flatten(1)

@@ -1,12 +1,13 @@
 """The layers that hold weights. `LayerBuilder` makes them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from shoal.distributed import Collectives
 from shoal.kernels import Kernels, Weight
 from shoal.models.hooks import Point
+from shoal.models.lora.bank import Lora
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Linear:
     weight: Weight
     bias: Tensor | None
     parts: list[tuple[Point, slice]]  # each fused projection's hook point, and its columns
+    lora: Lora | None = field(default=None, kw_only=True)
 
     def __call__(self, x: Tensor) -> Tensor:
         out = self._multiply(x)
@@ -26,6 +28,10 @@ class Linear:
         return out
 
     def _multiply(self, x: Tensor) -> Tensor:
+        out = self._base_product(x)
+        return self.lora(x, out) if self.lora else out
+
+    def _base_product(self, x: Tensor) -> Tensor:
         return self.kernels.linear(x, self.weight, self.bias)
 
 
@@ -35,10 +41,10 @@ class ConcatenatedLinear(Linear):
 
     others: list[Linear]
 
-    def _multiply(self, x: Tensor) -> Tensor:
+    def _base_product(self, x: Tensor) -> Tensor:
         widths = [each.weight.outputs for each in (self, *self.others)]
         out = self.kernels.empty(self.kernels.dtype, len(x), sum(widths))
-        results = (super()._multiply(x), *(other(x) for other in self.others))
+        results = (super()._base_product(x), *(other(x) for other in self.others))
         for result, columns in zip(results, out.split(widths, dim=1), strict=True):
             self.kernels.activate(result, out=columns)
         return out

@@ -40,6 +40,7 @@
 #include "latent.h"
 #include "linear.h"
 #include "logits.h"
+#include "lora.h"
 #include "norm.h"
 #include "recurrent.h"
 #include "sample.h"
@@ -118,6 +119,8 @@ constexpr Op kOps[] = {
     op<round_to_int16>("round_to_int16"),
     op<round_to_int8>("round_to_int8"),
     op<reorder>("reorder"),
+    op<add_lora<float>>("add_lora_float32"),
+    op<add_lora<uint16_t>>("add_lora_fp16"),
     op<add_rms_norm>("add_rms_norm"),
     op<add_layer_norm>("add_layer_norm"),
     op<encoder_attention>("encoder_attention"),
