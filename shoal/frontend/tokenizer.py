@@ -99,6 +99,9 @@ class Tokenizer:
             # Since version 5, transformers drops this flag, which is all that gives DeepSeek a BOS.
             if settings.get("add_bos_token") and "Llama" in str(settings.get("tokenizer_class")):
                 inner.add_bos_token = True
+            if not inner.chat_template:  # where older multimodal models keep it
+                legacy = read_json(folder / "chat_template.json", optional=True)
+                inner.chat_template = legacy.get("chat_template")
             return cls(inner, file if file.exists() else None)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ShoalError(f"can't load the tokenizer in {folder}: {first_line(error)}") from None

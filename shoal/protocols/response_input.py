@@ -14,6 +14,7 @@ from shoal.protocols.fields import Json
 from shoal.protocols.response_tools import flat_name
 
 MAX_RECALLED_BYTES = 16 << 20  # of the stored items that one request refers to
+MAX_RECALLED_BYTES_WITH_IMAGES = 32 << 20
 _MAX_ITEMS = 3 * MAX_MESSAGES  # a message may be reasoning, text and a call
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})[0-9]+")  # holds its response's id, and its index
 
@@ -38,7 +39,9 @@ def not_stored(name: str, field: str | None = None) -> HttpError:
     return HttpError(404, message, code, field)
 
 
-def whole_input(given: object, previous: str | None, store: ResponseStore | None) -> list[object]:
+def whole_input(
+    given: object, previous: str | None, store: ResponseStore | None, *, takes_images: bool
+) -> list[object]:
     """All of a conversation's items, with the stored ones in place of references to them."""
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     if not isinstance(items, list) or not (items or previous):
@@ -57,14 +60,15 @@ def whole_input(given: object, previous: str | None, store: ResponseStore | None
         return {item["id"]: item for item in response["output"]} if response else {}
 
     size = len(msgspec.json.encode(whole))
+    most = MAX_RECALLED_BYTES_WITH_IMAGES if takes_images else MAX_RECALLED_BYTES
     for item in items:
         if (name := _reference(item)) is not None:
             owner = _ITEM_ID.fullmatch(name)
             if not (item := owner and output_of(f"resp_{owner[1]}").get(name)):
                 raise not_stored(name, "input")
             size += len(msgspec.json.encode(item))
-        if size > MAX_RECALLED_BYTES:
-            raise RequestError("input", f"its stored items are over {MAX_RECALLED_BYTES >> 20} MiB")
+        if size > most:
+            raise RequestError("input", f"its stored items are over {most >> 20} MiB")
         whole.append(item)
     return whole
 
@@ -118,4 +122,7 @@ def _plain(content: object) -> object:
     """Text parts have many types here. Any other part is left for `ChatRequest`."""
     if not isinstance(content, list):
         return content
-    return [part["text"] if isinstance(part, dict) and "text" in part else part for part in content]
+    return [
+        part["text"] if isinstance(part, dict) and part.get("text") is not None else part
+        for part in content
+    ]

@@ -81,7 +81,8 @@ class ModelResponse(BlocksCall):
         overrides = {} if schema is None else {"json_schema": schema}
         length = fields.get("max_output_tokens", fields.get("max_tokens"))
         params = sampling_params(fields, max_tokens=length, **overrides)
-        items = whole_input(body.input, body.previous_response_id, self._store)
+        previous, takes_images = body.previous_response_id, chat.processor.limits.takes_images
+        items = whole_input(body.input, previous, self._store, takes_images=takes_images)
         declared = declared_tools(body.tools, items)
         request = ChatRequest.read(
             as_messages(body.instructions, items),

@@ -31,10 +31,12 @@ def tokenize(fields: Json, chat: Chat) -> Json:
     body, tokenizer = validate(TokenizeBody, fields), chat.processor.tokenizer_for("prompt")
     if body.prompt is None and "messages" not in fields:
         raise RequestError("prompt", "give a prompt or messages")
-    text = chat.render(read_chat(fields)) if body.prompt is None else body.prompt
-    chat.processor.check_text("messages" if body.prompt is None else "prompt", [text])
     adds = body.prompt is not None if body.add_special_tokens is None else body.add_special_tokens
-    tokens = tokenizer.encode(text, add_special_tokens=adds)
+    if body.prompt is None:
+        tokens = chat.tokenize(read_chat(fields), add_special_tokens=adds)
+    else:
+        chat.processor.check_text("prompt", [body.prompt])
+        tokens = tokenizer.encode(body.prompt, add_special_tokens=adds)
     spelt = None
     if body.return_token_strs:
         spelt = [tokenizer.token_bytes(token).decode(errors="replace") for token in tokens]
@@ -49,10 +51,7 @@ def detokenize(fields: Json, chat: Chat) -> Json:
 
 
 def count_tokens(fields: Json, chat: Chat) -> Json:
-    text = chat.render(anthropic.read_chat(fields))
-    chat.processor.check_text("messages", [text])
-    tokens = chat.processor.tokenizer_for("messages").encode(text, add_special_tokens=False)
-    return {"input_tokens": len(tokens)}
+    return {"input_tokens": len(chat.tokenize(anthropic.read_chat(fields)))}
 
 
 def tokenizer_info(chat: Chat) -> Json:

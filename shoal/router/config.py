@@ -15,6 +15,7 @@ class HttpConfig:
     api_key: str | None = field(repr=False)
     enable_admin: bool
     allowed_origins: tuple[str, ...]
+    allowed_media_domains: tuple[str, ...]
     request_log: str | None
     log_prompts: bool
     response_store_memory: int

@@ -55,6 +55,7 @@ class ServedModel:
             "name": self.name,
             "max_model_len": replicas.limits.max_model_len,
             "tasks": replicas.limits.tasks,
+            "takes_images": replicas.limits.takes_images,
             "least_replicas": self.config.min_replicas,
             "weight_version": replicas.weight_version,
             "kv_store": store,

@@ -1,8 +1,10 @@
 """Turns a chat request into a prompt, a grammar and a parser for each reply."""
 
+import copy
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Self
 
 from shoal.config import EngineConfig
 from shoal.errors import ContextLengthError, RequestError, ShoalError
@@ -12,14 +14,20 @@ from shoal.frontend.chat.markup import ToolCallFormat
 from shoal.frontend.chat.reply_grammar import ReplyGrammar, constrains_calls
 from shoal.frontend.chat.reply_parser import ReasoningSplitter, ReplyFormat, ReplyParser
 from shoal.frontend.chat.request import ChatRequest
-from shoal.frontend.chat.template import render_prompt
+from shoal.frontend.chat.template import image_indices, render_prompt
 from shoal.frontend.chat.template_probe import TemplateProbe
 from shoal.frontend.chat.thinking_budget import ThinkingBudgets
 from shoal.frontend.chat.truncation import truncated
+from shoal.frontend.chat.vision import ImageRenderer, ImagesDeferred, without_images
 from shoal.frontend.grammar.lark_text import Speller
+from shoal.frontend.images.limits import ImageTotalError
+from shoal.frontend.images.media_domains import MediaDomains
 from shoal.frontend.input_processor import InputProcessor
 from shoal.frontend.output_state import Delta, OutputState
 from shoal.frontend.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from shoal.frontend.images.prompt import ImagePrompt
 
 UNKNOWN_CALL_FORMAT = (
     "the chat template writes tool calls in a format that Shoal can't parse, so requests with "
@@ -74,6 +82,8 @@ class Chat:
         self._budgets = (
             self._reasoning and tokenizer and ThinkingBudgets(tokenizer, self._reasoning)
         )
+        self._images = ImageRenderer(config)
+        self._domains, self._defers_images = MediaDomains(), False
         self._tags_in = lru_cache(self._find_tags)
         self._templates: dict[bool, TemplateProbe] = {}  # by whether there are tools
         if tokenizer and self.source and for_tools:
@@ -91,8 +101,31 @@ class Chat:
             return TOOL_CALL_FORMATS["hermes"]
         return self._templates[True].call_format()
 
+    def fetching_from(self, domains: MediaDomains) -> Self:
+        """A copy that fetches images from these hosts, and shares all else."""
+        chat = copy.copy(self)
+        chat._domains = domains
+        return chat
+
+    def deferring_images(self) -> Self:
+        """A copy that raises `ImagesDeferred` where it would read an image."""
+        chat = copy.copy(self)
+        chat._defers_images = True
+        return chat
+
     def render(self, request: ChatRequest) -> str:
         """The prompt. Add no special tokens to it: the template writes any BOS itself."""
+        return self._render(request)[0]
+
+    def tokenize(self, request: ChatRequest, *, add_special_tokens: bool = False) -> list[int]:
+        """The prompt's tokens, though they may not fit the context. No image is decoded."""
+        text, with_images = self._render(request)
+        self.processor.check_text("messages", [text])
+        tokenizer = self.processor.tokenizer_for("messages")
+        tokens = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return with_images.expanded(tokens) if with_images else tokens
+
+    def _render(self, request: ChatRequest) -> "tuple[str, ImagePrompt | None]":
         self.processor.check_task("generate")
         self.processor.tokenizer_for("messages")
         if not self._templates:
@@ -101,7 +134,16 @@ class Chat:
         if request.tools and not self.call_format:
             raise RequestError("tools", UNKNOWN_CALL_FORMAT)
         calls = self.call_format or TOOL_CALL_FORMATS["hermes"]
-        return render_prompt(request, self._templates[bool(request.tools)], calls)
+        template = self._templates[bool(request.tools)]
+        if request.images and not self.processor.limits.takes_images:
+            request = without_images(request)
+        if not request.images or not image_indices(request.messages):
+            return render_prompt(request, template, calls)[0], None
+        self._images.check_count(request)
+        if self._defers_images:
+            raise ImagesDeferred(needs_fetching=any(part.is_remote for part in request.images))
+        prompt = self._images.render(request, template, calls, self._domains)
+        return prompt.text, prompt
 
     def truncated(self, request: ChatRequest, params: SamplingParams) -> ChatRequest:
         """Without as many of its oldest turns as leaves room for an answer."""
@@ -111,16 +153,23 @@ class Chat:
 
         def fits(shorter: ChatRequest) -> bool:
             try:
-                return len(self._encode(self.render(shorter), None)) <= most
-            except ContextLengthError:
+                text, with_images = self._render(shorter)
+                tokens = self._encode(text, None)
+                return len(with_images.expanded(tokens) if with_images else tokens) <= most
+            except (ContextLengthError, ImageTotalError):
                 return False
 
         return truncated(request, fits)
 
     def open_replies(self, request: ChatRequest, params: SamplingParams) -> list[Reply]:
         """One reply for each choice. `max_tokens` is cut to what is left of the context."""
-        processor, text = self.processor, self.render(request)
-        prompt, expected = self._encode(text, params), self._expected(request, text)
+        processor, (text, with_images) = self.processor, self._render(request)
+        prompt, images = (
+            with_images.encode(processor, params)
+            if with_images
+            else (self._encode(text, params), ())
+        )
+        expected = self._expected(request, text)
         if params.constraint and request.continues:
             raise RequestError(params.constraint, "can't be held to in a message that is continued")
         if params.constraint and (expected.reasoning or expected.calls):
@@ -146,6 +195,7 @@ class Chat:
             thinking_budget=budget,
             shown_ids=frozenset(tags.values()),
             new_splitter=partial(_splitter, expected, params.stop),
+            images=images,
         )
         return [Reply(answer, ReplyParser(expected)) for answer in answers]
 

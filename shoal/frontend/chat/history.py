@@ -9,6 +9,7 @@ from itertools import count, groupby, zip_longest
 from shoal.frontend.chat.markup import ToolCallFormat
 from shoal.frontend.chat.request import Message
 from shoal.frontend.chat.template_probe import TemplateProbe
+from shoal.frontend.images.parts import has_images, marker, split_content, with_images_as
 
 
 def fit_history(
@@ -23,6 +24,7 @@ def fit_history(
         if template.shows_a_call and not template.shows_parallel_calls:
             fitted = list(_with_one_call_each(fitted))
         fitted = list(_with_calls_shown(fitted, template, calls))
+        fitted = list(_with_result_images_shown(fitted, template))
         fitted = list(_with_results_shown(fitted, template))
     runs = [list(run) for _, run in groupby(fitted, lambda message: message["role"])]
     is_repeated = any(len(run) > 1 and run[0]["role"] in ("user", "assistant") for run in runs)
@@ -145,6 +147,23 @@ def _with_calls_shown(
             if reasoning:
                 message |= dict.fromkeys(("reasoning", template.reasoning_key), reasoning)
         yield message
+
+
+def _with_result_images_shown(
+    messages: Sequence[Message], template: TemplateProbe
+) -> Iterator[Message]:
+    """If the template would drop a result's images, a user's message brings them after it."""
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        images: list[str] = []
+        for message in run:
+            is_moved = is_result and has_images(message["content"]) and template.shows_results
+            if is_moved and not template.shows_result_images:
+                pieces = split_content(message["content"])
+                images += (marker(piece) for piece in pieces if isinstance(piece, int))
+                message = {**message, "content": with_images_as("[image]", message["content"])}
+            yield message
+        if images:
+            yield {"role": "user", "content": "".join(images)}
 
 
 def _with_results_shown(messages: Sequence[Message], template: TemplateProbe) -> Iterator[Message]:

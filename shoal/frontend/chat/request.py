@@ -10,6 +10,7 @@ from shoal.errors import RequestError
 from shoal.frontend.bounded_json import parse_json
 from shoal.frontend.chat.lenient_json import read_object
 from shoal.frontend.chat.tools import Tool, ToolChoice, read_tools
+from shoal.frontend.images.parts import IMAGE_TYPES, JOIN, ImagePart, marker
 
 Message = Mapping[str, Any]
 
@@ -33,6 +34,7 @@ class ChatRequest:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     adds_header: bool = True  # whether the prompt ends by opening the assistant's message
     continues: bool = False  # whether the reply goes on with the last message instead
+    images: Sequence[ImagePart] = ()  # which markers in the messages' content stand for
 
     @property
     def callable_tools(self) -> list[Tool]:
@@ -58,9 +60,9 @@ class ChatRequest:
         if sum(len(each) for each in calls if isinstance(each, list)) > MAX_MESSAGES:
             raise RequestError("messages", f"they have over {MAX_MESSAGES:,} tool calls")
         offered = read_tools(tools or [])
-        choice = ToolChoice.read(tool_choice, offered)
+        choice, reader = ToolChoice.read(tool_choice, offered), _MessageReader()
         return cls(
-            messages=_MessageReader().read_all(messages),
+            messages=reader.read_all(messages),
             tools=[] if choice.mode == "none" else offered,
             forced=choice.tools if choice.mode == "required" else [],
             allowed=choice.tools if choice.mode == "auto" else [],
@@ -68,6 +70,7 @@ class ChatRequest:
             variables=chat_template_kwargs or {},
             adds_header=add_generation_prompt and not continue_final_message,
             continues=continue_final_message,
+            images=reader.images,
         )
 
 
@@ -77,18 +80,19 @@ class _MessageReader:
     def __init__(self) -> None:
         self._mendable = _MOST_MENDED
         self._is_after_result = False
+        self.images: list[ImagePart] = []
 
     def read_all(self, messages: Sequence[object]) -> list[Message]:
         read = []
         for index, message in enumerate(messages):
             try:
-                read.append(self._read(message))
+                read.append(self._read(index, message))
             except ValueError as error:
                 raise RequestError("messages", f"message {index} {error}") from None
             self._is_after_result = read[-1]["role"] == "tool"
         return read
 
-    def _read(self, message: object) -> Message:
+    def _read(self, index: int, message: object) -> Message:
         if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
             raise ValueError(f"needs a role: one of {', '.join(_ROLES)}")
         role, content, calls = message["role"], message.get("content"), message.get("tool_calls")
@@ -98,7 +102,11 @@ class _MessageReader:
         # Clients put a tool's images in a user message, where its result can't hold them.
         is_result = role == "tool" or (role == "user" and self._is_after_result)
         is_empty = content is None and role == "assistant"
-        plain["content"] = "" if is_empty else _joined(content, has_placeholders=is_result)
+        if role in ("user", "tool") and isinstance(content, list) and any(map(_is_image, content)):
+            parts = (self._read_part(index, part, is_result=is_result) for part in content)
+            plain["content"] = JOIN.join(parts)
+        else:
+            plain["content"] = "" if is_empty else _joined(content, has_placeholders=is_result)
         if plain["role"] == "system":
             plain["content"] = _BILLING_LINE.sub("", plain["content"])
         if calls:
@@ -107,6 +115,12 @@ class _MessageReader:
         if reasoning := message.get("reasoning_content") or message.get("reasoning"):
             plain["reasoning_content"] = plain["reasoning"] = _joined(reasoning)
         return plain
+
+    def _read_part(self, index: int, part: Any, *, is_result: bool) -> str:
+        if not _is_image(part):
+            return _joined([part], has_placeholders=is_result)
+        self.images.append(ImagePart(index, part, is_result))
+        return marker(len(self.images) - 1)
 
     def _read_call(self, call: Any) -> dict[str, Any]:
         match call:
@@ -128,6 +142,10 @@ class _MessageReader:
         return arguments if isinstance(arguments, Mapping) else {"input": arguments}
 
 
+def _is_image(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in IMAGE_TYPES
+
+
 def _joined(content: object, *, has_placeholders: bool = False) -> str:
     """With `has_placeholders`, a part that isn't text is named, and not refused."""
     if not isinstance(content, str | list):
@@ -142,8 +160,11 @@ def _joined(content: object, *, has_placeholders: bool = False) -> str:
             case {"type": str(kind)} if kind != "text" and has_placeholders:
                 noun = kind[:40].removeprefix("input_").removesuffix("_url")
                 texts.append(f"[{noun} left out: this model reads only text]")
+            case {"type": str(kind)} if kind in IMAGE_TYPES:
+                places = "a user's message or a tool's result"
+                raise ValueError(f"has a part of type {kind!r}, which may be only in {places}")
             case {"type": str(kind)} if kind != "text":
-                raise ValueError(f"has a part of type {kind[:40]!r}, and only text is supported")
+                raise ValueError(f"has a part of type {kind[:40]!r}, which isn't supported")
             case _:
                 raise ValueError("has a part without text")
     return "\n".join(texts)

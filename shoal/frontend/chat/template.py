@@ -10,10 +10,16 @@ from shoal.frontend.chat.markup import ToolCallFormat
 from shoal.frontend.chat.request import ChatRequest, Message
 from shoal.frontend.chat.template_probe import EFFORTS, TemplateProbe
 from shoal.frontend.chat.tools import Tool
+from shoal.frontend.images.parts import ImagePart, has_images, split_content
 
 
-def render_prompt(request: ChatRequest, template: TemplateProbe, calls: ToolCallFormat) -> str:
-    """The prompt, with tools, calls and results written in where the template would drop them."""
+def render_prompt(
+    request: ChatRequest, template: TemplateProbe, calls: ToolCallFormat
+) -> tuple[str, list[ImagePart]]:
+    """The prompt, and its images in their order there.
+
+    Tools, calls and results are written in where the template would drop them.
+    """
     for name in request.variables:
         if not template.tokenizer.is_template_variable(name):
             raise RequestError("chat_template_kwargs", f"{name!r} can't be set")
@@ -21,9 +27,10 @@ def render_prompt(request: ChatRequest, template: TemplateProbe, calls: ToolCall
     if tools and not template.shows_tools:
         messages, tools = _with_preface(messages, _describe(tools, calls)), []
     messages = fit_history(messages, template, calls)
+    images = [request.images[index] for index in image_indices(messages)]
     try:
-        return template.render(
-            messages,
+        prompt = template.render(
+            list(map(_with_image_parts, messages)),
             tools,
             add_generation_prompt=request.adds_header,
             continue_final_message=request.continues,
@@ -32,6 +39,22 @@ def render_prompt(request: ChatRequest, template: TemplateProbe, calls: ToolCall
     except Exception as error:
         problem = f"the chat template refused them: {first_line(error)[:300]}"
         raise RequestError("messages", problem) from None
+    return prompt, images
+
+
+def image_indices(messages: Sequence[Message]) -> list[int]:
+    contents = (message["content"] for message in messages if has_images(message["content"]))
+    return [each for text in contents for each in split_content(text) if isinstance(each, int)]
+
+
+def _with_image_parts(message: Message) -> Message:
+    if not has_images(message["content"]):
+        return message
+    parts = [
+        {"type": "text", "text": piece} if isinstance(piece, str) else {"type": "image"}
+        for piece in split_content(message["content"])
+    ]
+    return {**message, "content": parts}
 
 
 def _with_known_effort(variables: Mapping[str, Any], template: TemplateProbe) -> Mapping[str, Any]:

@@ -3,6 +3,7 @@
 Many templates drop what they don't know in silence, and many refuse an order of roles.
 """
 
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -19,6 +20,8 @@ from shoal.frontend.chat.tools import Tool
 from shoal.frontend.tokenizer import Tokenizer
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# Takes the place of the image token in a template, to tell an image from that token as text.
+IMAGE_SLOT = f"<{uuid.uuid4().hex}>"
 
 _FIRST, _SECOND = "shoal_probe_1", "shoal_probe_2"
 _QUESTION, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}
@@ -34,6 +37,8 @@ class TemplateProbe:
     def render(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), /, **variables: Any
     ) -> str:
+        if self._needs_parts:
+            messages = list(map(_with_parts, messages))
         described = [tool.described() for tool in tools] or None
         return self.tokenizer.render_chat(self.source, messages, tools=described, **variables)
 
@@ -65,6 +70,24 @@ class TemplateProbe:
             key=lambda form: (form.write([call]) in whole, form.marker in self.source),
             default=None,
         )
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether even text must come as a list of parts, as in SmolVLM's first template."""
+
+        def shows(message: Message) -> bool:
+            with suppress(Exception):
+                return _FIRST in self.tokenizer.render_chat(self.source, [message])
+            return False
+
+        return not shows(_user(_FIRST)) and shows(_with_parts(_user(_FIRST)))
+
+    @cached_property
+    def shows_result_images(self) -> bool:
+        """For a template that has been made to write `IMAGE_SLOT`."""
+        reply = _calling("!") if self.shows_a_call else _ANSWER
+        result = {**_result(""), "content": [{"type": "image"}]}
+        return IMAGE_SLOT in self._rendered([_QUESTION, reply, result])
 
     @cached_property
     def shows_system(self) -> bool:
@@ -167,6 +190,12 @@ def _calls_in(reply: str, form: ToolCallFormat) -> Iterator[dict[str, Any]]:
 def _asking_for(effort: str) -> dict[str, Any]:
     is_on = effort != "none"
     return {"reasoning_effort": effort, "enable_thinking": is_on, "add_generation_prompt": True}
+
+
+def _with_parts(message: Message) -> Message:
+    if not isinstance(text := message["content"], str):
+        return message
+    return {**message, "content": [{"type": "text", "text": text}]}
 
 
 def _system(content: str) -> Message:

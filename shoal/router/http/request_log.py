@@ -15,6 +15,8 @@ from shoal.protocols.fields import Json
 logger = logging.getLogger(__name__)
 
 _MOST_WAITING = 50_000  # lines. Past that they are dropped, since a stuck log mustn't stop serving
+_LONGEST_URL = 1024  # characters that are logged whole
+_SHOWN_DATA = 48  # characters of an image's data, which show its format
 
 
 class RequestLog:
@@ -48,7 +50,7 @@ class RequestLog:
         is_failing = False
         while True:
             # As ASCII, so that a client's text can't send a terminal controls.
-            line = json.dumps(self._lines.get()).encode() + b"\n"
+            line = json.dumps(_without_image_data(self._lines.get())).encode() + b"\n"
             try:
                 with self._open() as file:
                     file.write(line)
@@ -58,3 +60,14 @@ class RequestLog:
                     logger.error("Can't write to %s: %s", self._path, error.strerror)
                 is_failing = True
             self._lines.task_done()
+
+
+def _without_image_data(value: object, key: str = "") -> object:
+    """Images in base64 would make each line megabytes long."""
+    if isinstance(value, dict):
+        return {name: _without_image_data(each, name) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_without_image_data(each) for each in value]
+    if isinstance(value, str) and len(value) > _LONGEST_URL and key in ("url", "image_url", "data"):
+        return f"{value[:_SHOWN_DATA]}... ({len(value)} characters)"
+    return value

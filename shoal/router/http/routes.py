@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from shoal.errors import RequestError, ShoalError
 from shoal.frontend.chat.chat import Chat
+from shoal.frontend.images.media_domains import MediaDomains
 from shoal.frontend.output_state import Delta
 from shoal.models.hub import DIGEST_PREFIX
 from shoal.protocols import PROTOCOLS, ApiCall, tokens
@@ -29,6 +30,7 @@ from shoal.router.config import HttpConfig
 from shoal.router.http import transport
 from shoal.router.http.auth import AuthMiddleware, cors
 from shoal.router.http.request_log import RequestLog
+from shoal.router.http.request_threads import RequestThreads
 from shoal.router.http.request_tracking import RequestRecord, RequestTrackingMiddleware
 from shoal.router.http.transport import error_response, json_response
 from shoal.router.metrics.collector import ClusterMetrics
@@ -51,6 +53,7 @@ class Api:
         self.models = {model.name: model for model in models}
         self.traffic = GatewayMetrics(list(self.models))
         self._config, self._log = config, RequestLog(config.request_log)
+        self._threads = RequestThreads(MediaDomains(config.allowed_media_domains))
         self._started = int(time.time())
 
     def asgi_app(self) -> Starlette:
@@ -92,7 +95,9 @@ class Api:
         model, fields = await self._read(request)
         model.admission.check_room()  # before any more work is spent on it
         # Tokenising, or compiling a grammar, takes long enough to hold up other streams.
-        call = await asyncio.to_thread(protocol, fields, model.chat, model.name, record.id)
+        call = await self._threads.run(
+            lambda chat: protocol(fields, chat, model.name, record.id), model.chat
+        )
         return transport.WhileConnected(partial(self._respond, model, call))
 
     async def stored_response(self, request: Request) -> Response:
@@ -108,7 +113,7 @@ class Api:
 
     async def on_gateway(self, answer: Callable[[Json, Chat], Json], request: Request) -> Response:
         model, fields = await self._read(request)
-        return await asyncio.to_thread(lambda: json_response(answer(fields, model.chat)))
+        return await self._threads.run(lambda chat: json_response(answer(fields, chat)), model.chat)
 
     async def tokenizer_info(self, request: Request) -> Response:
         return json_response(tokens.tokenizer_info(self._choose(request.query_params).chat))
@@ -175,7 +180,9 @@ class Api:
 
     async def _read(self, request: Request) -> tuple[ServedModel, Json]:
         record: RequestRecord = request.scope["record"]
-        raw = await transport.read_body(request)
+        takes_images = any(each.replicas.limits.takes_images for each in self.models.values())
+        most = transport.MAX_BODY_BYTES_WITH_IMAGES if takes_images else transport.MAX_BODY_BYTES
+        raw = await transport.read_body(request, most)
         is_small = len(raw) <= _SMALL_BODY_BYTES
         fields = read_fields(raw) if is_small else await asyncio.to_thread(read_fields, raw)
         record.body = fields if self._config.log_prompts else None
@@ -221,6 +228,7 @@ class Api:
             "owned_by": "shoal",
             "max_model_len": model.replicas.limits.max_model_len,
             "tasks": model.replicas.limits.tasks,
+            "takes_images": model.replicas.limits.takes_images,
             "type": "model",
             "lifecycle": "active",
             "display_name": model.name,

@@ -18,6 +18,7 @@ from shoal.protocols.errors import RETRIES_EXHAUSTED, HttpError, status_of
 from shoal.protocols.fields import Json
 
 MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES_WITH_IMAGES = 32 << 20  # if any of the endpoint's models takes them
 KEEP_ALIVE_SECONDS = 5
 UNREAD_SECONDS = 60  # a client that reads nothing for this long loses its places in the queue
 _DISCARD_SECONDS = 10  # for the rest of a body that was refused
@@ -28,15 +29,15 @@ _STREAM_HEADERS = (
 )
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = HttpError(413, f"the request body is over {MAX_BODY_BYTES >> 20} MiB")
+async def read_body(request: Request, most: int) -> bytes:
+    too_large = HttpError(413, f"the request body is over {most >> 20} MiB")
     declared = request.headers.get("content-length", "")
-    if declared.isdigit() and int(declared) > MAX_BODY_BYTES:
+    if declared.isdigit() and int(declared) > most:
         raise too_large
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > MAX_BODY_BYTES:
+        if len(body) > most:
             raise too_large
     return bytes(body)
 

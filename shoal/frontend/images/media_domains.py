@@ -1,0 +1,54 @@
+"""The hosts that images may be fetched from."""
+
+import re
+from collections.abc import Iterable
+
+from yarl import URL
+
+from shoal.errors import ShoalError
+from shoal.frontend.images.limits import ImageError
+
+_ENTRY = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?")
+_MAX_URL_LENGTH = 8192
+
+
+class MediaDomains:
+    """Checks URLs against `allowed_media_domains`. An entry with no port allows any."""
+
+    def __init__(self, entries: Iterable[str] = ()) -> None:
+        self._allowed = set(map(_host_and_port, entries))
+
+    def checked(self, address: str, redirected_from: URL | None = None) -> URL:
+        """Connect to what it returns: another parser might find another host in `address`."""
+        verb = "is redirected to" if redirected_from else "has"
+        try:
+            url = URL(address if len(address) <= _MAX_URL_LENGTH else "")
+            url = redirected_from.join(url) if redirected_from else url
+            host, port = url.host, url.port
+        except ValueError:
+            raise ImageError(f"{verb} a URL that isn't valid") from None
+        if url.scheme not in ("http", "https") or not host:
+            if redirected_from:
+                raise ImageError("is redirected to a URL that isn't http or https")
+            raise ImageError(
+                f"has neither an http(s) URL of up to {_MAX_URL_LENGTH} characters, nor one of "
+                "the form data:image/png;base64,...; the server reads no files"
+            )
+        if url.raw_user is not None or url.raw_password is not None:
+            raise ImageError(f"{verb} a URL with a user name or password, which isn't supported")
+        if not self._allowed & {(url.raw_host, None), (url.raw_host, port)}:
+            place = f"{host[:100]}:{port}" if url.explicit_port else host[:100]
+            problem = f"{verb} a URL on {place!r}, which isn't in allowed_media_domains"
+            raise ImageError(f"{problem}; send a data: URL")
+        return url
+
+
+def _host_and_port(entry: str) -> tuple[str | None, int | None]:
+    try:
+        if _ENTRY.fullmatch(entry):
+            url = URL(f"//{entry}")
+            return url.raw_host, url.explicit_port
+    except ValueError:
+        pass
+    form = "give each as HOST or HOST:PORT, with no scheme, path or wildcard"
+    raise ShoalError(f"option allowed_media_domains: {entry!r} is not a host; {form}")
