@@ -1,6 +1,8 @@
 """A GGUF file's vocabulary splits text as the tokenizer that it was converted from does."""
 
 import io
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import gguf
@@ -50,32 +52,59 @@ def test_smollm(converted, smollm_folder):
     assert read_eos_ids(folder) == {0, 2}
 
 
-@pytest.mark.parametrize("has_prefix", [True, False], ids=["llama 2", "gemma"])
-def test_sentencepiece(converted, has_prefix):
+def sentence_piece(has_prefix=True, controls=()):
     options = {"model_type": "bpe", "vocab_size": 900, "byte_fallback": True, "minloglevel": 2}
     options |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
     options |= {"add_dummy_prefix": has_prefix, "allow_whitespace_only_pieces": True}
+    options |= {"control_symbols": list(controls)}
     lines, proto = iter(PROSE.splitlines()), io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=proto, **options)
-    theirs = sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
+    return sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
+
+
+def add_sentence_piece(writer, theirs, has_prefix=True, template=None):
     kinds = {TokenType.UNKNOWN: theirs.is_unknown, TokenType.CONTROL: theirs.is_control}
     kinds |= {TokenType.BYTE: theirs.is_byte, TokenType.NORMAL: lambda _: True}
+    ids = range(len(theirs))
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([theirs.id_to_piece(at) for at in ids])
+    writer.add_token_scores([theirs.get_score(at) for at in ids])
+    writer.add_token_types([next(k for k, fits in kinds.items() if fits(at)) for at in ids])
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    if not has_prefix:
+        writer.add_add_space_prefix(False)
+    if template:
+        writer.add_chat_template(template)
 
-    def add(writer):
-        ids = range(len(theirs))
-        writer.add_tokenizer_model("llama")
-        writer.add_token_list([theirs.id_to_piece(at) for at in ids])
-        writer.add_token_scores([theirs.get_score(at) for at in ids])
-        writer.add_token_types([next(k for k, fits in kinds.items() if fits(at)) for at in ids])
-        writer.add_bos_token_id(1)
-        writer.add_eos_token_id(2)
-        if not has_prefix:
-            writer.add_add_space_prefix(False)
 
-    ours = Tokenizer.load(converted(add))
+@pytest.mark.parametrize("has_prefix", [True, False], ids=["llama 2", "gemma"])
+def test_sentencepiece(converted, has_prefix):
+    theirs = sentence_piece(has_prefix)
+    ours = Tokenizer.load(converted(lambda writer: add_sentence_piece(writer, theirs, has_prefix)))
     for text in TEXTS:
         assert (tokens := ours.encode(text)) == theirs.encode(text, add_bos=True)
         assert ours.decode(tokens[1:]) == text
+
+
+@pytest.mark.parametrize(
+    ("chat", "parts"),
+    [
+        ("<s>[INST] a [/INST] b</s>", [1, "[INST] a [/INST] b", 2]),
+        ("<s> [INST] a [/INST] b</s> [INST] c", [1, "[INST] a [/INST] b", 2, "[INST] c"]),
+        ("<s>[INST] a[/INST] b</s>[INST] c", [1, 3, "a", 4, "b", 2, 3, "c"]),
+        ("<s>[INST] a [/INST]b</s>", [1, 3, "a ", 4, "b", 2]),
+    ],
+    ids=["llama 2", "mistral 0.1", "mistral 0.3", "mistral 0.3, early"],
+)
+def test_one_space_follows_each_special_token(converted, chat, parts):
+    """These models were trained on texts that SentencePiece split one by one."""
+    theirs = sentence_piece(controls=["[INST]", "[/INST]"] if 3 in parts else [])
+    template = f"{{{{ bos_token + '{chat.removeprefix('<s>')}' }}}}"
+    ours = Tokenizer.load(converted(partial(add_sentence_piece, theirs=theirs, template=template)))
+    pieces = ([part] if isinstance(part, int) else theirs.encode(part) for part in parts)
+    assert ours.encode(chat, add_special_tokens=False) == list(chain(*pieces))
+    assert ours.encode("a  text") == theirs.encode("a  text", add_bos=True)
 
 
 @pytest.mark.parametrize(

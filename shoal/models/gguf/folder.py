@@ -14,7 +14,7 @@ from shoal.errors import ShoalError
 from shoal.host import host_name
 
 PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
-_FORMAT = 2  # of the folder. Raise it when a file would be translated differently
+_FORMAT = 3  # of the folder. Raise it when a file would be translated differently
 _SAMPLED_BYTES = 1 << 20
 
 

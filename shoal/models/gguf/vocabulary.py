@@ -134,11 +134,24 @@ class Vocabulary:
         unknown = next((text for _, text in self._of_types(TokenType.UNKNOWN)), None)
         tokenizer = self._bpe(merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         prefixes = int(self._read("add_space_prefix", bool, self._kind == "llama"))
-        before = [normalizers.Prepend(_SPACE)] * prefixes + [normalizers.Replace(" ", _SPACE)]
+        if prefixes and (scheme := self._mistrals_prepend_scheme()):
+            tokenizer.pre_tokenizer = splitters.Metaspace(_SPACE, scheme, split=False)
+        else:  # a normaliser takes each text between two special tokens on its own
+            before = [normalizers.Prepend(_SPACE)] * prefixes + [normalizers.Replace(" ", _SPACE)]
+            tokenizer.normalizer = normalizers.Sequence(before)
         after = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        tokenizer.normalizer = normalizers.Sequence(before)
         tokenizer.decoder = decoders.Sequence(after + [decoders.Strip(" ", 1, 0)] * prefixes)
         return tokenizer
+
+    def _mistrals_prepend_scheme(self) -> str | None:
+        """For models whose templates write a space after special tokens. GGUF has no key for that.
+
+        Those of Mistral's first vocabulary begin a turn with a space, and later ones have [INST].
+        """
+        template = self._metadata.read("tokenizer.chat_template", str, "")
+        if "[INST]" in self._tokens:  # its early templates write none before an answer
+            return "always" if " [/INST]" in template else "first"
+        return "first" if re.search(r"""['"] \[INST]""", template) else None
 
     def _bpe(self, merges: list[tuple[str, str]], **options: Any) -> Tokenizer:
         """The converter pads a vocabulary to the embedding's size, with tokens to leave out."""
