@@ -210,7 +210,8 @@ class EngineServer:
                 return self._post_outputs(EngineOutputs(failed, self.stats, None))
         if fetching:
             await asyncio.wait([fetching])
-        return self._thread.add([r for r in message.start if r.id in self._owners], compiled)
+        requests = wire.with_images(message.start, message.start[0].images)
+        return self._thread.add([each for each in requests if each.id in self._owners], compiled)
 
     def _post_outputs(self, outputs: EngineOutputs) -> None:
         """From any thread. Waking the event loop takes a core from the kernels, so most wait."""

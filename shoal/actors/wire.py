@@ -7,12 +7,13 @@ name, so one that has been renamed keeps its first spelling on the wire, for rol
 
 import asyncio
 import struct
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 import msgspec
 
-from shoal.engine.messages import ExpertLoad, Limits, Request, Stats, Update, WorkerInfo
+from shoal.engine.messages import ExpertLoad, Image, Limits, Request, Stats, Update, WorkerInfo
 
 HEARTBEAT_SECONDS = 0.5  # a replica reports at least this often
 
@@ -82,7 +83,7 @@ class WeightReply:
 class ReplicaInput:
     """What a gateway sends: requests to start or abort, a weight command, or the word to drain."""
 
-    start: tuple[Request, ...] = ()  # of one prompt
+    start: tuple[Request, ...] = ()  # of one prompt, as `with_images` gives them
     work: tuple[int, ...] = ()  # for each, the tokens that it is expected to prefill
     fetch: Fetch | None = None
     abort: tuple[str, ...] = ()
@@ -139,6 +140,12 @@ class OpenRequests:
 
     def _end_prefill(self, request_id: str) -> None:
         self.backlog -= self.prefilling.pop(request_id, 0)
+
+
+def with_images(requests: Sequence[Request], images: tuple[Image, ...] = ()) -> tuple[Request, ...]:
+    """Only the first of a prompt's requests carries its images. This gives the others `images`."""
+    first, *others = requests
+    return (first, *(replace(each, images=images) if first.images else each for each in others))
 
 
 def send(writer: asyncio.StreamWriter, message: ReplicaInput | ReplicaOutput) -> None:

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from shoal.engine import startup_check
+from shoal.engine.encoder_cache import EncoderCache
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.executor.uniproc import UniProcExecutor
 from shoal.engine.executor.worker_proc import START_SECONDS
 from shoal.engine.expert_balancer import ExpertBalancer
 from shoal.engine.kv_cache_size import PoolSize, out_of_memory, size_pool
 from shoal.engine.kv_transfer.connector import KVConnector
-from shoal.engine.messages import ExpertLoad, Limits, Request, Sampling, Stats, Update
+from shoal.engine.messages import ExpertLoad, Image, Limits, Request, Sampling, Stats, Update
 from shoal.engine.sampling.sampler import Sampled, Sampler, SamplerOutput
 from shoal.engine.scheduler import Scheduler
 from shoal.engine.spec_decode.acceptance import Verification
@@ -67,6 +68,7 @@ class Engine:
         self.failed_steps = 0  # since an answer was last finished
         self._finished, self._errors = 0, Counter[str]()
         self._spec_decoder: SpecDecoder | None = None
+        self._encoder = EncoderCache(vision) if (vision := spec.architecture.vision) else None
         with self.executor.guard():
             if config.draft_model:  # first, so that the pool is sized around it
                 proposer = DraftModelProposer(Engine(draft_spec(spec)), spec.model.vocab_size)
@@ -84,7 +86,7 @@ class Engine:
             )
         self.updater = WeightUpdater(spec, self.executor, self._cache, self.workers)
         sizes = (spec.model.vocab_size, self.pool.max_model_len)
-        self.limits = Limits(*sizes, spec.tasks, spec.architecture.pooling)
+        self.limits = Limits(*sizes, spec.tasks, spec.architecture.pooling, bool(vision))
 
     @property
     def has_work(self) -> bool:
@@ -101,6 +103,8 @@ class Engine:
 
     def reset_cache(self) -> None:
         self._cache.pool.withdraw_all()
+        if self._encoder:
+            self._encoder.clear()
 
     @property
     def weight_version(self) -> int:
@@ -127,6 +131,7 @@ class Engine:
             finished=self._finished,
             errors=dict(self._errors),
             weight_version=self._cache.weight_version,
+            encoded_images=self._encoder.encoded if self._encoder else 0,
         )
 
     def start_connector(self, storage: PageStorage | None) -> KVConnector:
@@ -190,11 +195,11 @@ class Engine:
             self._count(updates, "not_finite")
         return updates
 
-    def logits(self, prompt: list[int]) -> Tensor:
+    def logits(self, prompt: list[int], images: tuple[Image, ...] = ()) -> Tensor:
         """[len(prompt), vocabulary], on the host. The engine must have no other work."""
         self._check_weights()
         # Asking for prompt logprobs keeps the prefix cache from skipping positions.
-        self.add(Request(uuid.uuid4().hex, prompt, max_tokens=0, prompt_logprobs=0))
+        self.add(Request(uuid.uuid4().hex, prompt, max_tokens=0, prompt_logprobs=0, images=images))
         pieces = []
         while self.has_work:
             with self._scheduled() as chunks:
@@ -237,7 +242,7 @@ class Engine:
             pages, groups, config.page_size, step_tokens, self.fingerprint, spec.state_pages
         )
         sizes = (spec.max_sequences, step_tokens, self.timer.even_context)
-        self._scheduler = Scheduler(self._cache, *sizes)
+        self._scheduler = Scheduler(self._cache, *sizes, self._encoder)
 
     def _profile(self) -> PoolSize:
         """Run the largest step on a trial pool, to see what memory is left for the real one.
@@ -268,6 +273,7 @@ class Engine:
         while self.has_work:
             with self._scheduled() as chunks:
                 self._run_step(chunks)
+        self.executor.collective_rpc(Worker.profile_encoder)
         self._is_profiling = False
         self.timer = StepTimer(spec)  # those steps' times were the compiler's
         budgets = self.executor.collective_rpc(Worker.close_trial_pool, self._transit_bytes)
@@ -298,6 +304,8 @@ class Engine:
             for chunk in (self._in_flight.chunks if self._in_flight else []) + chunks:
                 self._scheduler.remove(chunk.request_id, keep_cached=False, first_bad=chunk.start)
             self._in_flight = None
+            if self._encoder:
+                self._encoder.clear()
             raise
 
     def _advance(self, chunks: list[Chunk]) -> list[Update]:
@@ -351,6 +359,9 @@ class Engine:
             self._connector.send_evicted()
         if self._balancer and plan.mode == "step":
             self._balancer.before_step(len(plan.token_ids))
+        if self._encoder and plan.mode == "step" and (encoding := self._encoder.take_plan()):
+            self.timer.add_encoding(encoding.cost)
+            self.executor.broadcast(Worker.encode_images, encoding)
         return self.executor.execute(plan, sampled)
 
     def _commit(self, sampled: list[Sampled]) -> list[Update]:

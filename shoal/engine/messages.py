@@ -100,6 +100,11 @@ class Request:
     images: tuple[Image, ...] = ()  # in the prompt's order
     lora: LoraRequest | None = None
 
+    @property
+    def image_digests(self) -> dict[int, bytes]:
+        """By the position of each one's first token."""
+        return {image.start: image.digest for image in self.images}
+
 
 @dataclass(frozen=True)
 class TokenLogprob:
@@ -162,6 +167,7 @@ class Stats:
     finished: int = 0  # of those served, the ones that neither failed nor were aborted
     errors: dict[str, int] = field(default_factory=dict)  # requests that failed, by kind
     weight_version: int = 0  # one more with each update
+    encoded_images: int = 0  # each tile counts, and none whose embeddings or pages were cached
 
 
 @dataclass(frozen=True)

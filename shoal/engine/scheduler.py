@@ -12,6 +12,7 @@ import math
 from dataclasses import replace
 from itertools import islice
 
+from shoal.engine.encoder_cache import EncoderCache
 from shoal.engine.messages import FinishReason, Request, Stats
 from shoal.engine.request_queue import RequestQueue, by_deadline
 from shoal.engine.sequence import Sequence
@@ -37,13 +38,14 @@ class Scheduler:
         max_sequences: int,
         step_tokens: int,
         even_context: float = math.inf,
+        encoder: EncoderCache | None = None,
     ) -> None:
         """At `even_context`, a token's attention takes as long as all the rest of it."""
         self.sequences: dict[str, Sequence] = {}
         self._cache, self._page_size = cache, cache.page_size
         self._free_rows = list(reversed(range(max_sequences)))
         self._step_tokens = step_tokens
-        self._even_context = even_context
+        self._even_context, self._encoder = even_context, encoder
         self._running: list[Sequence] = []  # in order of admission
         self._waiting = RequestQueue()
         self._served = self._preemptions = 0
@@ -53,7 +55,7 @@ class Scheduler:
         """`shares` is as for `schedule`."""
         origin = request.origin or request.id
         tokens = request.prompt + request.answered
-        table = self._cache.new_table(request.salt, origin)
+        table = self._cache.new_table(request.salt, origin, request.image_digests)
         sequence = Sequence(request, tokens, table, request.group or origin)
         self.sequences[request.id] = sequence
         self._waiting.enter(sequence, sequence.length - self._expected_hits(sequence, shares))
@@ -83,6 +85,8 @@ class Scheduler:
         """
         self._allocate_or_preempt()
         self._preempt_for_fairness(shares)
+        if self._encoder:
+            self._encoder.begin_step()
         chunks, prefills, budget = list[Chunk](), list[Sequence](), self._step_tokens
         for sequence in self._running:
             sequence.is_private |= not shares
@@ -93,11 +97,14 @@ class Scheduler:
                 budget -= 1
         prefills.sort(key=by_deadline, reverse=True)
         while budget and (prefill := self._next_prefill(prefills, shares)):
+            if prefill.request.images and not self._has_room(prefill, chunks):
+                break
             cost = self._cost(prefill, slowness) if chunks and chunks[0].samples else 1
             # With no cache, as in an encoder, a prompt can't be continued in a later step.
             most = math.ceil(budget / cost) if self._cache.groups else prefill.length
-            chunks.append(self._next_chunk(prefill, most))
-            budget = max(budget - math.ceil(len(chunks[-1].token_ids) * cost), 0)
+            chunks.append(chunk := self._next_chunk(prefill, most))
+            encoding = chunk.images.cost if chunk.images else 0
+            budget = max(budget - math.ceil(len(chunk.token_ids) * cost + encoding), 0)
         self._advance(chunks)
         return chunks
 
@@ -236,6 +243,12 @@ class Scheduler:
         self._running.append(sequence)
         return True
 
+    def _has_room(self, sequence: Sequence, chunks: list[Chunk]) -> bool:
+        """For the least that it can compute, in a step that has these chunks."""
+        assert self._encoder
+        taken = sum(len(chunk.token_ids) for chunk in chunks)
+        return taken + self._encoder.least_tokens(sequence) <= self._step_tokens
+
     def _cost(self, sequence: Sequence, slowness: float) -> float:
         """Of a prompt's next token. One that fits in a step holds streams up only briefly."""
         is_long = sequence.length - sequence.cached_tokens > self._step_tokens
@@ -268,6 +281,8 @@ class Scheduler:
         length, prompt = known + sequence.awaited, len(request.prompt)
         end = length if length - start <= budget else start + budget
         table, row = sequence.table, sequence.row
+        if encoder := self._encoder if request.images else None:
+            end = encoder.chunk_end(sequence, end)
         if self._cache.has_state:
             end = self._cache.advance_state(table, start, end, sequence.is_private)
         token_ids = sequence.tokens[start:end]
@@ -288,6 +303,8 @@ class Scheduler:
         chunk = Chunk(request.id, row, start, end, token_ids, new_pages, scored, samples, is_last)
         if request.pools:
             chunk.pools, chunk.token_types = is_last, request.token_types
+        if encoder:
+            chunk.images = encoder.schedule(sequence, start, end)
         return chunk
 
     def _advance(self, chunks: list[Chunk]) -> None:

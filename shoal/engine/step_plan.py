@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
+from shoal.engine.messages import Image
 from shoal.kvstore.page_table import PageRun
 
 SCORED_ROWS = 64  # a prompt's logits are taken this many rows at a time, to bound memory
@@ -12,6 +16,33 @@ MOST_DRAFT_TOKENS = 32  # in a step
 # A replay has recurrent layers take in a token that was tentative in the last step. A draft pass
 # runs only the MTP layer.
 Mode = Literal["step", "replay", "draft"]
+
+
+class ImageRun(NamedTuple):
+    """The `count` tokens from `place` in a chunk, which are an image's from its `first` on."""
+
+    key: bytes  # of the image's embeddings
+    place: int
+    first: int
+    count: int  # type: ignore[assignment]
+
+
+class ChunkImages(NamedTuple):
+    """What a chunk has of its sequence's images, which may all lie before it or after it."""
+
+    runs: list[ImageRun]
+    cost: float  # of encoding those that aren't cached, in tokens
+    # With multimodal RoPE: [3, tokens] for its first tokens, and what to add to later positions.
+    rope_positions: NDArray[np.int32] = np.zeros((3, 0), np.int32)
+    rope_shift: int = 0
+
+
+class EncoderPlan(NamedTuple):
+    """The images to encode before a step, by key, and the keys whose embeddings are still kept."""
+
+    new: dict[bytes, Image]
+    kept: set[bytes]
+    cost: float  # in tokens
 
 
 @dataclass(slots=True)  # not frozen, which would double the time to make one
@@ -33,6 +64,7 @@ class Chunk:
     is_last: bool  # whether the answer then has its full length
     pools: bool = False  # whether its hidden states give the answer
     token_types: bytes = b""
+    images: ChunkImages | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +85,7 @@ class StepPlan:
     mode: Mode = "step"
     pooled: list[tuple[int, int]] = field(default_factory=list)  # each one's first row, and its end
     token_types: bytes = b""
+    images: dict[int, ChunkImages] = field(default_factory=dict)  # by the sequence's place here
 
     @classmethod
     def of(cls, chunks: list[Chunk], logit_rows: list[list[int]], mode: Mode = "step") -> Self:
@@ -68,7 +101,13 @@ class StepPlan:
             mode=mode,
             pooled=[(end - len(chunk.token_ids), end) for chunk, end in ends if chunk.pools],
             token_types=b"".join([chunk.token_types for chunk in chunks]),
+            images={index: chunk.images for index, chunk in enumerate(chunks) if chunk.images},
         )
+
+    @property
+    def has_image_tokens(self) -> bool:
+        """A draft pass takes them for text."""
+        return self.mode == "step" and any(each.runs for each in self.images.values())
 
     @property
     def only_decodes(self) -> bool:

@@ -71,6 +71,12 @@ class StepTimer:
             self.step_tokens * self._per_token + pairs * self._per_pair,
         )
 
+    def add_encoding(self, tokens: float) -> None:
+        """The step that has begun also encodes images, which cost as much as so many tokens."""
+        self.step_tokens += round(tokens)
+        self._fullness += tokens / self._full_step
+        self._slowest = (self._slowest[0], self._slowest[1] + tokens * self._per_token)
+
     def end(self) -> None:
         self.steps += 1
         self.step_seconds = time.monotonic() - self._began

@@ -1,6 +1,6 @@
 """Gives sequences their pages, whatever kinds of cache a model's layers have."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 from shoal.kvstore.cache_spec import CacheSpec
@@ -32,10 +32,12 @@ class KVCacheManager:
         self.has_state, self.weight_version = state_pages > 0, 0
         self._states = StateCache(pool, state_pages, len(groups), page_size)
 
-    def new_table(self, salt: str, origin: str) -> PageTable:
+    def new_table(
+        self, salt: str, origin: str, images: Mapping[int, bytes] | None = None
+    ) -> PageTable:
         salt = salt if self.pool.shares_between_requests else origin
         root = root_hash(self._fingerprint, salt, self.weight_version)
-        return PageTable(root, [[] for _ in self.groups], [0] * len(self.groups))
+        return PageTable(root, [[] for _ in self.groups], [0] * len(self.groups), images)
 
     def change_weights(self, version: int) -> None:
         """Drop every cached page, and hash later ones apart. No sequence may be open."""
@@ -47,12 +49,12 @@ class KVCacheManager:
 
         It has its own pages up to `start`.
         """
-        extend_hashes(table.hashes, tokens, self.page_size, table.root)
+        extend_hashes(table.hashes, tokens, self.page_size, table.root, table.images)
         return self._longest(table.hashes, most, start, self.has_state)
 
     def is_worth_waiting(self, table: PageTable, tokens: list[int], most: int) -> bool:
         """Whether a running sequence is about to leave a snapshot in its first `most` tokens."""
-        extend_hashes(table.hashes, tokens, self.page_size, table.root)
+        extend_hashes(table.hashes, tokens, self.page_size, table.root, table.images)
         return self._states.is_coming(table.hashes, min(most // self.page_size, len(table.hashes)))
 
     def reuse(self, table: PageTable, tokens: list[int], most: int) -> int:
@@ -112,7 +114,7 @@ class KVCacheManager:
 
     def publish(self, table: PageTable, tokens: list[int], end: int) -> None:
         """Let others find its full pages before `end`, as far as their tokens are known."""
-        extend_hashes(table.hashes, tokens, self.page_size, table.root)
+        extend_hashes(table.hashes, tokens, self.page_size, table.root, table.images)
         last = min(end // self.page_size, len(table.hashes))
         for group, pages in enumerate(table.pages):
             first = max(table.published, table.first[group])

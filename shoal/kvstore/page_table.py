@@ -1,5 +1,6 @@
 """One sequence's pages."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -37,6 +38,7 @@ class PageTable:
     root: bytes  # of its hashes
     pages: list[list[int]]  # by group, then by position
     first: list[int]  # by group; earlier pages have been freed, or were never taken
+    images: Mapping[int, bytes] | None = None  # as `extend_hashes` takes them
     hashes: list[bytes] = field(default_factory=list)
     capacity: int = 0  # the tokens for which every group has pages
     published: int = 0  # in pages

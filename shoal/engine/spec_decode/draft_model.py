@@ -42,8 +42,9 @@ def draft_spec(spec: EngineSpec) -> EngineSpec:
         "max_num_seqs": min(spec.max_sequences, MOST_DRAFT_TOKENS),  # each gets a token or more
     }
     unset = dict.fromkeys(("speculate", "quantization", "int8_compute", "max_model_len"))
-    usual = unset | {"kv_cache": "paged"}
+    usual = unset | {"kv_cache": "paged", "lora_modules": {}}
     alone = {"tp": 1, "ep": 0, "redundant_experts": 0}
+    alone |= {"max_images": 0, "max_loras": 0}
     try:
         draft = EngineSpec.resolve(config.model_copy(update=own | usual | alone))
     except ShoalError as error:

@@ -12,6 +12,7 @@ from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.kv_cache_size import PoolSize
 from shoal.engine.step_plan import MOST_DRAFT_TOKENS, SCORED_ROWS, Mode, StepPlan
 from shoal.engine.worker.draft_inputs import HiddenStates, TentativeTokens, with_next_tokens
+from shoal.engine.worker.image_inputs import ImageEmbeddings, RopePositions
 from shoal.engine.worker.input_batch import InputBatch
 from shoal.models.decoder import Model
 from shoal.models.forward_context import ForwardContext
@@ -61,6 +62,9 @@ class ModelRunner:
         self._inputs = InputBatch(spec, pool.max_model_len, spare_page=pages)
         self._tentative = TentativeTokens(spec)
         self._hidden = HiddenStates(spec) if spec.architecture.mtp else None
+        self.images = ImageEmbeddings(model.vision) if model.vision else None
+        has_mrope = self.images and spec.architecture.vision and spec.architecture.vision.has_mrope
+        self._rope = RopePositions(spec, self._inputs.most_tokens) if has_mrope else None
 
         self._recordings: dict[Hashable, Callable[[], Tensor]] = {}
         self._most_drafts = MOST_DRAFT_TOKENS * bool(spec.config.speculate)
@@ -111,6 +115,8 @@ class ModelRunner:
     def _write(self, plan: StepPlan, recorded: StepPlan | None) -> Tensor | None:
         """Fill the input buffers. Returns `ForwardContext.kept_tokens`."""
         self._inputs.write(recorded or plan)
+        if self._rope:
+            self._rope.write(recorded or plan)
         if not self._replays_states:  # an expert actor has no state, but gets the same plans
             return None
         if not (recorded and self._sizes):
@@ -154,7 +160,7 @@ class ModelRunner:
 
     def _as_recorded(self, plan: StepPlan) -> StepPlan | None:
         """The plan, with any padding that a graph needs. None if it is to run eagerly."""
-        if not self._model.can_record:
+        if not self._model.can_record or (plan.images and plan.has_image_tokens):
             return None
         tokens, only_decodes = len(plan.token_ids), plan.only_decodes
         if not self._sizes:
@@ -185,7 +191,15 @@ class ModelRunner:
         batches = self._inputs.batches(plan, is_recorded=is_recorded)
         caches = {layer: (pages, batches[group]) for layer, pages, group in self._layer_caches}
         batch, types = batches[0], self._inputs.token_types(plan)
-        context = ForwardContext(batch.token_ids, caches, kept, batch=batch, token_types=types)
+        context = ForwardContext(
+            batch.token_ids,
+            caches,
+            kept,
+            batch=batch,
+            token_types=types,
+            images=self.images.of(plan) if self.images and plan.has_image_tokens else (),
+            rope_positions=self._rope.of(plan) if self._rope else None,
+        )
         if self._hidden and plan.mode == "draft":
             return partial(self._model.draft, context, self._hidden.tensor[: len(plan.token_ids)])
         return partial(self._model.replay if plan.mode == "replay" else self._model, context)

@@ -6,13 +6,15 @@ from dataclasses import replace
 from itertools import chain
 from typing import Concatenate, ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
 
 from shoal.distributed import Collectives
+from shoal.engine.encoder_cache import cached_tokens
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.kv_cache_size import MemoryBudget, MemoryProfiler, PoolSize
 from shoal.engine.messages import StartupCheck, WorkerInfo
-from shoal.engine.step_plan import StepPlan
+from shoal.engine.step_plan import EncoderPlan, StepPlan
 from shoal.engine.tcp_connections import Address
 from shoal.engine.worker.hook_relay import HookRelay
 from shoal.engine.worker.model_runner import ModelRunner
@@ -62,6 +64,14 @@ class Worker:
             startup_check=self.startup_check,
         )
 
+    def profile_encoder(self) -> None:
+        """Take as much of the device's memory as the largest image does, beside a full cache."""
+        if (vision := self.spec.architecture.vision) and self.model.vision:
+            shape = (cached_tokens(vision), self.spec.model.hidden_size)
+            cached = torch.empty(shape, device=self.spec.platform.device)
+            self.model.vision(torch.zeros(*vision.largest_size, 3, dtype=torch.uint8))
+            del cached
+
     def close_trial_pool(self, transit_bytes: int) -> MemoryBudget:
         """Returns the memory that there is for another."""
         budget = self._profiler.budget_in_place_of(self._pool_tokens)
@@ -69,6 +79,10 @@ class Worker:
         self.spec.platform.module.empty_cache()
         reserved = transit_bytes if self.spec.parallel.is_rank else 0
         return replace(budget, working_bytes=budget.working_bytes + reserved)
+
+    def encode_images(self, plan: EncoderPlan) -> None:
+        if self.runner.images:  # an expert actor has no encoder
+            self.runner.images.encode(plan)
 
     def execute(self, plan: StepPlan, sampled: Tensor | None = None) -> Iterator[Tensor]:
         """Run a step. The logits for each of `plan.logit_rows` are computed as they are read.

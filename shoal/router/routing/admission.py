@@ -10,6 +10,7 @@ from shoal.router.routing.failover import ResumableRequest
 from shoal.router.routing.replica_set import ReplicaSet
 
 _GRACE_SECONDS = 1  # for error events to reach their clients
+MOST_IMAGE_BYTES = 2 << 30  # of resized pixels, which an open request keeps for a failover
 
 
 class Admission:
@@ -37,12 +38,15 @@ class Admission:
             room = self._replicas.newest.max_num_seqs + self._max_queue
         # A request to embed may have more inputs, and mustn't fill the queue alone.
         if sum(min(request.unfinished, MAX_ANSWERS) for request in self._requests) >= room:
-            self.refused += 1
-            raise HttpError(429, "the queue is full; try again shortly", "queue_full")
+            raise self._full("the queue is full")
 
     @contextmanager
     def admitting(self, request: ResumableRequest) -> Iterator[None]:
         self.check_room()
+        if request.image_bytes:
+            held = sum(each.image_bytes for each in self._requests)
+            if held and held + request.image_bytes > MOST_IMAGE_BYTES:
+                raise self._full("the queue is full of images")
         self._requests.add(request)
         self._is_empty.clear()
         try:
@@ -60,6 +64,10 @@ class Admission:
         for request in self._requests:
             request.receive(HttpError(503, "the server shut down", "shutting_down"))
         await self._emptied(_GRACE_SECONDS)
+
+    def _full(self, cause: str) -> HttpError:
+        self.refused += 1
+        return HttpError(429, f"{cause}; try again shortly", "queue_full")
 
     async def _emptied(self, seconds: float) -> None:
         with suppress(TimeoutError):

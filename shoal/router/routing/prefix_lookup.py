@@ -34,7 +34,7 @@ class PrefixLookup:
         if not info.store or not can_reuse or len(tokens) < max(_LEAST_TOKENS, info.page_size):
             return hashes, PrefixLocations()
         root = root_hash(info.fingerprint, request.salt, request.weight_version or 0)
-        arguments = (hashes, tokens, info.page_size, root)
+        arguments = (hashes, tokens, info.page_size, root, request.image_digests)
         if len(tokens) > _LONG_TOKENS:
             await asyncio.to_thread(extend_hashes, *arguments)
         else:

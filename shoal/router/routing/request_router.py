@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from shoal.actors.wire import Fetch, ReplicaInput
+from shoal.actors.wire import Fetch, ReplicaInput, with_images
 from shoal.engine.messages import Request
 from shoal.protocols.errors import HttpError
 from shoal.router.config import RoutingConfig
@@ -55,7 +55,7 @@ class RequestRouter:
             peer = max(holders, key=pages.resident.__getitem__, default=None)
             fetch = Fetch(hashes[: pages.reach], resident, None if peer == replica.id else peer)
         work = (round(prompt.work_on(replica)), *(len(each.answered) for each in requests[1:]))
-        return replica, ReplicaInput(tuple(requests), work, fetch)
+        return replica, ReplicaInput(with_images(requests), work, fetch)
 
     async def _able_replicas(self, request: Request) -> list[ReplicaClient]:
         length, seconds = len(request.prompt) + request.max_tokens, self.config.failover_timeout

@@ -1,0 +1,61 @@
+"""A worker's embeddings of images, and the positions that multimodal RoPE gives a step's tokens."""
+
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal.engine.engine_spec import EngineSpec
+from shoal.engine.step_plan import EncoderPlan, StepPlan
+from shoal.kernels.transfers import InputBuffer
+from shoal.models.vision.encoder import VisionEncoder
+
+
+class ImageEmbeddings:
+    """Runs the vision encoder, and keeps those of its results that the `EncoderCache` names."""
+
+    def __init__(self, encoder: VisionEncoder) -> None:
+        self._encoder = encoder
+        self._kept: dict[bytes, Tensor] = {}
+
+    def encode(self, plan: EncoderPlan) -> None:
+        self._kept = {key: rows for key, rows in self._kept.items() if key in plan.kept}
+        for key, image in plan.new.items():
+            pixels = torch.frombuffer(bytearray(image.pixels), dtype=torch.uint8)
+            self._kept[key] = self._encoder(pixels.view(image.height, image.width, 3))
+
+    def of(self, plan: StepPlan) -> list[tuple[int, Tensor]]:
+        """As `ForwardContext.images`."""
+        firsts = [0, *accumulate(plan.counts)]
+        return [
+            (firsts[index] + run.place, self._kept[run.key][run.first : run.first + run.count])
+            for index, images in plan.images.items()
+            for run in images.runs
+        ]
+
+
+class RopePositions:
+    """Fills the buffer that is `ForwardContext.rope_positions`."""
+
+    def __init__(self, spec: EngineSpec, most_tokens: int) -> None:
+        self._buffer = InputBuffer(spec.platform, 3, most_tokens)
+        self._shifts = np.zeros(spec.max_sequences + 1, np.int32)  # by row, for draft passes too
+
+    def write(self, plan: StepPlan) -> None:
+        rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
+        if plan.mode == "step":
+            self._shifts[rows] = 0
+            for index, images in plan.images.items():
+                self._shifts[rows[index]] = images.rope_shift
+        firsts, tokens = counts.cumsum() - counts, len(plan.token_ids)
+        plain = np.arange(tokens) + (starts + self._shifts[rows] - firsts).repeat(counts)
+        positions = np.tile(plain.clip(0), (3, 1))
+        for index, images in plan.images.items():
+            own = images.rope_positions
+            positions[:, firsts[index] : firsts[index] + own.shape[1]] = own
+        self._buffer.write(np.s_[:, :tokens], positions)
+
+    def of(self, plan: StepPlan) -> Tensor:
+        positions = self._buffer.tensor[:, : len(plan.token_ids)]
+        return positions.contiguous() if plan.has_image_tokens else positions[0]
