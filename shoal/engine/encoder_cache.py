@@ -2,17 +2,28 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from typing import Protocol
 
 from shoal.engine.messages import Image
 from shoal.engine.sequence import Sequence
 from shoal.engine.step_plan import ChunkImages, EncoderPlan, ImageRun
-from shoal.models.vision.config import VisionConfig
-from shoal.models.vision.positions import mrope_positions
 
 _LEAST_CACHED_TOKENS = 8192
 
 
-def cached_tokens(vision: VisionConfig) -> int:
+class Vision(Protocol):
+    """What the scheduler needs of a `VisionConfig`."""
+
+    @property
+    def most_tokens(self) -> int: ...
+    @property
+    def is_bidirectional(self) -> bool: ...
+    @property
+    def has_mrope(self) -> bool: ...
+    def cost(self, height: int, width: int) -> float: ...
+
+
+def cached_tokens(vision: Vision) -> int:
     """The image tokens whose embeddings are kept between steps."""
     return max(2 * vision.most_tokens, _LEAST_CACHED_TOKENS)
 
@@ -24,7 +35,7 @@ class EncoderCache:
     cached. Requests keep their pixels, so one that is dropped too soon is just encoded again.
     """
 
-    def __init__(self, vision: VisionConfig) -> None:
+    def __init__(self, vision: Vision) -> None:
         self._vision, self._capacity = vision, cached_tokens(vision)
         self._sizes = OrderedDict[bytes, int]()  # in tokens, by key
         self._new: dict[bytes, Image] = {}  # that the workers have yet to be given
@@ -67,18 +78,8 @@ class EncoderCache:
             self._in_step.add(key)
             first, last = max(image.start, start), min(image.end, end)
             runs.append(ImageRun(key, first - start, first - image.start, last - first))
-        if not self._vision.has_mrope:
-            return ChunkImages(runs, cost)
-        if sequence.rope_positions is None:
-            grids = [
-                (image.start, *self._vision.grid(image.height, image.width))
-                for image in sequence.request.images
-            ]
-            # One more, from which all later tokens go on.
-            sequence.rope_positions = mrope_positions(sequence.request.images[-1].end + 1, grids)
-        table = sequence.rope_positions
-        shift = int(table[0, -1]) - (table.shape[1] - 1)
-        return ChunkImages(runs, cost, table[:, start:end], shift)
+        placed = sequence.request.images if self._vision.has_mrope else ()
+        return ChunkImages(runs, cost, tuple((i.start, i.height, i.width) for i in placed))
 
     def take_plan(self) -> EncoderPlan | None:
         """What the workers must do before the step that has just been scheduled, if anything."""

@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
 from shoal.engine.messages import Request
 from shoal.kvstore.page_table import PageTable
 
@@ -25,7 +22,6 @@ class Sequence:
     furthest: int = 0  # the most that `computed` has been; it survives preemption
     cached_tokens: int = 0  # of the prompt, at first admission
     is_private: bool = False  # if so, it neither uses nor fills the prefix cache
-    rope_positions: NDArray[np.int32] | None = None  # [3, tokens], up to its last image's end
 
     @property
     def length(self) -> int:

@@ -4,9 +4,6 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Literal, NamedTuple, Self
 
-import numpy as np
-from numpy.typing import NDArray
-
 from shoal.engine.messages import Image
 from shoal.kvstore.page_table import PageRun
 
@@ -16,6 +13,7 @@ MOST_DRAFT_TOKENS = 32  # in a step
 # A replay has recurrent layers take in a token that was tentative in the last step. A draft pass
 # runs only the MTP layer.
 Mode = Literal["step", "replay", "draft"]
+ImageLayout = tuple[tuple[int, int, int], ...]  # each one's first token, height and width
 
 
 class ImageRun(NamedTuple):
@@ -32,9 +30,7 @@ class ChunkImages(NamedTuple):
 
     runs: list[ImageRun]
     cost: float  # of encoding those that aren't cached, in tokens
-    # With multimodal RoPE: [3, tokens] for its first tokens, and what to add to later positions.
-    rope_positions: NDArray[np.int32] = np.zeros((3, 0), np.int32)
-    rope_shift: int = 0
+    layout: ImageLayout  # only with multimodal RoPE
 
 
 class EncoderPlan(NamedTuple):

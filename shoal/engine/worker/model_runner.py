@@ -63,8 +63,9 @@ class ModelRunner:
         self._tentative = TentativeTokens(spec)
         self._hidden = HiddenStates(spec) if spec.architecture.mtp else None
         self.images = ImageEmbeddings(model.vision) if model.vision else None
-        has_mrope = self.images and spec.architecture.vision and spec.architecture.vision.has_mrope
-        self._rope = RopePositions(spec, self._inputs.most_tokens) if has_mrope else None
+        self._rope: RopePositions | None = None
+        if model.vision and model.vision.config.has_mrope:
+            self._rope = RopePositions(spec, model.vision.config, self._inputs.most_tokens)
 
         self._recordings: dict[Hashable, Callable[[], Tensor]] = {}
         self._most_drafts = MOST_DRAFT_TOKENS * bool(spec.config.speculate)

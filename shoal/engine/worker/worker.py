@@ -66,10 +66,10 @@ class Worker:
 
     def profile_encoder(self) -> None:
         """Take as much of the device's memory as the largest image does, beside a full cache."""
-        if (vision := self.spec.architecture.vision) and self.model.vision:
-            shape = (cached_tokens(vision), self.spec.model.hidden_size)
+        if encoder := self.model.vision:
+            shape = (cached_tokens(encoder.config), self.spec.model.hidden_size)
             cached = torch.empty(shape, device=self.spec.platform.device)
-            self.model.vision(torch.zeros(*vision.largest_size, 3, dtype=torch.uint8))
+            encoder(torch.zeros(*encoder.config.largest_size, 3, dtype=torch.uint8))
             del cached
 
     def close_trial_pool(self, transit_bytes: int) -> MemoryBudget:
