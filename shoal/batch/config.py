@@ -36,6 +36,9 @@ class BatchConfig(EngineConfig):
     stall_timeout: Annotated[float, Field(ge=2, le=86_400)] = Field(
         30, description="The seconds without progress after which a replica is given up."
     )
+    allowed_media_domains: tuple[str, ...] = Field(
+        (), description="The hosts that images may be fetched from, with commas between."
+    )
 
     # For the rows without their own.
     seed: int = Field(0, description="A row's seed comes from this and its id.")
@@ -80,6 +83,11 @@ class BatchConfig(EngineConfig):
     @classmethod
     def _accept_one_string(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("allowed_media_domains", mode="before")
+    @classmethod
+    def _accept_hosts_with_commas(cls, hosts: object) -> object:
+        return hosts.replace(",", " ").split() if isinstance(hosts, str) else hosts
 
     @field_validator("encoding")
     @classmethod

@@ -69,6 +69,8 @@ def settings_of(config: BatchConfig) -> dict[str, Any]:
         chosen["pooling"] = digest(
             [pooling, config.truncate_prompt_tokens and config.max_model_len]
         )
+    if not config.max_images:  # then a tool's images are left out, and its row is still answered
+        chosen["max_images"] = 0
     if model.rope.kind == "longrope":  # there max_model_len decides answers
         is_long = (config.max_model_len or model.max_positions) > model.rope.trained_length
         chosen[ROPE_FACTORS] = "long" if is_long else "short"

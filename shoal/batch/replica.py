@@ -12,6 +12,7 @@ from shoal.batch.messages import Code, FinishedRows, RowError, Task, Work
 from shoal.engine.engine import Engine
 from shoal.errors import ContextLengthError, GroupError, RequestError, ShoalError, first_line
 from shoal.frontend.chat.chat import Chat
+from shoal.frontend.images.media_domains import MediaDomains
 from shoal.frontend.input_processor import InputProcessor
 from shoal.frontend.output_state import OutputState
 from shoal.frontend.sampling_params import SamplingParams
@@ -20,6 +21,7 @@ from shoal.protocols import PROTOCOLS, ApiCall
 from shoal.protocols.fields import read_fields
 
 POLL_SECONDS = 0.25  # the longest that a call waits for answers
+MAX_PIXEL_BYTES = 1 << 30  # of the rows in the engine, past which the next waits to be read
 
 
 @dataclass(eq=False)
@@ -29,6 +31,10 @@ class _Row:
     index: int
     call: ApiCall
     unfinished: int
+
+    @property
+    def pixel_bytes(self) -> int:
+        return sum(len(image.pixels) for image in self.call.answers[0].request.images)
 
 
 class RowProcessor:
@@ -40,7 +46,11 @@ class RowProcessor:
         frontend = InputProcessor(folder, tokenizer, engine.limits)
         frontend.grammar_of(SamplingParams(**config.sampling))  # else every row would fail
         self.max_num_seqs = engine.spec.max_sequences
-        self._chat, self._model_name, self._engine = Chat(frontend, config), model_name, engine
+        self._chat = Chat(frontend, config).fetching_from(
+            MediaDomains(config.allowed_media_domains)
+        )
+        self._model_name, self._engine = model_name, engine
+        self._pixel_bytes, self._has_room = 0, threading.Condition()
         self._answers: dict[str, tuple[_Row, OutputState]] = {}  # by request id
         self._ended = queue.SimpleQueue[tuple[int, ApiCall | RowError]]()
         self._open, self._needs_rows = 0, threading.Event()
@@ -68,6 +78,8 @@ class RowProcessor:
 
     def _start(self, task: Task) -> None:
         protocol, index = PROTOCOLS[task.route], task.row.index
+        with self._has_room:
+            self._has_room.wait_for(lambda: self._pixel_bytes < MAX_PIXEL_BYTES or self._failure)
         try:
             name = protocol.id_prefix + task.row.stamp
             call = protocol(read_fields(task.body), self._chat, self._model_name, name)
@@ -77,6 +89,7 @@ class RowProcessor:
         except Exception as error:
             return self._end(index, _row_error(error))
         row = _Row(index, call, len(requests))
+        self._hold(row.pixel_bytes)
         self._answers |= {answer.request.id: (row, answer) for answer in call.answers}
         return self._thread.add(requests, matcher)
 
@@ -90,11 +103,18 @@ class RowProcessor:
                     self._drop(answer, is_finished=True)
                     row.unfinished -= 1
                     if not row.unfinished:
+                        self._hold(-row.pixel_bytes)
                         self._end(row.index, row.call)
             except ShoalError as error:
                 for each in row.call.answers:
                     self._drop(each, is_finished=False)
+                self._hold(-row.pixel_bytes)
                 self._end(row.index, _row_error(error))
+
+    def _hold(self, pixel_bytes: int) -> None:
+        with self._has_room:
+            self._pixel_bytes += pixel_bytes
+            self._has_room.notify()
 
     def _drop(self, answer: OutputState, *, is_finished: bool) -> None:
         self._answers.pop(answer.request.id, None)
@@ -107,7 +127,9 @@ class RowProcessor:
             self._needs_rows.set()
 
     def _fail(self, failure: GroupError) -> None:
-        self._failure = failure
+        with self._has_room:
+            self._failure = failure
+            self._has_room.notify()
 
 
 class BatchReplica(EngineActor):

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 _SUSPECT_LOSSES, _MOST_LOSSES = 2, 4
 # In batches. A replica gets a long run of rows at a time, since neighbours share prefixes.
 _LOW_WATER, _HIGH_WATER = 2, 4
+_MOST_HELD_BYTES = 256 << 20  # of one replica's rows, which images may make megabytes each
 _IDLE_SECONDS = 0.02
 
 Outcome = tuple[RowInfo, Json | RowError]
@@ -112,7 +113,11 @@ class ReplicaPool:
         wanted = min(_HIGH_WATER * max_num_seqs, math.ceil(left / len(self._replicas)))
         wanted = max(wanted, max_num_seqs if self.ready < len(self._replicas) else 0) - held
         tasks = [self._retries.popleft() for _ in range(min(wanted, len(self._retries)))]
-        fresh = self._reader.take(wanted - len(tasks))
+        room = _MOST_HELD_BYTES - sum(len(each.body) for each in (*replica.tasks.values(), *tasks))
+        fresh: list[Task] = []
+        while room > 0 and len(tasks) + len(fresh) < wanted and (taken := self._reader.take(1)):
+            fresh += taken
+            room -= len(taken[0].body)
         self._unread -= len(fresh)
         for task in tasks + fresh:
             if task.error:

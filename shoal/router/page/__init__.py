@@ -18,7 +18,9 @@ PAGE_PATHS = {"/": "index.html"} | {f"/page/{name}": name for name in _ASSETS}
 
 _HEADERS = {
     # Were some text ever taken for markup, it could still run nothing, and reach nowhere.
-    "content-security-policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "content-security-policy": (
+        "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
+    ),
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }

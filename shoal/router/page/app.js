@@ -1,9 +1,14 @@
 import { call } from "./api.js";
+import { offerImages, startAttachments } from "./attachments.js";
 import { startChat } from "./chat.js";
 import { record, showCluster, showHealth } from "./cluster.js";
 import { byId } from "./dom.js";
 
 const POLL_MILLISECONDS = 1000;
+
+let withImages = new Set(); // the names of the models that take them
+
+const showAttach = () => offerImages(withImages.has(byId("model").value));
 
 function listModels(names) {
   const select = byId("model");
@@ -19,6 +24,8 @@ async function poll() {
     const status = await (await call("status")).json();
     const chats = (model) => model.tasks.includes("generate"); // the first is chosen at first
     listModels(status.models.toSorted((a, b) => chats(b) - chats(a)).map((model) => model.name));
+    withImages = new Set(status.models.filter((each) => each.takes_images).map((each) => each.name));
+    showAttach();
     record(status);
     showCluster();
   } catch {
@@ -29,5 +36,7 @@ async function poll() {
 }
 
 byId("model").addEventListener("change", showCluster);
+byId("model").addEventListener("change", showAttach);
+startAttachments();
 startChat();
 poll();

@@ -1,11 +1,12 @@
 import { call, events } from "./api.js";
+import { attach, hasAttachments, takeAttachments, thumbnail } from "./attachments.js";
 import { byId, count, duration, element } from "./dom.js";
 import { showMarkdown } from "./markdown.js";
 
 const NEAR_THE_END = 60; // pixels within which the log follows new text
 const STORED_CHAT = "shoal-chat"; // for this tab only
 
-// Each turn is { question, text, reasoning, facts }.
+// Each turn is { question, images, text, reasoning, facts }. Its images are data: URLs.
 let history = JSON.parse(sessionStorage.getItem(STORED_CHAT) ?? "[]");
 let answering = null; // an AbortController, while an answer streams
 
@@ -14,7 +15,7 @@ export function startChat() {
   byId("composer").addEventListener("submit", (event) => {
     event.preventDefault();
     if (answering) answering.abort();
-    else if (byId("prompt").value.trim()) ask(byId("prompt").value);
+    else if (byId("prompt").value.trim() || hasAttachments()) ask(byId("prompt").value);
   });
   byId("prompt").addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -31,14 +32,15 @@ export function startChat() {
 
 function showTurn(turn) {
   const view = new AnswerView(turn);
-  byId("messages").append(element("div", "message user", turn.question), view.node);
+  const images = element("div", "images", ...(turn.images ?? []).map(thumbnail));
+  byId("messages").append(element("div", "message user", images, turn.question), view.node);
   view.node.scrollIntoView({ block: "end" });
   return view;
 }
 
 async function ask(question) {
   const conversation = history; // "New chat" may replace it meanwhile
-  const turn = { question, text: "", reasoning: "", facts: [] };
+  const turn = { question, images: takeAttachments(), text: "", reasoning: "", facts: [] };
   const view = showTurn(turn);
   const keep = () => turn.text && conversation === history && save([...conversation, turn]);
   byId("prompt").value = "";
@@ -47,10 +49,10 @@ async function ask(question) {
   addEventListener("pagehide", keep); // a reload keeps the answer so far
   try {
     const earlier = conversation.flatMap((each) => [
-      { role: "user", content: each.question },
+      userMessage(each),
       { role: "assistant", content: each.text },
     ]);
-    const body = JSON.stringify(request([...earlier, { role: "user", content: question }]));
+    const body = JSON.stringify(request([...earlier, userMessage(turn)]));
     const options = { method: "POST", body, signal: answering.signal };
     for await (const chunk of events(await call("v1/chat/completions", options))) view.add(chunk);
   } catch (error) {
@@ -60,8 +62,17 @@ async function ask(question) {
   view.node.classList.remove("writing");
   keep();
   if (turn.text) conversation.push(turn);
-  else if (conversation === history) byId("prompt").value ||= question; // to send again
+  else if (conversation === history && !byId("prompt").value && !hasAttachments()) {
+    byId("prompt").value = question; // to send again
+    turn.images.forEach(attach);
+  }
   setAnswering(null);
+}
+
+function userMessage({ question, images }) {
+  if (!images?.length) return { role: "user", content: question };
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: [...parts, { type: "text", text: question }] };
 }
 
 function save(turns) {
