@@ -204,6 +204,18 @@ def launch_gguf(kernels):
         kernels.embed(empty(8), kernels.new_weight(151_936, 2560, packing))
 
 
+def launch_lora(kernels):
+    """Llama 8B's QKV and down projections, and the keys' up-projection of DeepSeek-V3."""
+    for slots, rank, inputs, widths in (
+        (8, 16, 4096, [4096, 1024, 1024]),
+        (64, 100, 14_336, [4096]),
+        (1, 8, 128, [512] * 16),
+    ):
+        stack = kernels.new_lora(slots, rank, inputs, widths, kernels.dtype)
+        x, out = (empty(99, width, dtype=kernels.dtype) for width in (inputs, sum(widths)))
+        kernels.add_lora(x[:, None].expand(-1, len(widths), -1), stack, empty(99), out)
+
+
 def launch_encoder(kernels):
     """At the sizes of MiniLM and XLM-RoBERTa."""
     for heads, dim in ((12, 32), (16, 64)):
@@ -235,6 +247,8 @@ def launch_the_rest(platform):
     launch_latent_prefills(kernels(torch.bfloat16, False))
     for dtype in (torch.float16, torch.float32):
         launch_encoder(kernels(dtype, True))
+    for dtype in (torch.bfloat16, torch.float32):
+        launch_lora(kernels(dtype, True))
     # DeepSeek-V2-Lite, whose decode takes a smaller tile.
     fast, batch = (
         kernels(torch.bfloat16, False),

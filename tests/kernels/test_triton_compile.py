@@ -48,6 +48,7 @@ def test_attention_and_matmul_use_the_tensor_cores(report):
             "_carry_state",
         )
         multiplies |= kernel["name"] in ("_project_absorbed", "_expand", "_attend_expanded")
+        multiplies |= kernel["name"] in ("_lora_shrink", "_lora_expand")
         assert bool(kernel["matrix_instructions"]) == multiplies
 
 

@@ -27,7 +27,14 @@ from tests.adapters import write_adapter
 from tests.models.packers import quantise_checkpoint
 from tests.models.settings import FAMILIES
 from tests.models.zoo import KERNELS, build, nearest_reference, save, with_mtp, wrap
-from tests.tiny import edit_json, logit_error, random_model, random_tokens, reference_logits
+from tests.tiny import (
+    HalfCache,
+    edit_json,
+    logit_error,
+    random_model,
+    random_tokens,
+    reference_logits,
+)
 
 TOKENS, SIZES = random_tokens(20), LoraSizes(slots=3, rank=9)
 WEIGHTS = "adapter_model.safetensors"
@@ -165,20 +172,29 @@ def test_the_other_kernel_sets(llama, tiny_folder, tmp_path, kernels):
     "options",
     [
         {"use_rslora": True, "r": 9, "lora_alpha": 4},
-        {"target_modules": "all-linear", "r": 1, "lora_alpha": 2, "init_lora_weights": "gaussian"},
+        {"target_modules": "all-linear"},
         {"target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1]},
         {
-            "rank_pattern": {"k_proj": 2, "^model.layers.1.mlp.*": 9, "proj": 3},
+            "rank_pattern": {"k_proj": 2, "^model.layers.1.mlp.*": 9},
             "alpha_pattern": {"0.self_attn.v_proj": 20, "(gate|down)_proj": 3},
             "use_rslora": True,
         },
     ],
-    ids=["rslora", "rank 1", "one layer", "patterns"],
+    ids=["rslora", "all linear", "one layer", "patterns"],
 )
 def test_pefts_options(llama, worker, adapter, tmp_path, options):
     adapted = write_adapter(llama, tmp_path, seed=1, **options)
     worker.load(0, adapter).load(0, tmp_path)  # nothing of the first may be left
     assert_matches(worker.logits([0])[0], adapted)
+
+
+def test_an_adapter_so_strong_that_the_caches_rounding_shows(llama, worker, tmp_path):
+    """Its keys are so large that rounding them to fp16 moves peft's own logits by 5%."""
+    options = {"r": 1, "lora_alpha": 2, "init_lora_weights": "gaussian"}
+    adapted = write_adapter(llama, tmp_path, seed=1, **options)
+    with torch.no_grad():
+        theirs = adapted(torch.tensor([TOKENS]), past_key_values=HalfCache()).logits[0]
+    assert logit_error(worker.load(0, tmp_path).logits([0])[0], theirs) < 0.005
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -116,6 +116,14 @@ class KernelCases:
     ) -> list[Tensor]:
         return self._batchings(self._linear(packing, has_bias))
 
+    def lora(self, **options: Any) -> Tensor:
+        run = self._lora(**options)
+        whole = torch.cat([run(self._last_rows(n)).cpu() for n in (1, 2 * self.sizes.rows)])
+        return whole if whole.shape[1] >= 16 else whole.view(1, -1)  # as in `_in_batches`
+
+    def lora_batchings(self, **options: Any) -> list[Tensor]:
+        return self._batchings(self._lora(**options))
+
     def logits(self, packing: Packing | None = None) -> Tensor:
         return self._in_batches(self._head(packing))
 
@@ -323,6 +331,34 @@ class KernelCases:
         x, weight = self._activations(self.sizes.hidden), self.weight(self._outputs, packing)
         bias = self._by_output(1)[0] if has_bias else None
         return lambda rows: self.kernels.linear(x[rows], weight, bias)
+
+    def _lora(
+        self,
+        widths: tuple[int, ...] = (136, 24, 5),
+        slots: int = 3,
+        rank: int = 21,
+        is_by_head: bool = False,  # if so, each part has its own inputs
+    ) -> Rowwise:
+        """Up to three adapters, of different ranks. The second leaves the first part as it is."""
+        kernels, inputs, parts = self.kernels, self.sizes.hidden, len(widths)
+        stack = kernels.new_lora(slots, rank, inputs, widths, kernels.lora_dtype(self.dtype))
+        ranks = (rank, math.ceil(rank / 2), 1)[:slots]
+        for slot, own in enumerate(ranks):
+            for part in range(slot == 1 and parts > 1, parts):
+                shapes = ((1, own, inputs), (own, widths[part]))
+                a, b = (with_few_digits(self._random(*shape)) for shape in shapes)
+                stack.write(
+                    slot, slice(part, part + 1), a, b, (1 + part % 3) / (own * inputs) ** 0.5
+                )
+        x, base = map(self._activations, (inputs * (parts if is_by_head else 1), sum(widths)))
+        chosen = (torch.arange(len(x), 0, -1) % (len(ranks) + 1) - 1).int().to(kernels.device)
+
+        def run(rows: Tensor) -> Tensor:
+            out, own = base[rows], x[rows].view(len(rows), -1, inputs)
+            kernels.add_lora(own.expand(-1, parts, -1), stack, chosen[rows], out)
+            return out
+
+        return run
 
     def _head(self, packing: Packing | None) -> Rowwise:
         x, weight = self._activations(self.sizes.hidden), self.weight(self._outputs, packing)

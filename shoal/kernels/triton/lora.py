@@ -138,7 +138,7 @@ def _lora_expand(
         columns, scale = start + tl.arange(0, WIDTH), tl.load(scales + slot * PARTS + part)
         low_rows = low + (rows[:, None] * PARTS + part) * SPLITS * LOW
         total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-        for first in range(0, rank, RANKS):
+        for first in tl.range(0, rank, RANKS, num_stages=1):  # too short to pipeline
             block, shrunk = first + tl.arange(0, RANKS), tl.zeros((HEIGHT, RANKS), tl.float32)
             for split in tl.static_range(SPLITS):
                 shrunk += tl.load(low_rows + split * LOW + block[None, :], is_own[:, None], 0.0)

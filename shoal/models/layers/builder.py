@@ -22,7 +22,6 @@ from shoal.models.layers.linear import (
 from shoal.models.loading.gguf_matrices import GgufMatrices
 from shoal.models.loading.matrices import Fused, Matrices, Source, can_cut
 from shoal.models.lora.bank import Lora, LoraBank, LoraSizes
-from shoal.models.lora.names import is_in_tower
 from shoal.models.quantization.schemes import GgufScheme
 from shoal.models.rope import Rope
 from shoal.models.sharding import Shard
@@ -72,7 +71,7 @@ class LayerBuilder:
     def adapters_for(self, name: str) -> LoraBank | None:
         """The bank, if adapters can change this module."""
         # An MTP layer is built by a copy that has other hooks. It only drafts, and isn't adapted.
-        is_decoders = self.hooks is self._decoders_hooks and not is_in_tower(name)
+        is_decoders = self.hooks is self._decoders_hooks
         return self.adapters if is_decoders and name not in _POOLED else None
 
     def has(self, name: str, *, usually: bool) -> bool:

@@ -5,10 +5,9 @@ import re
 from shoal.models.wrappers import TOWER_PREFIXES
 
 # The decoder's place depends on the class that was trained, and on transformers' version.
-_ROOT = re.compile(r"^((model|language_model|backbone|bert|roberta)\.)*")
+_ROOT = re.compile(r"^((model|language_model|text_model|backbone|bert|roberta)\.)*")
 # What transformers renames as it loads a checkpoint.
 _RENAMED = {".block_sparse_moe.": ".mlp.", ".forget_gate.": "."}
-_TOWERS = (*TOWER_PREFIXES, "vision_model.", "connector.")
 
 
 def common_name(module: str) -> str:
@@ -19,4 +18,4 @@ def common_name(module: str) -> str:
 
 
 def is_in_tower(module: str) -> bool:
-    return common_name(module).startswith(_TOWERS)
+    return common_name(module).startswith(TOWER_PREFIXES)
