@@ -162,9 +162,9 @@ class LoraStack:
     starts: Tensor  # [parts + 1] in int32: each part's first column, then the total
     widths: tuple[int, ...]  # the parts' columns, for the host
 
-    def write(self, slot: int, parts: slice, a: Tensor, b: Tensor, scale: float) -> None:
-        """`a` is [parts, rank, inputs], and `b` is [rank, those parts' columns]."""
-        (rank, width), first = b.shape, sum(self.widths[: parts.start])
+    def write(self, slot: int | slice, parts: slice, a: Tensor, b: Tensor, scale: float) -> None:
+        """`a` is [parts, rank, inputs], and `b` is [rank, those parts' columns], for each slot."""
+        (rank, width), first = b.shape[-2:], sum(self.widths[: parts.start])
         self.a[slot, parts, :rank].copy_(a)
         self.b[slot, :rank, first : first + width].copy_(b)
         self.ranks[slot, parts].fill_(rank)

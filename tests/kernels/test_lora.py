@@ -65,6 +65,7 @@ def test_a_rows_bits_ignore_its_slot_its_neighbours_and_the_padding(kernels, ada
         assert torch.equal(mixed[[row]], added(kernels, own, x[[row]], [0], base[[row]]))
 
 
+@pytest.mark.exhaustive
 def test_a_tile_with_as_many_adapters_as_rows(reference, adapters):
     slots = torch.randperm(40).tolist()
     by_slot = {slot: [(a, b, slot / 100) for a, b, _ in adapters[1]] for slot in slots}

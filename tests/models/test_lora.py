@@ -1,11 +1,13 @@
 """LoRA adapters against peft, on a model with no engine around it."""
 
 import json
+import shutil
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from shoal import ShoalError
 from shoal.config import EngineConfig
 from shoal.distributed import Collectives, ParallelRank
+from shoal.engine.checks.model_checks import checks_for
 from shoal.engine.engine_spec import EngineSpec
 from shoal.kernels import Batch, ReferenceKernels, StatePages
 from shoal.kernels.platforms import CPU
@@ -23,7 +26,8 @@ from shoal.models.layers.builder import LayerBuilder
 from shoal.models.layers.linear import GatheringLinear
 from shoal.models.lora.bank import LoraSizes
 from shoal.models.lora.files import AdapterFiles
-from tests.adapters import write_adapter
+from tests.adapters import projections, write_adapter
+from tests.gpu.plugins import needs_triton
 from tests.models.packers import quantise_checkpoint
 from tests.models.settings import FAMILIES
 from tests.models.zoo import KERNELS, build, nearest_reference, save, with_mtp, wrap
@@ -37,6 +41,7 @@ from tests.tiny import (
 )
 
 TOKENS, SIZES = random_tokens(20), LoraSizes(slots=3, rank=9)
+WITH_EXPERTS = SIZES._replace(has_experts=True)
 WEIGHTS = "adapter_model.safetensors"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -97,10 +102,10 @@ class ThreadCollectives(Collectives):
         return torch.cat(self._gather(x), dim=1)
 
 
-def on_ranks(folder, adapter, tp):
+def on_ranks(folder, adapter, tp, sizes=SIZES):
     shared = threading.Barrier(tp, timeout=60), [None] * tp
     ranks = [ThreadCollectives(ParallelRank(tp, 0, index), *shared) for index in range(tp)]
-    workers = [Worker(folder, own, kernels="reference").load(1, adapter) for own in ranks]
+    workers = [Worker(folder, own, sizes, kernels="reference").load(1, adapter) for own in ranks]
     with ThreadPoolExecutor(tp) as pool:
         first, *_ = pool.map(lambda each: each.logits([1])[0], workers)
     return workers[0], first
@@ -143,6 +148,11 @@ def edit_tensors(adapter, edit):
 USUAL = ("phi3", "deepseek_v3", "qwen3_next", "gemma4", "granitemoehybrid", "kimi_linear")
 
 
+def mixtures(*usual):
+    keys = {"num_experts", "num_local_experts", "n_routed_experts"}
+    return [each for each in families(usual) if keys & FAMILIES[each.values[0]][1].keys()]
+
+
 def families(usual):
     return [pytest.param(n, marks=[] if n in usual else pytest.mark.exhaustive) for n in FAMILIES]
 
@@ -160,6 +170,89 @@ def test_every_projection_of_a_family(tmp_path, name):
 def test_on_two_ranks(tmp_path, name):
     folder, adapted = write_both(name, tmp_path)
     assert_matches(on_ranks(folder, tmp_path / "lora", 2)[1], adapted)
+
+
+@pytest.mark.parametrize("name", mixtures("qwen3_moe", "gpt_oss"))
+def test_routers_and_stacked_experts(tmp_path, name):
+    model = build(name)
+    folder = save(name, model, tmp_path / "model")
+    adapted = write_adapter(model, tmp_path, **for_experts(model))
+    assert AdapterFiles.read(tmp_path).has_experts
+    worker = Worker(folder, sizes=WITH_EXPERTS, kernels="cpu").load(1, tmp_path).load(2, tmp_path)
+    first, without, second = worker.logits([1, -1, 2])
+    assert_matches(first, adapted)
+    assert torch.equal(first, second)
+    assert torch.equal(first, worker.logits([2])[0])
+    assert torch.equal(without, worker.logits(None)[0])
+
+
+def for_experts(model):
+    stacks = [n for n, x in model.named_parameters() if ".experts." in n and x.ndim == 3]
+    ends = (".gate.weight", ".router.weight")
+    routers = [name for name, _ in model.named_parameters() if name.endswith(ends)]
+    patterns = {"rank_pattern": {"experts.down_proj": 3}, "alpha_pattern": {"weight": 3}}
+    return {"target_modules": ["o_proj", "proj"], "target_parameters": stacks + routers} | patterns
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    parent, model = tmp_path_factory.mktemp("mixture"), build("mixtral")
+    adapted = write_adapter(model, parent / "lora", **for_experts(model))
+    return save("mixtral", model, parent / "model"), parent / "lora", adapted
+
+
+def test_experts_on_two_ranks_and_with_a_module_for_each_projection(mixture, tmp_path):
+    """As transformers 4 had them. Its Mixtral calls the gate w1, and the up projection w3."""
+    folder, stacked, adapted = mixture
+    assert_matches(on_ranks(folder, stacked, 2, WITH_EXPERTS)[1], adapted)
+
+    def unstack(tensors):
+        apart = {name: x for name, x in tensors.items() if ".experts." not in name}
+        for name, a in tensors.items():
+            if ".experts." in name and "lora_A" in name:
+                b, block = tensors[name.replace("_A", "_B")], name.partition(".mlp.")[0]
+                names = ("w1", "w3") if "base_layer" in name else ("w2",)
+                for e, (part, rows) in product(
+                    range(5), zip(names, b.chunk(len(names)), strict=True)
+                ):
+                    module = f"{block}.block_sparse_moe.experts.{e}.{part}"
+                    apart[f"{module}.lora_A.weight"] = a.chunk(5)[e].clone()
+                    apart[f"{module}.lora_B.weight"] = rows[:, e::5].contiguous()
+        return apart
+
+    edit_tensors(apart := shutil.copytree(stacked, tmp_path / "apart"), unstack)
+    config = {"rank_pattern": {"w2": 3}, "alpha_pattern": {"gate": 3}, "target_parameters": None}
+    edit_json(apart / "adapter_config.json", peft_version=None, **config)
+    assert_matches(on_ranks(folder, apart, 2, WITH_EXPERTS)[1], adapted)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    "name", ["deepseek_v3", pytest.param("gpt_oss", marks=pytest.mark.exhaustive)]
+)
+def test_experts_and_latent_attention_on_triton(tmp_path, name):
+    model = build(name)
+    folder, targets = save(name, model, tmp_path / "model"), {"target_modules": projections(model)}
+    adapted = write_adapter(model, tmp_path, **for_experts(model) | targets)
+    worker = Worker(folder, sizes=WITH_EXPERTS, kernels="triton").load(1, tmp_path)
+    assert_matches(worker.logits([1], TOKENS[:3])[0], adapted, TOKENS[:3])
+
+
+def test_what_is_refused_for_experts(mixture, tmp_path):
+    folder, adapter = mixture[0], shutil.copytree(mixture[1], tmp_path / "lora")
+    spec = EngineSpec.resolve(EngineConfig(model=str(folder)))
+    ranks = Collectives(ParallelRank(tp=2))
+    with pytest.raises(ShoalError, match="redundant_experts can't be used"):
+        build_model(
+            spec.architecture, LayerBuilder(spec.kernels, spec.source, ranks, 1, 1, WITH_EXPERTS)
+        )
+    for changes, message in [
+        ({"target_parameters": ["down_proj"]}, "target_parameters: doesn't match"),
+        ({"peft_version": "0.19.0"}, "stacked experts are supported from 0.19.1 on"),
+    ]:
+        edit_json(adapter / "adapter_config.json", alpha_pattern={}, **changes)
+        with pytest.raises(ShoalError, match=message):
+            AdapterFiles.read(adapter)
 
 
 @pytest.mark.parametrize("kernels", [name for name in KERNELS if name != "cpu"])
@@ -253,6 +346,15 @@ def test_a_wrapped_models_adapter_has_either_root(tmp_path, root):
         worker.load(0, tmp_path)
 
 
+def test_a_start_checks_the_kernel_at_each_shape_only_with_a_bank(tmp_path):
+    spec = EngineSpec.resolve(EngineConfig(model=str(save("kimi_k2", build("kimi_k2"), tmp_path))))
+    assert "lora" not in checks_for(spec)
+    spec.meta_model.__dict__["model"] = Worker(tmp_path, sizes=WITH_EXPERTS).model
+    checks = checks_for(spec)["lora"]
+    assert {check.options["is_by_head"] for check in checks} == {False, True}
+    assert {check.run(spec.kernels, torch.bfloat16).verdict for check in checks} == {"ok"}
+
+
 def test_banks_on_the_meta_device_leave_out_mtp_layers_and_experts(tmp_path):
     with_mtp("deepseek_v3", tmp_path)
     spec = EngineSpec.resolve(EngineConfig(model=str(tmp_path)))
@@ -277,7 +379,6 @@ def test_banks_on_the_meta_device_leave_out_mtp_layers_and_experts(tmp_path):
         ({"bias": "all"}, "bias: 'all' is not supported"),
         ({"lora_bias": True}, "lora_bias"),
         ({"layer_replication": [[0, 2]]}, "layer_replication"),
-        ({"target_parameters": ["experts.down_proj"]}, "routed experts"),
         ({"peft_type": "IA3"}, "peft_type: 'IA3' is not supported"),
         *(({"init_lora_weights": n}, n) for n in ("pissa_niter_4", "olora", "loftq", "corda")),
         ({"use_next_years_lora": True}, "use_next_years_lora"),
@@ -304,8 +405,7 @@ def pair(module, outputs=60, inputs=60, value=1.0):
     [
         (pair("base_model.model.lm_head"), "adapting the LM head"),
         ({"base_model.model.model.embed_tokens.lora_embedding_A": torch.ones(5, 9)}, "embeddings"),
-        (pair(Q.replace("self_attn.q_proj", "mlp.experts.3.up_proj")), "routed experts"),
-        (pair(Q.replace("self_attn.q_proj", "mlp.gate")), "a router"),
+        (pair(Q.replace("self_attn.q_proj", "mlp.experts.3.up_proj")), "only if an adapter in"),
         (pair(Q.replace("0", "2")), "layers.2.self_attn.q_proj: the model has no such"),
         (pair(Q.replace("model.layers", "layers")), "are the same module"),
         (pair(Q, outputs=61), "of 61 x 60, but the model's is 60 x 60"),

@@ -13,7 +13,7 @@ from shoal.engine.checks.kernel_cases import Sizes
 from shoal.engine.checks.kernel_checks import Check
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.step_plan import SCORED_ROWS
-from shoal.kernels import Kernels, Weight
+from shoal.kernels import Kernels, LoraStack, Weight
 from shoal.kernels.fallbacks import GRAPHS, OPERATIONS
 from shoal.models.decoder import Decoder
 from shoal.models.layers.attention import Attention
@@ -35,6 +35,7 @@ Found = Iterator[tuple[str, Check]]  # each with its operation
 _MOST_ROWS, _PERIOD = 37, 61
 _BATCHES = (1, 2, *(2**power - 1 for power in range(2, 21)))  # each may have its own tile
 _LEAST_CONTEXT, _MOST_CONTEXT, _MOST_LATENT_CONTEXT = 24, 700, 300
+_MOST_LORA_SLOTS = 32  # with more, the kernels are the same
 _CROWD_TOKENS = 12_000  # its longest context times its sequences, which bounds the reference's work
 
 
@@ -91,6 +92,8 @@ class _Planner:
                 yield from self._ends(part)
             case Linear():
                 yield from self._matmul("linear", part.weight, has_bias=part.bias is not None)
+            case LoraStack():
+                yield from self._lora(part)
             case AddNorm():
                 yield "norm", self._check("add_rms_norm", hidden=len(part.weight))
             case MLP():
@@ -156,6 +159,12 @@ class _Planner:
         check = self._check(name, {"packing": weight.packing} | options, **shape)
         return self._with_exactness(name, check)
 
+    def _lora(self, stack: LoraStack, *, is_by_head: bool = False) -> Found:
+        slots, _, rank, inputs = stack.a.shape
+        options = {"widths": stack.widths, "slots": min(slots, _MOST_LORA_SLOTS), "rank": rank}
+        check = self._check("lora", options | {"is_by_head": is_by_head}, hidden=inputs)
+        return self._with_exactness("lora", check)
+
     def _gate(self, function: Callable[..., Tensor], weight: Weight) -> Found:
         name = getattr(function, "func", function).__name__
         sizes = {} if name == "activate" else {"intermediate": weight.outputs // 2}
@@ -193,6 +202,8 @@ class _Planner:
         yield from self._with_exactness("attention", check)
         if not self._spec.kernels.is_exact:
             yield "latent_prefill", replace(check, name="latent prefill")
+        for lora in layer.loras or ():
+            yield from self._lora(lora.stack, is_by_head=True)
 
     def _recurrent(self, layer: RecurrentMixer) -> Found:
         own, rule = layer.sizes, layer.rule

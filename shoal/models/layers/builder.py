@@ -74,6 +74,10 @@ class LayerBuilder:
         is_decoders = self.hooks is self._decoders_hooks
         return self.adapters if is_decoders and name not in _POOLED else None
 
+    def spell(self, name: str) -> str:
+        """As the checkpoint does."""
+        return self._source.spell(name)
+
     def has(self, name: str, *, usually: bool) -> bool:
         """Whether the checkpoint has this tensor."""
         return self._source.has(self._source.spell(name), usually=usually)
@@ -113,20 +117,25 @@ class LayerBuilder:
         if not inputs.is_split:
             runs = self.matrices.matmuls(shares)
             own, *rest = (self._weight_and_bias(inputs, run, bias, precise) for run in runs)
-            lora = self._lora(inputs, shares)
+            lora = self.lora(inputs, shares)
             if others := [Linear(self.kernels, *each, []) for each in rest]:
                 return ConcatenatedLinear(self.kernels, *own, parts, others, lora=lora)
             return Linear(self.kernels, *own, parts, lora=lora)
         if can_cut(self.matrices.packing_of([stored], precise), inputs):
             own = self._weight_and_bias(inputs, shares, bias and not self.parallel.index, precise)
-            lora = self._lora(inputs, shares)
+            lora = self.lora(inputs, shares)
             return RowParallelLinear(self.kernels, *own, parts, self.collectives, lora=lora)
         rows = Shard.aligned(first.whole, self.parallel.tp, self.parallel.index)
         shape = (Shard.of(inputs.whole), dict.fromkeys(shares, rows))
-        own, lora = self._weight_and_bias(*shape, bias, precise), self._lora(*shape)
+        own, lora = self._weight_and_bias(*shape, bias, precise), self.lora(*shape)
         return GatheringLinear(
             self.kernels, *own, parts, self.collectives, inputs.sizes, rows.sizes, lora=lora
         )
+
+    def lora(self, inputs: Shard, outputs: Fused) -> Lora | None:
+        """Room for adapters, in a matmul for these modules."""
+        bank = self.adapters_for(next(iter(outputs)))
+        return bank.add_linear(inputs, self._source.stored(outputs)) if bank else None
 
     def matrix(
         self, name: str, outputs: int | Shard, inputs: int, *, has_bias: bool = False
@@ -210,10 +219,6 @@ class LayerBuilder:
 
     def _query_gains(self, rope: Rope) -> Tensor | None:
         return rope.query_gains(self._positions).to(self.kernels.device) if rope.beta else None
-
-    def _lora(self, inputs: Shard, outputs: Fused) -> Lora | None:
-        bank = self.adapters_for(next(iter(outputs)))
-        return bank.add_linear(inputs, self._source.stored(outputs)) if bank else None
 
     def _weight_and_bias(
         self, inputs: Shard, outputs: Fused, bias: bool, precise: bool

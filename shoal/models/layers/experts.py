@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shoal.distributed.torch_collectives import all_to_all
+from shoal.errors import ShoalError
 from shoal.kernels.arguments import Dispatch
 from shoal.models.config import Experts, ModelConfig
 from shoal.models.layers.builder import LayerBuilder
@@ -52,6 +53,12 @@ class ExpertBank:
         )
         self.kernels, self.capacity, matrices = build.kernels, capacity, build.matrices
         self.activation = build.activation(config.activation)
+        self.lora = None
+        if (adapters := build.adapters_for(name)) and adapters.sizes.has_experts:
+            if build.spare_experts:
+                raise ShoalError("redundant_experts can't be used with adapters of routed experts")
+            module = build.spell(f"{name}.experts")
+            self.lora = adapters.add_experts(module, experts, hidden, held, capacity)
         # The projections into an expert run as one matmul.
         shapes = [(count, (len(experts.projections) - 1) * width, hidden), (count, hidden, width)]
         stacks = {
@@ -83,10 +90,17 @@ class ExpertBank:
 
     def __call__(self, x: Tensor, slots: Tensor) -> Dispatch:
         """A result for each choice of a slot here."""
-        multiply, (into, down) = self.kernels.grouped_linear, self.weights
         sent = self.kernels.dispatch(x, slots, self.capacity)
-        active = self.activation(multiply(sent.rows, into, sent.starts, self.biases[0]))
-        return sent._replace(rows=multiply(active, down, sent.starts, self.biases[1]))
+        adapters = self.lora.row_slots(slots, sent.places) if self.lora else None
+
+        def multiply(index: int, rows: Tensor) -> Tensor:
+            weight, bias = self.weights[index], self.biases[index]
+            out = self.kernels.grouped_linear(rows, weight, sent.starts, bias)
+            if self.lora and adapters is not None:
+                self.lora.add(index, rows, adapters, out)
+            return out
+
+        return sent._replace(rows=multiply(1, self.activation(multiply(0, sent.rows))))
 
     def memory(self, slot: int) -> list[Tensor]:
         parts = [part for each in self.weights for part in self.kernels.matrix_memory(each, slot)]

@@ -10,6 +10,7 @@ from shoal.models.config import ModelConfig
 from shoal.models.layers.builder import UNGATED, LayerBuilder
 from shoal.models.layers.experts import ExpertHost, LocalExperts, ParallelExperts, as_stored
 from shoal.models.layers.linear import RowParallelLinear
+from shoal.models.sharding import Shard
 
 
 class MLP:
@@ -56,6 +57,7 @@ class Router:
         self.weight = build.matrix(
             name, experts.count, config.hidden_size, has_bias=experts.has_biases
         )
+        self.lora = build.lora(Shard.of(config.hidden_size), {name: Shard.of(experts.count)})
 
         def vector(part: str, is_there: bool) -> Tensor | None:
             return build.vector([f"{name}.{part}"], experts.count) if is_there else None
@@ -79,6 +81,8 @@ class Router:
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, and the chosen experts' ids and weights."""
         logits = self.kernels.logits(x, self.weight)
+        if self.lora:
+            self.lora(x, logits)
         if self.bias is not None:
             self.kernels.activate(logits, plus=self.bias, out=logits)
         ids, weights = self.kernels.route(self.logits(logits), self.routing)

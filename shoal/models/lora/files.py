@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -15,14 +15,15 @@ from shoal.errors import ShoalError, first_line
 from shoal.models.files import read_json
 from shoal.models.keys import Keys
 from shoal.models.loading.digests import file_digest
+from shoal.models.lora.names import is_in_experts
 
 CONFIG_NAME, WEIGHTS_NAME = "adapter_config.json", "adapter_model.safetensors"
 
 _READ = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
-_READ |= {"bias", "init_lora_weights"}
+_READ |= {"bias", "init_lora_weights", "target_parameters", "peft_version"}
 # These are of training, or choose modules, which the tensors' names then tell.
 _HARMLESS = {
-    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision"),
+    *("task_type", "auto_mapping", "base_model_name_or_path", "revision"),
     *("inference_mode", "lora_dropout", "fan_in_fan_out", "ensure_weight_tying", "runtime_config"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("megatron_core", "qalora_group_size", "merge_weights"),
@@ -36,7 +37,6 @@ _FEATURES = {
     "trainable_token_indices": "training tokens' embeddings",
     "lora_bias": "a bias in lora_B",
     "layer_replication": "repeating layers",
-    "target_parameters": "LoRA on bare parameters, such as routed experts,",
     "use_qalora": "QA-LoRA",
     "use_bdlora": "BD-LoRA",
     "arrow_config": "Arrow routing",
@@ -51,18 +51,18 @@ _TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB
 _UNSUPPORTED_MODULES = {
     "embeddings": re.compile(r"\.(embed_tokens\w*|\w*embeddings)\.|\.lora_embedding_"),
     "the LM head": re.compile(r"\.lm_head\."),
-    "routed experts": re.compile(r"\.experts\."),
-    "a router": re.compile(r"\.(gate|router)\."),
 }
+_STACKS = ("gate_up_proj", "up_proj", "down_proj")  # of experts, in the order that PEFT wraps them
+_FIRST_STACKED_VERSION = (0, 19, 1)  # before it, the layout of their A and B was another
 
 
 class AdaptedModule(NamedTuple):
-    """One projection's change, which is `scale` times B @ A."""
+    """One projection's change, or that of a stack of experts. It is `scale` times B @ A."""
 
-    a: str  # the name of a tensor of [rank, inputs]
-    b: str  # and of one of [outputs, rank]
+    a: str  # the name of a tensor of [count * rank, inputs]
+    b: str  # and of one of [outputs, rank * count]
     rank: int
-    shape: tuple[int, int]  # outputs, inputs
+    shape: tuple[int, int, int]  # count, outputs, inputs
     scale: float
 
 
@@ -80,6 +80,11 @@ class AdapterFiles:
         return max(module.rank for module in self.modules.values())
 
     @property
+    def has_experts(self) -> bool:
+        """Whether it adapts routed experts."""
+        return any(map(is_in_experts, self.modules))
+
+    @property
     def digest(self) -> str:
         """Of the weights, and of all in the config that has an effect."""
         scales = sorted((name, module.scale) for name, module in self.modules.items())
@@ -94,15 +99,19 @@ class AdapterFiles:
         rank_of = _ByPattern(keys, "r", "rank_pattern", PositiveInt)
         alpha_of = _ByPattern(keys, "lora_alpha", "alpha_pattern", FiniteFloat)
         is_rslora = keys.read("use_rslora", bool, False)
-        for name, (a, b) in _pair_up(path, shapes).items():
-            rank, inputs, outputs = rank_of(name), shapes[a][-1], shapes[b][0]
-            if (shapes[a], shapes[b]) != ([rank, inputs], [outputs, rank]):
+        parameters, pairs = keys.read("target_parameters", list[str], []), _pair_up(path, shapes)
+        for wrapper, (a, b) in pairs.items():
+            name = _wrapped(keys, wrapper, parameters, pairs)
+            rank, (rows, inputs), (outputs, columns) = rank_of(name), shapes[a], shapes[b]
+            count = rows // rank if name.rpartition(".")[0].endswith(".experts") else 1
+            if not rows == columns == count * rank:
                 raise ShoalError(
                     f"{path}: lora_A and lora_B of {name} have shapes {shapes[a]} and "
                     f"{shapes[b]}, but {CONFIG_NAME} gives them rank {rank}"
                 )
             scale = alpha_of(name) / (math.sqrt(rank) if is_rslora else rank)
-            modules[name] = AdaptedModule(a, b, rank, (outputs, inputs), scale)
+            module = AdaptedModule(a, b, rank, (count, outputs, inputs), scale)
+            modules[name.removesuffix(".weight")] = module
         return cls(folder, modules, file_digest(path))
 
 
@@ -119,6 +128,29 @@ class _ByPattern:
 
     def __call__(self, module: str) -> Any:
         return next((value for key, value in self._own if key.match(module)), self._usual)
+
+
+def _wrapped(keys: Keys, wrapper: str, parameters: list[str], wrappers: Container[str]) -> str:
+    """The module or the parameter that is adapted.
+
+    A parameter's tensors are named for its module. Of two in a module, the second wraps the first.
+    """
+
+    def is_targeted(name: str) -> bool:
+        return any(f".{name}".endswith(f".{each}") for each in parameters)
+
+    module = wrapper.removesuffix(".base_layer")
+    if not module.endswith(".experts"):
+        return f"{wrapper}.weight" if is_targeted(f"{wrapper}.weight") else wrapper
+    version = keys.read("peft_version", str, "unknown")
+    if tuple(map(int, re.findall(r"\d{1,9}", version)[:3])) < _FIRST_STACKED_VERSION:
+        problem = f"stacked experts are supported from 0.19.1 on, and this is {version}"
+        raise keys.error("peft_version", problem)
+    stacks = list(filter(is_targeted, (f"{module}.{stack}" for stack in _STACKS)))
+    nested = [name for name in (f"{module}.base_layer", module) if name in wrappers]
+    if len(stacks) != len(nested):
+        raise keys.error("target_parameters", f"doesn't match the tensors of {module}")
+    return stacks[nested.index(wrapper)]
 
 
 def _refuse_variants(keys: Keys) -> None:

@@ -7,7 +7,11 @@ from shoal.models.wrappers import TOWER_PREFIXES
 # The decoder's place depends on the class that was trained, and on transformers' version.
 _ROOT = re.compile(r"^((model|language_model|text_model|backbone|bert|roberta)\.)*")
 # What transformers renames as it loads a checkpoint.
-_RENAMED = {".block_sparse_moe.": ".mlp.", ".forget_gate.": "."}
+_RENAMED = {
+    ".block_sparse_moe.": ".mlp.",
+    ".forget_gate.": ".",
+    ".router.layer": ".router",
+}
 
 
 def common_name(module: str) -> str:
@@ -19,3 +23,8 @@ def common_name(module: str) -> str:
 
 def is_in_tower(module: str) -> bool:
     return common_name(module).startswith(TOWER_PREFIXES)
+
+
+def is_in_experts(module: str) -> bool:
+    """Routed ones."""
+    return ".experts." in module
