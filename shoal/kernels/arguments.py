@@ -39,6 +39,9 @@ class Batch:
     decodes: int = 0  # this many of the first sequences are known to have one token each
     # The other sequences' lengths, summed. It isn't known in a step that is recorded.
     prefill_context: int | None = None
+    # [tokens]: the last position that each attends to, if some see past their own. It never falls
+    # within a sequence, nor passes the sequence's last token. A window still begins where it did.
+    last_seen: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -168,6 +168,7 @@ class ReferenceKernels(Kernels):
     ) -> Tensor:
         heads, page_size = queries.shape[1], pages.keys.shape[2]
         out = queries.new_empty(len(queries), heads, pages.values.shape[3], dtype=self.dtype)
+        last_seen = batch.positions if batch.last_seen is None else batch.last_seen
         for sequence, (start, end) in enumerate(pairwise(batch.query_starts.tolist())):
             length = int(batch.positions[end - 1]) + 1
             window = pattern.window or length
@@ -181,7 +182,7 @@ class ReferenceKernels(Kernels):
             for first in range(start, end, height):
                 slab = slice(first, min(first + height, end))
                 age = batch.positions[slab, None] - seen
-                is_visible = (age >= 0) & (age < window)
+                is_visible = (seen <= last_seen[slab, None]) & (age < window)
                 if blocks is not None:
                     block_of = seen // pattern.block_size
                     is_visible &= torch.stack([torch.isin(block_of, own) for own in blocks[slab]])

@@ -1,7 +1,6 @@
 """The transformer that every family shares. An encoder differs only in its layers."""
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from shoal.models.layers.experts import ParallelExperts
 from shoal.models.layers.mtp import MtpLayer
 from shoal.models.layers.pooler import Pooler
 from shoal.models.layers.recurrent import StatefulLayer
+from shoal.models.vision.contexts import with_bidirectional_images, with_token_id
 from shoal.models.vision.encoder import VisionEncoder
 from shoal.models.vision.registry import build_encoder
 from shoal.models.weight_slots import Slot
@@ -190,16 +190,11 @@ class Decoder(Model):
         assert self.vision
         for first, rows in context.images:
             self.kernels.activate(rows, out=embeddings[first : first + len(rows)])
-        if (token_id := self.vision.config.token_id) is None:
-            return context
-
-        def replace_ids(ids: Tensor) -> None:
-            ids.copy_(context.token_ids)
-            for first, rows in context.images:
-                ids[first : first + len(rows)] = token_id
-
-        self.kernels.on_host(replace_ids, ids := self.kernels.empty(torch.int32, len(embeddings)))
-        return replace(context, token_ids=ids)
+        if (token_id := self.vision.config.token_id) is not None:
+            context = with_token_id(self.kernels, context, token_id)
+        if self.vision.config.is_bidirectional and self.config.windows:
+            context = with_bidirectional_images(self.kernels, context, self.config.windows)
+        return context
 
 
 def _as_state(buffer: KVPages) -> StatePages:

@@ -258,7 +258,8 @@ class CpuKernels(Kernels):
         out = self._empty(tokens, heads * value_dim)
         table = batch.page_table
         scale = float(pattern.scale)
-        layout = (batch.positions, batch.query_starts, table, out, *table.shape, heads)
+        last_seen = batch.positions if batch.last_seen is None else batch.last_seen
+        layout = (last_seen, batch.query_starts, table, out, *table.shape, heads)
         if pages.is_latent:
             cache, sizes = (pages.keys, pages.key_scales), (head_dim, value_dim, page_size)
             self.call(_for("latent_attention", pages), queries, *cache, *layout, *sizes, scale)

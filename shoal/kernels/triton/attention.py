@@ -59,7 +59,7 @@ def attention(
         shape = (room, kv_heads, tile.rows, padded_dim + 4)
         _attend[(count * kv_heads,)](
             *(queries, pages.keys, pages.values, pages.key_scales, pages.value_scales),
-            *(pattern.kv_head_of, pattern.sinks, blocks, batch.positions),
+            *(pattern.kv_head_of, pattern.sinks, blocks, batch.positions, batch.last_seen),
             *(batch.query_starts, batch.page_table, out, items),
             *(out.new_empty(shape, dtype=torch.float32) if room else None, counters),
             *(*batch.page_table.shape, pattern.scale * math.log2(math.e)),
@@ -126,6 +126,7 @@ def _attend(
     sinks: tl.tensor,
     blocks: tl.tensor,
     positions: tl.tensor,
+    last_seen: tl.tensor,
     query_starts: tl.tensor,
     page_table: tl.tensor,
     out: tl.tensor,
@@ -190,6 +191,10 @@ def _attend(
     position, earliest = first_position + token[:, None], first_position + tile * ROWS // GROUP
     start = window_start(earliest, WINDOW) // BLOCK * BLOCK
     end = first_position + tl.minimum((tile * ROWS + ROWS - 1) // GROUP + 1, tokens)
+    last = position
+    if last_seen is not None:
+        last = tl.load(last_seen + first_token + token, token < tokens, other=0)[:, None]
+        end = tl.max(last) + 1
     page_ids = page_table + sequence.to(tl.int64) * table_width
     PARTIAL: tl.constexpr = KV_HEADS * ROWS * (PADDED_DIM + 4)
     if partials is not None:
@@ -206,8 +211,8 @@ def _attend(
             low = tl.maximum(start, split_start(first_split + split))
             high = tl.minimum(end, split_start(first_split + split + 1))
             span_peak, span_total, span_mixed = attend_span(
-                query, query_tail, position, earliest, keys, values, key_scales, value_scales,
-                kv_head, page_ids, blocks, low, high, scale,
+                query, query_tail, position, last, earliest, keys, values, key_scales,
+                value_scales, kv_head, page_ids, blocks, low, high, scale,
                 PAGE_STRIDE, SCALES_STRIDE, DIM, TAIL, PAGE, WINDOW, BLOCK, SPARSE_BLOCK, CAP,
                 IS_EXACT,
             )
@@ -220,7 +225,7 @@ def _attend(
         low = start + count * lane // lanes * BLOCK
         high = tl.minimum(end, start + count * (lane + 1) // lanes * BLOCK)
         peak, total, mixed = attend_span(
-            query, query_tail, position, earliest, keys, values, key_scales, value_scales,
+            query, query_tail, position, last, earliest, keys, values, key_scales, value_scales,
             kv_head, page_ids, blocks, low, high, scale,
             PAGE_STRIDE, SCALES_STRIDE, DIM, TAIL, PAGE, WINDOW, BLOCK, SPARSE_BLOCK, CAP,
             IS_EXACT,

@@ -111,7 +111,8 @@ def attend_span(
     query: tl.tensor,  # [rows, padded head_dim]
     query_tail: tl.tensor,  # [rows, padded TAIL], for a latent cache; else None
     position: tl.tensor,  # [rows, 1]
-    earliest: tl.tensor,  # of those
+    last: tl.tensor,  # [rows, 1]: the last position that each sees
+    earliest: tl.tensor,  # of the rows' own positions
     keys: tl.tensor,
     values: tl.tensor,
     key_scales: tl.tensor,
@@ -160,9 +161,9 @@ def attend_span(
             scores = tanh(scores * (scale / CAP))
         if WINDOW is not None:
             is_near = seen[None, :] > position - WINDOW
-            scores = tl.where(is_near & (seen[None, :] <= position), scores, float("-inf"))
+            scores = tl.where(is_near & (seen[None, :] <= last), scores, float("-inf"))
         elif block + BLOCK > earliest:
-            scores = tl.where(seen[None, :] <= position, scores, float("-inf"))
+            scores = tl.where(seen[None, :] <= last, scores, float("-inf"))
         gain = scale if CAP is None else tl.full((), CAP, tl.float32)
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * gain)
         weights, decay = tl.exp2(tl.fma(scores, gain, -new_peak[:, None])), tl.exp2(peak - new_peak)

@@ -221,9 +221,10 @@ inline std::vector<RowGroup> group_rows(const int32_t* query_starts, int32_t seq
 
 // `queries` and `out` are [tokens, heads, head_dim], and `page_table` [sequences, table_stride].
 // A `window` of 0 is the whole context. sinks[heads] and blocks[tokens, blocks_stride] may be null.
+// A token sees up to its entry in `last_seen`, which for a sequence's last token is its position.
 template <class Code>
 void attention(Pool& pool, const float* queries, Pages<Code> pages, const int32_t* kv_head_of,
-               const float* sinks, const int32_t* blocks, const int32_t* positions,
+               const float* sinks, const int32_t* blocks, const int32_t* last_seen,
                const int32_t* query_starts, const int32_t* page_table, float* out,
                int64_t sequences, int64_t table_stride, int64_t heads, int64_t window,
                int64_t blocks_stride, int64_t block, float scale, float cap) {
@@ -232,8 +233,9 @@ void attention(Pool& pool, const float* queries, Pages<Code> pages, const int32_
   const auto row_of = [&](const RowGroup& group, int32_t r) {
     const int32_t row = group.first_row + r, head = group.first_head + row % group.group_size;
     const int64_t token = query_starts[group.sequence] + row / group.group_size;
-    const int64_t end = positions[token] + 1;
-    return Row{window ? std::max(end - window, int64_t{0}) : 0, end,
+    const int64_t last = query_starts[group.sequence + 1] - 1;
+    const int64_t position = last_seen[last] - (last - token);
+    return Row{window ? std::max(position + 1 - window, int64_t{0}) : 0, last_seen[token] + 1,
                (token * heads + head) * pages.head_dim, sinks ? sinks[head] : -kInfinity,
                blocks ? blocks + token * blocks_stride : nullptr};
   };
