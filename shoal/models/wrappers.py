@@ -34,6 +34,8 @@ WRAPPERS = {
 _TOWERS: tuple[str, ...] = ("visual", "vision_tower", "audio_tower", "embed_vision", "embed_audio")
 _TOWERS += ("multi_modal_projector", "mm_projector", "vision_model", "connector")
 TOWER_PREFIXES = tuple(f"{within}{tower}." for within in ("", "model.") for tower in _TOWERS)
+# Of a clipped matmul in one of Gemma 4's towers. They may be infinite.
+BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 # A nested config may list every default of transformers 4, and SmolVLM's has keys from training.
 _INERT_KEYS = """
     add_cross_attention bad_words_ids begin_suppress_tokens chunk_size_feed_forward

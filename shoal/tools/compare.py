@@ -1,5 +1,6 @@
 """Finds the first layer at which a model's activations differ from those of transformers."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -103,7 +104,7 @@ def _load(llm: LLM) -> Any:
     if model_type == "kimi_k2":  # which transformers knows only as DeepSeek-V3
         settings = read_json(llm.folder / "config.json") | {"model_type": "deepseek_v3"}
         options["config"] = hf.AutoConfig.for_model(**settings)
-    is_causal = model_type not in ("kimi_k25", "mistral3")
+    is_causal = model_type not in ("idefics3", "kimi_k25", "mistral3", "smolvlm")
     loader: Any = hf.AutoModelForCausalLM if is_causal else hf.AutoModelForImageTextToText
     try:
         return loader.from_pretrained(llm.folder, trust_remote_code=False, **options)
@@ -114,7 +115,7 @@ def _load(llm: LLM) -> Any:
 def _modules(model: Any, points: Iterable[str], spell: Spelling) -> dict[str, Any]:
     """transformers' module for each hook point that has one."""
     named = {
-        name.replace("block_sparse_moe", "mlp").replace(".language_model", ""): module
+        re.sub(r"\.(language|text)_model", "", name.replace("block_sparse_moe", "mlp")): module
         for name, module in model.named_modules()
     }
     found = {point: named.get(point, named.get(spell(point))) for point in points}

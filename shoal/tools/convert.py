@@ -28,6 +28,7 @@ from shoal.models.quantization.layouts import Scaled
 from shoal.models.quantization.quantise import quantise
 from shoal.models.quantization.schemes import INT8_COMPUTE_KEY, GgufScheme
 from shoal.models.weight_slots import FLOATS
+from shoal.models.wrappers import BOUNDS
 from shoal.terminal import progress_bar
 from shoal.tools.int4_calibration import Rescaling, calibrate
 
@@ -95,7 +96,7 @@ def _tensors(
             if name == source.spell("lm_head.weight") and name not in used:
                 continue  # a copy of the embedding
             tensor = rescaling.apply(name, file.read(name))
-            if tensor.dtype in FLOATS and not _PRECISE.search(name):
+            if tensor.dtype in FLOATS and not (_PRECISE.search(name) or name.endswith(BOUNDS)):
                 tensor = tensor.to(source.dtype)
                 if not tensor.isfinite().all():
                     raise ShoalError(f"{name} has values that aren't finite in {source.dtype}")

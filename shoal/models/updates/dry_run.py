@@ -14,6 +14,8 @@ from shoal.models.architecture import Architecture
 from shoal.models.decoder import build_model
 from shoal.models.layers.builder import LayerBuilder
 from shoal.models.loading.matrices import Source
+from shoal.models.vision.config import VisionConfig
+from shoal.models.vision.registry import build_encoder
 from shoal.models.weight_slots import Slot
 
 
@@ -43,6 +45,14 @@ def dry_run_slots(
     build = LayerBuilder(kernels, source, Collectives(parallel), spare_experts)
     build_model(architecture, build)
     return build.slots
+
+
+def dry_run_vision_slots(
+    config: VisionConfig, source: Source, parallel: ParallelRank
+) -> list[Slot]:
+    """Likewise, for a rank's part of the vision encoder."""
+    kernels = _CheckingKernels(replace(CPU, device_type="meta"))
+    return build_encoder(config, LayerBuilder(kernels, source, Collectives(parallel))).matrices.slots
 
 
 def is_finite(values: Tensor) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -87,10 +87,17 @@ def _host_tensors(source: NamedTensors) -> Iterator[HostTensor]:
 class TensorMatcher:
     """Checks tensors as they arrive, and gives them the names that the loaded checkpoint had."""
 
-    def __init__(self, architecture: Architecture, spell: Spelling, slots: list[Slot]) -> None:
-        """`slots` are those of the whole model."""
+    def __init__(
+        self,
+        architecture: Architecture,
+        spell: Spelling,
+        slots: list[Slot],
+        vision_slots: Sequence[Slot] = (),
+    ) -> None:
+        """They are those of the whole model. An update has all of the vision encoder, or none."""
         self._architecture, self._spell = architecture, spell
-        self._specs = {name: spec for slot in slots for name, spec in slot.tensors.items()}
+        self._specs = {n: s for slot in (*slots, *vision_slots) for n, s in slot.tensors.items()}
+        self._vision = {name for slot in vision_slots for name in slot.tensors}
         self._seen: dict[str, None] = {}
         self._pair = (spell("model.embed_tokens.weight"), spell("lm_head.weight"))
         self._is_tied = architecture.config.tie_word_embeddings and self._pair[1] not in self._specs
@@ -110,7 +117,9 @@ class TensorMatcher:
 
     def finish(self) -> None:
         unused = self._architecture.unused_prefixes(self._spell)
-        check_names(_ORIGIN, self._seen, self._specs, unused, bool(self._architecture.scheme))
+        left_out = self._vision if self._vision.isdisjoint(self._seen) else set()
+        wanted = [name for name in self._specs if name not in left_out]
+        check_names(_ORIGIN, self._seen, wanted, unused, bool(self._architecture.scheme))
         if len(self._tied_digests) > 1:
             raise untied_head(self._spell)
 

@@ -19,12 +19,14 @@ def check_architecture(folder: Path, loaded: Architecture, max_model_len: int | 
         new = new.with_mtp()
     rope = new.config.rope.for_length(max_model_len or new.config.max_positions)
     config = replace(new.config, rope=rope, tie_word_embeddings=loaded.config.tie_word_embeddings)
-    parts = {
+    parts: dict[str, tuple[object, object]] = {
         "model_type": (new.model_type, loaded.model_type),
         "config": (config, loaded.config),
         "quantization": (new.scheme, loaded.scheme),
         "layers": (new.layers, loaded.layers),
     }
+    if new.vision and loaded.vision:  # a trainer may save no image processor
+        parts["vision"] = (replace(new.vision, most_tokens=loaded.vision.most_tokens), loaded.vision)
     for part, (theirs, ours) in parts.items():
         for name, *values in _differences(part, theirs, ours):
             found, wanted = (repr(value)[:_MOST_QUOTED] for value in values)

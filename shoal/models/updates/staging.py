@@ -11,6 +11,7 @@ from shoal.errors import ShoalError
 from shoal.host import available_memory_bytes, host_name
 from shoal.models.updates.dry_run import is_finite
 from shoal.models.weight_slots import Slot, Window
+from shoal.models.wrappers import BOUNDS
 
 Piece = tuple[list[Tensor], Callable[..., None]]  # tensors, and the call that writes them
 
@@ -30,13 +31,17 @@ class StagedWeights:
                 for name, window in windows.items():
                     self._windows[name].add(window)
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._pieces
+
     def add(self, name: str, read: Callable[[Window], Tensor]) -> None:
         """Keep this worker's part of a tensor, if it has one."""
         for window in self._windows.get(name, ()):
             piece = read(window)
             self._check_room(piece.nbytes)
             piece = piece.clone(memory_format=torch.contiguous_format)  # it may map a file
-            if not is_finite(piece):
+            if not is_finite(piece.nan_to_num(torch.nan) if name.endswith(BOUNDS) else piece):
                 raise ShoalError(f"{name} has a NaN or an infinity")
             self._pieces[name, window] = piece
 

@@ -19,6 +19,7 @@ from shoal.models.vision.config import (
     read_activation,
 )
 from shoal.models.vision.encoder import Patches, VisionEncoder, one_sequence, rotate
+from shoal.models.wrappers import BOUNDS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,8 +74,7 @@ class ClippedLinear:
         outputs: int | Shard,
     ) -> None:
         self._linear = build.linear(inputs, {f"{name}.linear": outputs})
-        ends = ("input_min", "input_max", "output_min", "output_max") * config.is_clipped
-        self._bounds = [build.scalar(f"{name}.{end}") for end in ends]
+        self._bounds = [build.scalar(f"{name}.{end}") for end in BOUNDS if config.is_clipped]
 
     def __call__(self, x: Tensor) -> Tensor:
         if not self._bounds:
