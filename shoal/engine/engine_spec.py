@@ -101,6 +101,8 @@ class EngineSpec:
             tokens = max(tokens, _CPU_ENCODER_TOKENS)
         tokens = config.max_num_batched_tokens or tokens
         sequences = min(config.max_num_seqs or sequences, tokens)  # each has a token in each step
+        if (vision := architecture.vision) and vision.is_bidirectional:
+            tokens = max(tokens, sequences + vision.most_tokens)  # such an image can't be chunked
         is_cpp = platform.kernel_sets[0] == "cpu" and config.kernels in ("auto", "cpu")
         layout = ParallelPlan(config, architecture, source, is_cpp and machine() == "x86_64")
         spec = cls(config, platform, folder, layout, parallel, weights, sequences, tokens)

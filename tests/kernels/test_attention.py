@@ -100,6 +100,21 @@ def test_ragged_batches_match_the_reference(
     compare_with_reference(kernels, reference, scene, page_size, RAGGED_STEPS)
 
 
+@pytest.mark.parametrize("window", [None, 11])
+def test_a_run_of_tokens_may_see_to_its_end(kernels, reference, window):
+    scene = Scene([0, 0, 1], 10, [70, 9], window)
+    pages = scene.new_cache(kernels, 5)
+    scene.store(kernels, pages, {0: range(20)})
+    queries, causal = scene.store(kernels, pages, {1: range(9), 0: range(20, 70)})
+    last_seen = causal.positions.clone()
+    last_seen[:4], last_seen[12:56] = 3, 66
+    batch = replace(causal, last_seen=last_seen)
+    mixed, plain = (kernels.attention(queries, pages, scene.pattern, b) for b in (batch, causal))
+    expected = reference.attention(queries, pages, scene.pattern, batch)
+    assert_close(mixed, expected, atol=1e-3, rtol=1e-3)
+    assert torch.equal((mixed != plain).any(dim=1), last_seen > causal.positions)
+
+
 @pytest.mark.parametrize(
     ("kv_head_of", "head_dim", "page_size", "traits", "dtype"),
     [

@@ -52,7 +52,9 @@ def dry_run_vision_slots(
 ) -> list[Slot]:
     """Likewise, for a rank's part of the vision encoder."""
     kernels = _CheckingKernels(replace(CPU, device_type="meta"))
-    return build_encoder(config, LayerBuilder(kernels, source, Collectives(parallel))).matrices.slots
+    return build_encoder(
+        config, LayerBuilder(kernels, source, Collectives(parallel))
+    ).matrices.slots
 
 
 def is_finite(values: Tensor) -> bool:

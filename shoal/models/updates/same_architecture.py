@@ -26,7 +26,10 @@ def check_architecture(folder: Path, loaded: Architecture, max_model_len: int | 
         "layers": (new.layers, loaded.layers),
     }
     if new.vision and loaded.vision:  # a trainer may save no image processor
-        parts["vision"] = (replace(new.vision, most_tokens=loaded.vision.most_tokens), loaded.vision)
+        parts["vision"] = (
+            replace(new.vision, most_tokens=loaded.vision.most_tokens),
+            loaded.vision,
+        )
     for part, (theirs, ours) in parts.items():
         for name, *values in _differences(part, theirs, ours):
             found, wanted = (repr(value)[:_MOST_QUOTED] for value in values)

@@ -26,6 +26,7 @@ class VisionEncoder(ABC):
 
     def __init__(self, config: VisionConfig, build: VisionBuilder) -> None:
         self.config, self.kernels, self.matrices = config, build.kernels, build.matrices
+        self.is_updated = False  # whether its weights are no longer the checkpoint's
 
     def __call__(self, image: Tensor) -> Tensor:
         """[tokens, hidden] in fp32, from [height, width, 3] in uint8. Every rank must call it."""
