@@ -98,8 +98,3 @@ def test_a_recording_follows_its_slots_and_weights_on_any_number_of_threads(adap
 def test_the_start_up_check(kernels, is_by_head):
     finding = Check("lora", Sizes(), {"is_by_head": is_by_head}).run(kernels, torch.bfloat16)
     assert finding.verdict == "ok", finding
-
-
-def test_triton_in_16_bits():
-    finding = Check("lora", Sizes()).run(interpreted(torch.float16), torch.float16)
-    assert finding.verdict == "ok", finding

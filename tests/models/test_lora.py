@@ -23,11 +23,14 @@ from shoal.kernels.platforms import CPU
 from shoal.models.decoder import build_model
 from shoal.models.forward_context import ForwardContext
 from shoal.models.layers.builder import LayerBuilder
-from shoal.models.layers.linear import GatheringLinear
+from shoal.models.layers.linear import ConcatenatedLinear, GatheringLinear
 from shoal.models.lora.bank import LoraSizes
 from shoal.models.lora.files import AdapterFiles
 from tests.adapters import projections, write_adapter
+from tests.encoders import write_base_model, write_modules
 from tests.gpu.plugins import needs_triton
+from tests.models import test_gguf
+from tests.models.gguf_files import write_gguf
 from tests.models.packers import quantise_checkpoint
 from tests.models.settings import FAMILIES
 from tests.models.zoo import KERNELS, build, nearest_reference, save, with_mtp, wrap
@@ -313,6 +316,32 @@ def test_over_a_quantised_base(tmp_path, form, tp):
         first, ours = on_ranks(folder, tmp_path, tp)
         assert isinstance(first.model.blocks[0].channel_mixer.down, GatheringLinear)
     assert_matches(ours, adapted)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+def test_over_a_gguf_file_whose_fused_projections_differ_in_type(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    path = write_gguf(model := test_gguf.build(name), tmp_path / "a.gguf", test_gguf.NARROW_MIX)
+    adapted, worker = write_adapter(model, tmp_path / "lora"), Worker(path, kernels="cpu")
+    assert isinstance(worker.model.blocks[0].channel_mixer.gate_up, ConcatenatedLinear)
+    assert_matches(worker.load(0, tmp_path / "lora").logits([0])[0], adapted)
+
+
+def test_an_encoder(tmp_path):
+    model = write_base_model(tmp_path / "model", "bert")
+    write_modules(tmp_path / "model", {"pooling_mode_mean_tokens": True})
+    adapted = write_adapter(model, tmp_path)
+    worker, ids = (
+        Worker(tmp_path / "model", kernels="cpu").load(0, tmp_path),
+        torch.tensor(TOKENS).int(),
+    )
+    positions, zeros = torch.arange(len(ids)).int(), torch.zeros_like(ids)
+    batch = Batch(ids, positions, zeros, torch.tensor([0, len(ids)]).int(), zeros[None])
+    worker.bank.select(zeros)
+    ours = worker.model(ForwardContext(ids, {}, batch=batch, token_types=zeros))
+    with torch.no_grad():
+        theirs, base = (each(input_ids=ids[None])[0][0] for each in (adapted, model))
+    assert logit_error(ours, theirs) < 0.005 < 0.05 < logit_error(ours, base)
 
 
 def test_eight_in_a_batch_give_the_bits_that_each_gives_alone(llama, tiny_folder, worker, tmp_path):
