@@ -4,10 +4,11 @@ import difflib
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -36,6 +37,8 @@ _DTYPE_ALIASES = {
 }
 _COUNT = re.compile(r"(\d+(?:\.\d+)?)([kKmM])")
 _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as in vLLM
+USUAL_LORA_SLOTS = 8
+MOST_LORA_NAME = 200  # characters
 _JINJA = re.compile(r"\{[{%]")
 # These belong to the endpoint, so its models can't differ in them.
 _ENDPOINT_OPTIONS = {
@@ -55,6 +58,7 @@ _ENDPOINT_OPTIONS = {
     "response_store_seconds",
 }
 
+Served = TypeVar("Served", bound="ServeConfig")
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
 CallFormatName = Literal[
     "auto",
@@ -254,6 +258,12 @@ class EngineConfig(BaseModel):
         return None if self.speculate in ("ngram", "mtp") else self.speculate
 
     @property
+    def lora_slots(self) -> int:
+        """The adapters that the device has room for."""
+        usual = USUAL_LORA_SLOTS if self.lora_modules else 0
+        return usual if self.max_loras is None else self.max_loras
+
+    @property
     def has_weights(self) -> bool:
         return self.load_format != "dummy"
 
@@ -281,6 +291,30 @@ class EngineConfig(BaseModel):
     @classmethod
     def _accept_a_path(cls, folder: object) -> object:
         return os.fspath(folder) if isinstance(folder, os.PathLike) else folder
+
+    @field_validator("lora_modules", mode="before")
+    @classmethod
+    def _accept_pairs_or_json(cls, given: object) -> object:
+        """Flags give NAME=PATH, or as in vLLM a JSON object with a name and a path."""
+        if not isinstance(given, Mapping | str | list | tuple):
+            return given
+        entries = [given] if isinstance(given, str) else given
+        pairs = given.items() if isinstance(given, Mapping) else map(_name_and_path, entries)
+        modules: dict[object, object] = {}
+        for name, path in pairs:
+            if name in modules:
+                raise ValueError(f"{name!r} is given twice")
+            if not (name and path) or len(str(name)) > MOST_LORA_NAME:
+                raise ValueError(f"each needs a path, and a name of 1 to {MOST_LORA_NAME} letters")
+            modules[name] = os.fspath(path) if isinstance(path, os.PathLike) else path
+        return modules
+
+    @field_validator("max_loras")
+    @classmethod
+    def _leave_room_for_the_modules(cls, count: int | None, info: ValidationInfo) -> int | None:
+        if count == 0 and info.data.get("lora_modules"):
+            raise ValueError("must be at least 1, with lora_modules")
+        return count
 
     @field_validator("chat_template")
     @classmethod
@@ -363,7 +397,7 @@ class ServeConfig(EngineConfig):
     api_key: str | None = Field(
         None, min_length=1, repr=False, description="Require this bearer token (SHOAL_API_KEY)."
     )
-    enable_admin: bool = Field(False, description="Let clients replace the weights.")
+    enable_admin: bool = Field(False, description="Let clients replace weights and adapters.")
     allowed_origins: tuple[str, ...] = Field(
         (), description="The web origins that may call the API, with commas between, or *."
     )
@@ -391,7 +425,7 @@ class ServeConfig(EngineConfig):
         """One for each of the endpoint's models. An entry of `models` overrides the other keys."""
         shared = {canonical_name(key): value for key, value in options.items()}
         if (entries := shared.pop("models", None)) is None:
-            return [cls.parse(shared)]
+            return _with_distinct_names([cls.parse(shared)])
         if not entries or not isinstance(entries, list):
             raise ShoalError("option models: must be a list, with an entry for each model")
         for key in ("model", "served_model_name"):
@@ -409,7 +443,7 @@ class ServeConfig(EngineConfig):
                     raise ShoalError(f"{config.public_name} is taken; set its served_model_name")
             except ShoalError as error:
                 raise ShoalError(f"entry {number} of models: {error}") from None
-        return list(configs.values())
+        return _with_distinct_names(list(configs.values()))
 
     @property
     def engine(self) -> EngineConfig:
@@ -457,6 +491,24 @@ class ServeConfig(EngineConfig):
         if size < 0 or 0 < size < 1 << 20:
             raise ValueError("must be 0, or at least 1MiB. Give a unit, as in 4GiB")
         return size
+
+
+def _with_distinct_names(configs: list[Served]) -> list[Served]:
+    """A request's `model` must choose one model or one adapter."""
+    names = Counter(name for each in configs for name in (each.public_name, *each.lora_modules))
+    for name in (name for name, count in names.items() if count > 1):
+        raise ShoalError(f"option lora_modules: {name!r} is another adapter's name, or a model's")
+    return configs
+
+
+def _name_and_path(entry: object) -> tuple[object, object]:
+    match json.loads(entry) if isinstance(entry, str) and entry.startswith("{") else entry:
+        case {"name": name, "path": path}:
+            return name, path
+        case str(text) if "=" in text:
+            name, _, path = text.partition("=")
+            return name, path
+    raise ValueError(f"{entry!r} is not NAME=PATH")
 
 
 def key_from_environment() -> str | None:

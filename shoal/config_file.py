@@ -12,7 +12,7 @@ from shoal.config import canonical_name
 from shoal.errors import ShoalError, first_line
 from shoal.io.text_files import read_document
 
-_LISTS = ("models", "allowed_origins", "devices", "stop")
+_LISTS = ("models", "allowed_origins", "allowed_media_domains", "devices", "stop")
 _LISTS_OF_ONE = ("api_key", "served_model_name")  # vLLM takes several
 
 
@@ -52,7 +52,12 @@ def _options(
         if name in options:
             raise ShoalError(f"{where}: {name} is set twice")
         is_list = isinstance(value, yaml.SequenceNode)
-        if name in lists and is_list:
+        if name == "lora_modules" and isinstance(value, yaml.MappingNode):
+            options[name] = [
+                {"name": _text(part, where, name), "path": _text(folder, where, name)}
+                for part, folder in value.value
+            ]
+        elif name in (*lists, "lora_modules") and is_list:
             options[name] = [
                 _options(item, path)
                 if isinstance(item, yaml.MappingNode)

@@ -12,14 +12,14 @@ from torch import Tensor
 from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.engine_spec import EngineSpec
-from shoal.engine.messages import ExpertLoad, FinishReason, Stats, TokenLogprob
+from shoal.engine.messages import ExpertLoad, FinishReason, LoraRequest, Stats, TokenLogprob
 from shoal.engine.weight_updater import WeightSource
 from shoal.errors import RequestError, ShoalError
 from shoal.frontend.chat.chat import Chat, Reply
 from shoal.frontend.chat.request import ChatRequest, Message
 from shoal.frontend.input_processor import InputProcessor, Prompt
 from shoal.frontend.llm_engine import LLMEngine
-from shoal.frontend.output_state import OutputState
+from shoal.frontend.output_state import OutputState, with_lora
 from shoal.frontend.pooling import PoolingParams, PoolingProcessor
 from shoal.frontend.sampling_params import SamplingParams, validate
 from shoal.frontend.tokenizer import Tokenizer
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 AnyEngine: TypeAlias = "Engine | RemoteEngine"
 Conversation = Sequence[Message]
+Loras = str | Sequence[str | None] | None
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,18 @@ class LLM:
         self,
         prompts: Prompt | Sequence[Prompt],
         params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        lora: Loras = None,
     ) -> list[Result]:
-        """Continue each prompt. Results are in order, with a prompt's `n` answers side by side."""
+        """Continue each prompt. Results are in order, with a prompt's `n` answers side by side.
+
+        `lora` is a name in `lora_modules`, or a list with a name or None for each prompt.
+        """
         batch, processor, answers = _as_batch(prompts), self._processor, []
-        for prompt, settings in zip(batch, _one_each(params, len(batch)), strict=True):
-            answers += processor.open_answers(processor.encode(prompt, settings), settings)
+        loras = self._loras(lora, len(batch))
+        for prompt, settings, own in zip(batch, _one_each(params, len(batch)), loras, strict=True):
+            opened = processor.open_answers(processor.encode(prompt, settings), settings)
+            answers += with_lora(opened, own)
         self._open_llm_engine().finish(answers)
         return list(map(_result, answers))
 
@@ -102,23 +110,32 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora: Loras = None,
     ) -> list[Result]:
-        """Reply to a conversation, or to each in a list of them. The keywords are as over HTTP."""
+        """Reply to a conversation, or to each in a list of them. Keywords are as over HTTP.
+
+        `lora` is as for `generate`.
+        """
         if not isinstance(messages, list | tuple):
             raise RequestError("messages", "must be a list of messages, or a list of such lists")
         is_batch = messages and not isinstance(messages[0], Mapping | str)
         batch = cast(Sequence[Conversation], messages if is_batch else [messages])
-        replies = []
-        for each, settings in zip(batch, _one_each(params, len(batch)), strict=True):
+        replies, loras = [], self._loras(lora, len(batch))
+        for each, settings, own in zip(batch, _one_each(params, len(batch)), loras, strict=True):
             request = ChatRequest.read(
                 each, tools, tool_choice, chat_template_kwargs=chat_template_kwargs
             )
-            replies += self._chat.open_replies(request, settings)
+            replies += (opened_replies := self._chat.open_replies(request, settings))
+            with_lora([reply.answer for reply in opened_replies], own)
         self._open_llm_engine().finish([reply.answer for reply in replies])
         return list(map(_chat_result, replies))
 
     def stream(
-        self, prompt: Prompt | Conversation, params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        *,
+        lora: str | None = None,
     ) -> Generator[str, None, None]:
         """One answer to a prompt or a conversation, as it is written, with any reasoning."""
         params = params or SamplingParams()
@@ -130,33 +147,46 @@ class LLM:
         else:
             tokens = self._processor.encode(cast(Prompt, prompt), params)
             answers = self._processor.open_answers(tokens, params)
-        return self._open_llm_engine().stream(answers[0])
+        return self._open_llm_engine().stream(with_lora(answers, *self._loras(lora, 1))[0])
 
-    def embed(self, texts: Prompt | Sequence[Prompt], **settings: Any) -> Tensor:
+    def embed(
+        self, texts: Prompt | Sequence[Prompt], *, lora: str | None = None, **settings: Any
+    ) -> Tensor:
         """Float32 embeddings, [len(texts), width]. `settings` are those of `PoolingParams`."""
         processor = self._pooling_processor("embed", settings)
-        self._open_llm_engine().finish(answers := processor.open_embeddings(_as_batch(texts)))
+        answers = processor.open_embeddings(_as_batch(texts))
+        self._open_llm_engine().finish(with_lora(answers, *self._loras(lora, 1)))
         return torch.from_numpy(processor.embeddings(answers))
 
-    def score(self, query: str, documents: str | Sequence[str], **settings: Any) -> list[float]:
+    def score(
+        self,
+        query: str,
+        documents: str | Sequence[str],
+        *,
+        lora: str | None = None,
+        **settings: Any,
+    ) -> list[float]:
         """A cross-encoder's score for each document. `settings` are as for `embed`."""
         processor = self._pooling_processor("score", settings)
         answers = processor.open_scores(
             query, [documents] if isinstance(documents, str) else documents
         )
-        self._open_llm_engine().finish(answers)
+        self._open_llm_engine().finish(with_lora(answers, *self._loras(lora, 1)))
         return processor.scores(answers)
 
     @overload
-    def logits(self, prompts: Prompt) -> Tensor: ...  # type: ignore[overload-overlap]
+    def logits(self, prompts: Prompt, *, lora: Loras = None) -> Tensor: ...  # type: ignore[overload-overlap]
     @overload
-    def logits(self, prompts: Sequence[Prompt]) -> list[Tensor]: ...
-    def logits(self, prompts: Prompt | Sequence[Prompt]) -> Tensor | list[Tensor]:
+    def logits(self, prompts: Sequence[Prompt], *, lora: Loras = None) -> list[Tensor]: ...
+    def logits(
+        self, prompts: Prompt | Sequence[Prompt], *, lora: Loras = None
+    ) -> Tensor | list[Tensor]:
         """Float32 logits, [tokens, vocabulary], for a prompt or for each in a list of them."""
         self._processor.check_task("generate")
         encoded = [self._processor.encode(prompt) for prompt in _as_batch(prompts)]
+        pairs = zip(encoded, self._loras(lora, len(encoded)), strict=True)
         with self._open_llm_engine().idle():
-            results = [self._open_engine().logits(tokens) for tokens in encoded]
+            results = [self._open_engine().logits(tokens, lora=own) for tokens, own in pairs]
         return results[0] if _is_one_prompt(prompts) else results
 
     @property
@@ -198,6 +228,12 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _loras(self, given: Loras, count: int) -> list[LoraRequest | None]:
+        names = given if isinstance(given, list | tuple) else [given] * count
+        if len(names) != count:
+            raise RequestError("lora", f"got {len(names)} for {count} prompts")
+        return [None if name is None else self._processor.lora("lora", name) for name in names]
 
     def _pooling_processor(self, task: Task, settings: dict[str, Any]) -> PoolingProcessor:
         for name in settings.keys() - PoolingParams.model_fields.keys():

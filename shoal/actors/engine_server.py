@@ -6,6 +6,7 @@ import logging
 import secrets
 import time
 from collections import deque
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -20,12 +21,13 @@ from shoal.actors.wire import (
     ReplicaInput,
     ReplicaOutput,
     Shutdown,
+    WeightCommand,
     WeightReply,
 )
 from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.messages import Update
-from shoal.errors import GroupError, first_line
+from shoal.errors import GroupError, ShoalError, first_line
 from shoal.frontend.grammar.compiler import GrammarCompiler
 from shoal.frontend.input_processor import read_eos_ids
 
@@ -172,6 +174,8 @@ class EngineServer:
     def _handle(self, gateway: _Connection, message: ReplicaInput) -> None:
         if message.drain:
             return self.shut_down(Shutdown("an operator drained it", is_planned=True))
+        if message.weights and message.weights.action == "load_lora":
+            return self._spawn(self._load_lora(gateway, message.weights))
         if message.weights:
             return self._weights.handle(message.weights, gateway, partial(self._reply, gateway))
         for request in message.start:  # sharing the int objects cuts a queue's memory to a fifth
@@ -184,9 +188,18 @@ class EngineServer:
         if message.abort:
             self._thread.abort(message.abort, message.are_finished)
         if message.start:
-            self._starting.add(task := asyncio.create_task(self._add_requests(message)))
-            task.add_done_callback(self._starting.discard)
+            self._spawn(self._add_requests(message))
         return None
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        self._starting.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._starting.discard)
+
+    async def _load_lora(self, gateway: _Connection, command: WeightCommand) -> None:
+        lora = await self._thread.load_lora(command.lora_name, command.path)
+        if isinstance(lora, ShoalError):
+            return self._reply(gateway, WeightReply(command.update, error=str(lora)))
+        return self._reply(gateway, WeightReply(command.update, lora.digest))
 
     def _reply(self, gateway: _Connection, reply: WeightReply) -> None:
         gateway.weight_replies.append(reply)

@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from llguidance import LLMatcher
 
 from shoal.engine.engine import Engine
-from shoal.engine.messages import ExpertLoad, Request, Stats, Update
+from shoal.engine.messages import ExpertLoad, LoraRequest, Request, Stats, Update
 from shoal.errors import GroupError, ShoalError, first_line
 from shoal.stall_detector import StallDetector
 
@@ -74,15 +75,12 @@ class EngineThread(threading.Thread):
 
     def add(self, requests: Sequence[Request], matcher: LLMatcher | None) -> None:
         def command() -> None:
-            outdated = []
-            for request in requests:
-                if request.weight_version in (None, self._engine.weight_version):
-                    self._engine.add(request, matcher)
-                else:
-                    outdated.append(_outdated(request.id))
-            self._report(outdated)
+            self._report([update for each in requests if (update := self._add(each, matcher))])
 
         self.post(command)
+
+    async def load_lora(self, name: str, path: str) -> LoraRequest | ShoalError:
+        return await self.do(partial(_result_or_refusal, self._engine.loras.load, name, path))
 
     def abort(self, request_ids: Sequence[str], are_finished: bool) -> None:
         def command() -> None:
@@ -118,6 +116,13 @@ class EngineThread(threading.Thread):
             cause = f"rank 0 failed: {first_line(error)}"
             self._on_failure(error if isinstance(error, GroupError) else GroupError(cause))
 
+    def _add(self, request: Request, matcher: LLMatcher | None) -> Update | None:
+        """Returns its last update, if it can't run."""
+        if request.weight_version not in (None, self._engine.weight_version):
+            return _outdated(request.id)
+        refusal = _result_or_refusal(self._engine.add, request, matcher)
+        return Update(request.id, error=str(refusal)) if refusal else None
+
     def _after_step(self, updates: list[Update]) -> None:
         self._is_load_stale = True
         self._report(updates)
@@ -146,6 +151,16 @@ class EngineThread(threading.Thread):
             load, self._is_load_stale = self._engine.expert_load(), False
             self._load_due = time.monotonic() + _LOAD_SECONDS
         self._on_outputs(EngineOutputs(updates, self._engine.stats(), load))
+
+
+def _result_or_refusal(function: Callable[..., T], *arguments: object) -> T | ShoalError:
+    """Only an error that has ended the workers is raised."""
+    try:
+        return function(*arguments)
+    except GroupError:
+        raise
+    except ShoalError as error:
+        return error
 
 
 def _outdated(request_id: str) -> Update:

@@ -16,6 +16,7 @@ import msgspec
 from shoal.actors.failures import Failure, merged
 from shoal.actors.startup import application_kv
 from shoal.actors.wire import ReplicaInfo, ReplicaInput, WeightVersion
+from shoal.engine.messages import LoraRequest
 
 logger = logging.getLogger(__name__)
 
@@ -100,8 +101,20 @@ class _RecordStore:
         self._kv.delete(self._prefix + key)
 
 
+@dataclass(frozen=True)
+class _LoraChange:
+    """What an adapter's name stands for now, or None if it has been unloaded."""
+
+    name: str
+    lora: LoraRequest | None
+
+
 class Registry(_RecordStore):
-    """Lists one pool's replicas, each under the key `card/ID`, their failures and weights."""
+    """Lists one pool's replicas, each under `card/ID`, and their failures, weights and adapters."""
+
+    def __init__(self, application: str, pool: str) -> None:
+        super().__init__(application, pool)
+        self._loras: dict[str, list[_LoraChange]] = {}  # by key. A key's record never changes
 
     def register(self, info: ReplicaInfo) -> None:
         self._put(f"card/{info.id}", info)
@@ -139,6 +152,26 @@ class Registry(_RecordStore):
         for old in self._keys(_weights_key(revision))[:-_KEPT_VERSIONS]:
             self._delete(old)
         return True
+
+    def loras(self) -> dict[str, LoraRequest | None]:
+        """By name, those that have been loaded since the start, and None for any unloaded."""
+        known = self._loras
+        self._loras = {
+            key: known.get(key) or self._get([key], _LoraChange) for key in self._keys("lora/")
+        }
+        return {each.name: each.lora for changes in self._loras.values() for each in changes}
+
+    def record_lora(
+        self, name: str, lora: LoraRequest | None, is_configured: bool
+    ) -> dict[str, LoraRequest | None]:
+        """Returns `loras`. Only a name that `is_configured` needs a record to stay unloaded."""
+        start = f"lora/{quote(name, safe='')}/"
+        older = self._keys(start)
+        if lora or is_configured:
+            self._put(f"{start}{time.time_ns():020d}", _LoraChange(name, lora))
+        for key in older:
+            self._delete(key)
+        return self.loras()
 
 
 def _weights_key(revision: str | None) -> str:

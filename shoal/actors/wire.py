@@ -62,12 +62,13 @@ class WeightVersion:
 
 @dataclass(frozen=True)
 class WeightCommand:
-    """One step of an update. All but a release get a `WeightReply`."""
+    """One step of an update, or the word to read an adapter. All but a release get a reply."""
 
     update: str  # its id
-    action: Literal["reserve", "stage", "commit", "release"]
-    path: str = ""  # to stage
+    action: Literal["reserve", "stage", "commit", "release", "load_lora"]
+    path: str = ""  # to stage, or to read
     version: WeightVersion | None = None  # to commit as
+    lora_name: str = ""
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class WeightReply:
     """Says that a step of an update is done, or why the replica refuses it."""
 
     update: str
-    digest: str = ""  # of the staged files
+    digest: str = ""  # of the files that it has read
     error: str | None = None
 
 
@@ -122,12 +123,15 @@ class OpenRequests:
         self.ids: set[str] = set()
         self.prefilling: dict[str, int] = {}  # the tokens that each must prefill, oldest first
         self.backlog = 0  # their sum
+        self.coming_loras: dict[str, str] = {}  # the digests of those ones' adapters
 
     def apply_message(self, message: ReplicaInput) -> None:
         for request, work in zip(message.start, message.work, strict=True):
             self.ids.add(request.id)
             self.prefilling[request.id] = work
             self.backlog += work
+            if request.lora:
+                self.coming_loras[request.id] = request.lora.digest
         for request_id in message.abort:
             self._end_prefill(request_id)
             self.ids.discard(request_id)
@@ -140,6 +144,7 @@ class OpenRequests:
 
     def _end_prefill(self, request_id: str) -> None:
         self.backlog -= self.prefilling.pop(request_id, 0)
+        self.coming_loras.pop(request_id, None)
 
 
 def with_images(requests: Sequence[Request], images: tuple[Image, ...] = ()) -> tuple[Request, ...]:

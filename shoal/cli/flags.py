@@ -17,9 +17,11 @@ OTHER_FLAGS = "shoal.other_flags"  # a key of the context's `meta`
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(?:\.([\w.-]+))?(?:=(.*))?", re.DOTALL)
 _OPTIMISATION_LEVEL = re.compile(r"-O(\d)")
 _LISTS_IN_VLLM = (
-    *("--api-key", "--cuda-graph-sizes", "--cudagraph-capture-sizes", "--lora-modules"),
+    *("--api-key", "--cuda-graph-sizes", "--cudagraph-capture-sizes"),
     "--served-model-name",
 )
+# vLLM takes several values after one of these flags. This tells one from the model's name.
+_REPEATED = {"--lora-modules": re.compile(r"[^-=][^=]*=.+|\{.*", re.DOTALL)}
 
 
 class EngineCommand(TyperCommand):
@@ -83,6 +85,8 @@ class _CommandLine:
                     raise typer.BadParameter("it needs one", param_hint=flag)
                 value = rest.popleft()
             self.own.append(flag if value is None else f"{flag}={value}")
+            while rest and flag in _REPEATED and _REPEATED[flag].fullmatch(rest[0]):
+                self.own.append(f"{flag}={rest.popleft()}")
             return
         name = canonical_name(flag.removeprefix("--")) if flag.startswith("--") else flag
         if as_switch(name):

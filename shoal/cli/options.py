@@ -29,6 +29,7 @@ OptionalModelArgument = Annotated[str | None, *get_args(ModelArgument)[1:]]
 ApiKey = Annotated[str | None, typer.Option(envvar="SHOAL_API_KEY", help="For --url.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
+_PLACEHOLDERS = {"lora_modules": "NAME=PATH"}
 _CONFIG_HELP = "A YAML file of these options. Flags override it."
 
 
@@ -126,15 +127,16 @@ def _flag(name: str, field: FieldInfo) -> Parameter:
     names = [name, *(alias for alias, target in ALIASES.items() if target == name)]
     flags = [f"--{each.replace('_', '-')}" for each in names]
     kinds = {get_origin(kind) or kind for kind in (field.annotation, *get_args(field.annotation))}
-    is_switch, has_no_default = bool in kinds, field.is_required() or field.default in (None, ())
+    is_switch, is_repeated = bool in kinds, list in kinds or name == "lora_modules"
+    has_no_default = field.is_required() or field.default in (None, (), {})
     option = typer.Option(
         *([f"{flags[0]}/--no-{flags[0][2:]}"] if is_switch else flags),
         help=field.description,
-        metavar=None if is_switch else _placeholder(field.annotation),
+        metavar=None if is_switch else _PLACEHOLDERS.get(name) or _placeholder(field.annotation),
         show_default=False if has_no_default or is_switch else str(field.default),
     )
     # Values stay text, for the config model to convert: errors then read the same everywhere.
-    return _parameter(name, bool if is_switch else list[str] if list in kinds else str, option)
+    return _parameter(name, bool if is_switch else list[str] if is_repeated else str, option)
 
 
 def _placeholder(annotation: Any) -> str:

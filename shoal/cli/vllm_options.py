@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from shoal.config import USUAL_LORA_SLOTS
 from shoal.frontend.sampling_params import MAX_LOGPROBS
 
 SHORT_FLAGS = {
@@ -31,7 +32,7 @@ _SWITCHES = {
     *("enable_log_requests", "enable_prompt_tokens_details", "enable_reasoning"),
     *("enable_request_id_headers", "enable_sleep_mode", "exclude_tools_when_tool_choice_none"),
     *("language_model_only", "skip_mm_profiling", "skip_tokenizer_init", "use_tqdm_on_load"),
-    "use_v2_block_manager",
+    *("fully_sharded_loras", "use_v2_block_manager"),
 }
 _OPPOSITES = {"enable": "disable", "disable": "enable"}
 _PREFIX_CACHING_OFF = ("no_enable_prefix_caching", "disable_prefix_caching")
@@ -63,11 +64,8 @@ _WITHOUT_EFFECT = {
         *("max_parallel_loading_workers", "max_seq_len_to_capture", "moe_backend"),
         *("num_scheduler_steps", "optimization_level", "performance_mode"),
         *("prefix_caching_hash_algo", "safetensors_load_strategy", "stream_interval"),
-        "use_v2_block_manager",
-    ),
-    "Shoal takes only text": (
-        *("language_model_only", "limit_mm_per_prompt", "mm_encoder_tp_mode"),
-        *("mm_processor_cache_gb", "mm_processor_cache_type", "skip_mm_profiling"),
+        *("fully_sharded_loras", "max_cpu_loras", "mm_encoder_tp_mode", "mm_processor_cache_gb"),
+        *("mm_processor_cache_type", "skip_mm_profiling", "use_v2_block_manager"),
     ),
     "Shoal always runs on Ray": ("data_parallel_backend", "distributed_executor_backend"),
     "--tp always divides the experts among its ranks": ("enable_expert_parallel",),
@@ -86,6 +84,7 @@ _USUAL_VALUES = {
     "decode_context_parallel_size": ("1",),
     "generation_config": ("auto",),
     "logprobs_mode": ("raw_logprobs",),
+    "lora_dtype": ("auto",),
     "max_logprobs": (str(MAX_LOGPROBS),),
     "model_impl": ("auto", "vllm"),
     "nnodes": ("1",),
@@ -108,7 +107,6 @@ _ADVICE = {
     name: advice
     for advice, names in {
         "edit config.json in a copy of the model": ("hf_overrides", "rope_scaling", "rope_theta"),
-        "merge the adapter into the weights": ("enable_lora", "lora_modules"),
         "put a proxy in front": ("root_path", "ssl_certfile", "ssl_keyfile", "uds"),
         "put it in the model's folder": ("tokenizer", "tokenizer_revision"),
         "send chat_template_kwargs with each request": ("default_chat_template_kwargs",),
@@ -116,6 +114,7 @@ _ADVICE = {
         "set HF_TOKEN": ("hf_token",),
         "use --address": ("nnodes",),
         "use --kv-cache-tokens": ("kv_cache_memory_bytes", "num_gpu_blocks_override"),
+        "use --max-images": ("limit_mm_per_prompt",),
         "use --redundant-experts": ("enable_eplb",),
         "use --speculate, with ngram, mtp or a draft model": ("spec_method", "speculative_config"),
         "use --tp": ("pipeline_parallel_size",),
@@ -155,6 +154,8 @@ def translate(given: Mapping[str, Any]) -> Translation:
             result.notices.append(f"{flag} has no effect: that is what Shoal does anyway")
         elif speculation := _speculation(name, value, given):
             result.options |= speculation
+        elif (limits := _limits(name, value)) is not None:
+            result.options = limits | result.options  # Shoal's own option prevails
         else:
             shown = f" {value}" * (name in _USUAL_VALUES)  # another's value may be a secret
             advice = f" ({_ADVICE[name]})" if name in _ADVICE else ""
@@ -189,6 +190,26 @@ def _is_usual(name: str, value: Any, given: Mapping[str, Any]) -> bool:
     if name == "tokenizer_revision":
         return bool(value == given.get("revision", "main"))
     return value in _USUAL_VALUES.get(name, ())
+
+
+def _limits(name: str, value: Any) -> dict[str, Any] | None:
+    """On adapters and images. Shoal takes no video or audio, whatever their limits are."""
+    if name == "enable_lora":
+        return {"max_loras": USUAL_LORA_SLOTS}
+    if name == "language_model_only":
+        return {"max_images": 0}
+    if name != "limit_mm_per_prompt":
+        return None
+    try:
+        limits = json.loads(value)
+    except ValueError:  # as older versions took it
+        limits = dict(pair.partition("=")[::2] for pair in value.split(","))
+    match limits:
+        case {"image": {"count": count}} | {"image": count}:
+            return {"max_images": count}
+        case {}:
+            return {}
+    return None
 
 
 def _speculation(name: str, value: Any, given: Mapping[str, Any]) -> dict[str, Any] | None:

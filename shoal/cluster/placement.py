@@ -29,9 +29,14 @@ _RELEASE_SECONDS = 5  # for Ray to notice that actors which have just ended hold
 def with_absolute_path(config: Config) -> Config:
     """Actors have another working directory and HOME."""
     named = {"model": config.model, "speculate": config.draft_model}
-    folders = {option: Path(name).expanduser() for option, name in named.items() if name}
-    found = {option: str(path.absolute()) for option, path in folders.items() if path.exists()}
-    return config.model_copy(update=found)
+    found = {option: _absolute(name) for option, name in named.items() if name}
+    adapters = {name: _absolute(path) for name, path in config.lora_modules.items()}
+    return config.model_copy(update=found | {"lora_modules": adapters})
+
+
+def _absolute(name: str) -> str:
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.exists() else name
 
 
 def share_this_machine(

@@ -13,7 +13,7 @@ from shoal.cluster.connect import Placement
 from shoal.cluster.engine_handle import EngineHandle
 from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
-from shoal.engine.messages import ExpertLoad, Request, Stats, Update
+from shoal.engine.messages import ExpertLoad, LoraRequest, Request, Stats, Update
 from shoal.engine.weight_updater import WeightSource, WeightUpdater, update_weights
 from shoal.engine.worker.hook_relay import HookServer
 from shoal.models.hooks import Hooks
@@ -73,8 +73,8 @@ class RemoteEngine(EngineHandle):
             self._open -= {update.request_id for update in updates if update.is_last}
             yield updates
 
-    def logits(self, prompt: list[int]) -> Tensor:
-        return self._call(partial(Engine.logits, prompt=prompt))
+    def logits(self, prompt: list[int], lora: LoraRequest | None = None) -> Tensor:
+        return self._call(partial(Engine.logits, prompt=prompt, lora=lora))
 
     def reset_cache(self) -> None:
         self._call(Engine.reset_cache)

@@ -20,7 +20,17 @@ from shoal.engine.executor.worker_proc import START_SECONDS
 from shoal.engine.expert_balancer import ExpertBalancer
 from shoal.engine.kv_cache_size import PoolSize, out_of_memory, size_pool
 from shoal.engine.kv_transfer.connector import KVConnector
-from shoal.engine.messages import ExpertLoad, Image, Limits, Request, Sampling, Stats, Update
+from shoal.engine.lora_manager import LoraManager
+from shoal.engine.messages import (
+    ExpertLoad,
+    Image,
+    Limits,
+    LoraRequest,
+    Request,
+    Sampling,
+    Stats,
+    Update,
+)
 from shoal.engine.sampling.sampler import Sampled, Sampler, SamplerOutput
 from shoal.engine.scheduler import Scheduler
 from shoal.engine.spec_decode.acceptance import Verification
@@ -86,7 +96,8 @@ class Engine:
             )
         self.updater = WeightUpdater(spec, self.executor, self._cache, self.workers)
         sizes = (spec.model.vocab_size, self.pool.max_model_len)
-        self.limits = Limits(*sizes, spec.tasks, spec.architecture.pooling, bool(vision))
+        loras = (config.lora_slots, self.loras.configured)
+        self.limits = Limits(*sizes, spec.tasks, spec.architecture.pooling, bool(vision), *loras)
 
     @property
     def has_work(self) -> bool:
@@ -132,6 +143,7 @@ class Engine:
             errors=dict(self._errors),
             weight_version=self._cache.weight_version,
             encoded_images=self._encoder.encoded if self._encoder else 0,
+            loras=tuple(self.loras.slots.slots),
         )
 
     def start_connector(self, storage: PageStorage | None) -> KVConnector:
@@ -145,7 +157,12 @@ class Engine:
             return self._balancer.load() if self._balancer else None
 
     def add(self, request: Request, matcher: "LLMatcher | None" = None) -> None:
-        """A request that has a grammar comes with its compiled `matcher`."""
+        """A request that has a grammar comes with its compiled `matcher`.
+
+        Raises `ShoalError` if its adapter can't be read.
+        """
+        if request.lora:
+            self.loras.prepare(request.lora)
         self._sampler.add(self._scheduler.add(request, shares=self._shares), matcher)
 
     def abort(self, request_id: str, *, is_finished: bool = False) -> None:
@@ -195,11 +212,13 @@ class Engine:
             self._count(updates, "not_finite")
         return updates
 
-    def logits(self, prompt: list[int], images: tuple[Image, ...] = ()) -> Tensor:
+    def logits(
+        self, prompt: list[int], images: tuple[Image, ...] = (), lora: LoraRequest | None = None
+    ) -> Tensor:
         """[len(prompt), vocabulary], on the host. The engine must have no other work."""
         self._check_weights()
         # Asking for prompt logprobs keeps the prefix cache from skipping positions.
-        self.add(Request(uuid.uuid4().hex, prompt, max_tokens=0, prompt_logprobs=0, images=images))
+        self.add(Request(uuid.uuid4().hex, prompt, 0, prompt_logprobs=0, images=images, lora=lora))
         pieces = []
         while self.has_work:
             with self._scheduled() as chunks:
@@ -226,6 +245,7 @@ class Engine:
             self.fingerprint = spec.fingerprint(self.pool.max_model_len)
             self._model = self._worker.model
             self._sampler = Sampler(spec)
+            self.loras = LoraManager(spec, executor)
             with executor.guard(START_SECONDS):
                 if spec.platform.is_accelerator and spec.cache_groups:
                     self.pool = self._profile()
@@ -242,7 +262,7 @@ class Engine:
             pages, groups, config.page_size, step_tokens, self.fingerprint, spec.state_pages
         )
         sizes = (spec.max_sequences, step_tokens, self.timer.even_context)
-        self._scheduler = Scheduler(self._cache, *sizes, self._encoder)
+        self._scheduler = Scheduler(self._cache, *sizes, self._encoder, self.loras.slots)
 
     def _profile(self) -> PoolSize:
         """Run the largest step on a trial pool, to see what memory is left for the real one.
@@ -362,6 +382,8 @@ class Engine:
         if self._encoder and plan.mode == "step" and (encoding := self._encoder.take_plan()):
             self.timer.add_encoding(encoding.cost)
             self.executor.broadcast(Worker.encode_images, encoding)
+        if plan.has_loras:
+            self.loras.write_slots()
         return self.executor.execute(plan, sampled)
 
     def _commit(self, sampled: list[Sampled]) -> list[Update]:

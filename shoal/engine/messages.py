@@ -105,6 +105,10 @@ class Request:
         """By the position of each one's first token."""
         return {image.start: image.digest for image in self.images}
 
+    @property
+    def lora_digest(self) -> str:
+        return self.lora.digest if self.lora else ""
+
 
 @dataclass(frozen=True)
 class TokenLogprob:
@@ -147,6 +151,14 @@ class Limits:
     tasks: tuple[str, ...] = ("generate",)
     pooling: Pooling | None = None
     takes_images: bool = False
+    lora_slots: int = 0
+    loras: tuple[LoraRequest, ...] = ()  # those of lora_modules
+
+    def allow(self, request: Request) -> bool:
+        """In a rolling update, another replica's limits may have let it in."""
+        if (request.images and not self.takes_images) or (request.lora and not self.lora_slots):
+            return False
+        return len(request.prompt) + request.max_tokens <= self.max_model_len
 
 
 @dataclass(frozen=True)
@@ -168,6 +180,7 @@ class Stats:
     errors: dict[str, int] = field(default_factory=dict)  # requests that failed, by kind
     weight_version: int = 0  # one more with each update
     encoded_images: int = 0  # each tile counts, and none whose embeddings or pages were cached
+    loras: tuple[str, ...] = ()  # the digests of the adapters on the device
 
 
 @dataclass(frozen=True)

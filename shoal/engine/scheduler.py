@@ -9,10 +9,13 @@ placeholder for each token that is still being sampled.
 """
 
 import math
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
 from shoal.engine.encoder_cache import EncoderCache
+from shoal.engine.lora_slots import LoraSlots
 from shoal.engine.messages import FinishReason, Request, Stats
 from shoal.engine.request_queue import RequestQueue, by_deadline
 from shoal.engine.sequence import Sequence
@@ -39,6 +42,7 @@ class Scheduler:
         step_tokens: int,
         even_context: float = math.inf,
         encoder: EncoderCache | None = None,
+        loras: LoraSlots | None = None,
     ) -> None:
         """At `even_context`, a token's attention takes as long as all the rest of it."""
         self.sequences: dict[str, Sequence] = {}
@@ -46,6 +50,7 @@ class Scheduler:
         self._free_rows = list(reversed(range(max_sequences)))
         self._step_tokens = step_tokens
         self._even_context, self._encoder = even_context, encoder
+        self._loras = loras or LoraSlots(0)
         self._running: list[Sequence] = []  # in order of admission
         self._waiting = RequestQueue()
         self._served = self._preemptions = 0
@@ -55,9 +60,13 @@ class Scheduler:
         """`shares` is as for `schedule`."""
         origin = request.origin or request.id
         tokens = request.prompt + request.answered
-        table = self._cache.new_table(request.salt, origin, request.image_digests)
+        table = self._cache.new_table(
+            request.salt, origin, request.image_digests, request.lora_digest
+        )
         sequence = Sequence(request, tokens, table, request.group or origin)
         self.sequences[request.id] = sequence
+        if request.lora:
+            self._loras.wanted[request.lora.digest] += 1
         self._waiting.enter(sequence, sequence.length - self._expected_hits(sequence, shares))
         return sequence
 
@@ -70,6 +79,8 @@ class Scheduler:
         if sequence is None:
             return
         self._served += 1
+        if lora := sequence.request.lora:
+            self._loras.wanted -= Counter([lora.digest])  # which drops a count of 0
         if sequence.row is not None:
             self._stop_running(sequence)
         self._waiting.leave(sequence)
@@ -184,11 +195,27 @@ class Scheduler:
 
     def _first_waiting(self, shares: bool) -> Sequence | None:
         """One whose prefix another is computing lets that finish, instead of repeating it."""
-        for sequence in islice(self._waiting, _MOST_PASSED_OVER if self._free_rows else 0):
+        for sequence in islice(
+            self._with_lora_slots(), _MOST_PASSED_OVER if self._free_rows else 0
+        ):
             most = self._reusable(sequence, shares)
             if not self._cache.is_worth_waiting(sequence.table, sequence.tokens, most):
                 return sequence
         return None
+
+    def _with_lora_slots(self) -> Iterator[Sequence]:
+        """The waiting ones whose adapters can be on the device.
+
+        Behind one whose adapter can't, the least busy adapter takes no more, so that it gives way.
+        """
+        leaving = None
+        for sequence in self._waiting:
+            if not (lora := sequence.request.lora):
+                yield sequence
+            elif not self._loras.has_room(lora.digest):
+                leaving = leaving or self._loras.least_busy()
+            elif lora.digest != leaving:
+                yield sequence
 
     def _catch_up(self, sequence: Sequence) -> bool:
         """Take what a prompt that overtook it has computed. Returns whether it has room to run."""
@@ -209,7 +236,8 @@ class Scheduler:
             if not is_full or not (surplus := self._surplus()):
                 return
             most = waiting.running_beside(surplus) - 2  # so that the two don't just change places
-            if not (other := next((s for s in waiting if waiting.running_beside(s) <= most), None)):
+            others = (s for s in self._with_lora_slots() if waiting.running_beside(s) <= most)
+            if not (other := next(others, None)):
                 return
             if not self._admit(other, shares):
                 self._preempt(surplus, behind=other)
@@ -234,6 +262,8 @@ class Scheduler:
             self._cache.free(table)
             return False
         sequence.row, sequence.computed = self._free_rows.pop(), cached
+        if request.lora:
+            self._loras.acquire(request.lora.digest)
         if not sequence.furthest:
             sequence.cached_tokens = sequence.computed
         sequence.is_private |= not shares
@@ -272,6 +302,8 @@ class Scheduler:
         self._running.remove(sequence)
         self._waiting.stop(sequence)
         self._cache.free(sequence.table)
+        if lora := sequence.request.lora:
+            self._loras.release(lora.digest)
         self._free_rows.append(sequence.row)
         sequence.row, sequence.computed = None, 0
 
@@ -305,6 +337,8 @@ class Scheduler:
             chunk.pools, chunk.token_types = is_last, request.token_types
         if encoder:
             chunk.images = encoder.schedule(sequence, start, end)
+        if request.lora:
+            chunk.lora_slot = self._loras.slots[request.lora.digest]
         return chunk
 
     def _advance(self, chunks: list[Chunk]) -> None:

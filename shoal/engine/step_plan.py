@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Literal, NamedTuple, Self
 
+from shoal.engine.lora_slots import NO_LORA
 from shoal.engine.messages import Image
 from shoal.kvstore.page_table import PageRun
 
@@ -61,6 +62,7 @@ class Chunk:
     pools: bool = False  # whether its hidden states give the answer
     token_types: bytes = b""
     images: ChunkImages | None = None
+    lora_slot: int = NO_LORA
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,13 @@ class StepPlan:
     pooled: list[tuple[int, int]] = field(default_factory=list)  # each one's first row, and its end
     token_types: bytes = b""
     images: dict[int, ChunkImages] = field(default_factory=dict)  # by the sequence's place here
+    lora_slots: list[int] = field(default_factory=list)  # each sequence's, if any has an adapter
 
     @classmethod
     def of(cls, chunks: list[Chunk], logit_rows: list[list[int]], mode: Mode = "step") -> Self:
         counts = [chunk.end - chunk.start for chunk in chunks]
         ends = zip(chunks, accumulate(counts), strict=True)
+        slots = [chunk.lora_slot for chunk in chunks]
         return cls(
             [chunk.row for chunk in chunks],
             [chunk.start for chunk in chunks],
@@ -98,7 +102,13 @@ class StepPlan:
             pooled=[(end - len(chunk.token_ids), end) for chunk, end in ends if chunk.pools],
             token_types=b"".join([chunk.token_types for chunk in chunks]),
             images={index: chunk.images for index, chunk in enumerate(chunks) if chunk.images},
+            lora_slots=slots if slots.count(NO_LORA) < len(slots) else [],
         )
+
+    @property
+    def has_loras(self) -> bool:
+        """Adapters change neither the MTP layer nor the inputs that a replay takes."""
+        return self.mode == "step" and bool(self.lora_slots)
 
     @property
     def has_image_tokens(self) -> bool:

@@ -8,7 +8,15 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from shoal.engine.messages import Grammar, Image, Limits, Request, Sampling, ThinkingBudget
+from shoal.engine.messages import (
+    Grammar,
+    Image,
+    Limits,
+    LoraRequest,
+    Request,
+    Sampling,
+    ThinkingBudget,
+)
 from shoal.engine.sampling.grammar_errors import complaint
 from shoal.errors import ContextLengthError, RequestError, ShoalError
 from shoal.frontend.grammar.compiler import MAX_GRAMMAR_BYTES, GrammarCompiler, answer_rules
@@ -54,6 +62,15 @@ class InputProcessor:
         if task not in self.limits.tasks:
             can = " and ".join(_TASKS[each] for each in self.limits.tasks)
             raise RequestError("model", f"this model can't {_TASKS[task]}; it can only {can}")
+
+    def lora(self, field: str, name: object) -> LoraRequest:
+        """The adapter that has this name in `lora_modules`."""
+        if not (found := [each for each in self.limits.loras if each.name == name]):
+            known = ", ".join(repr(each.name) for each in self.limits.loras) or "none"
+            raise RequestError(
+                field, f"no adapter is called {name!r:.200}; lora_modules has {known}"
+            )
+        return found[0]
 
     def encode(self, prompt: Prompt, params: SamplingParams | None = None) -> list[int]:
         if isinstance(prompt, str):

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from shoal.engine.messages import FinishReason, Request, TokenLogprob, Update
+from shoal.engine.messages import FinishReason, LoraRequest, Request, TokenLogprob, Update
 from shoal.errors import GenerationError, RequestError
 from shoal.frontend.sampling_params import SamplingParams
 from shoal.frontend.stop_strings import StopStrings
@@ -159,3 +159,10 @@ class OutputState:
         delta.text += self._stops.add(text, may_stop=tokens > self.request.min_tokens)
         if self._stops.found:
             delta.finish_reason = "stop"
+
+
+def with_lora(answers: list[OutputState], lora: LoraRequest | None) -> list[OutputState]:
+    """Has answers that are yet to begin use this adapter, and returns them."""
+    for answer in answers if lora else ():
+        answer.request = replace(answer.request, lora=lora)
+    return answers

@@ -33,10 +33,10 @@ class KVCacheManager:
         self._states = StateCache(pool, state_pages, len(groups), page_size)
 
     def new_table(
-        self, salt: str, origin: str, images: Mapping[int, bytes] | None = None
+        self, salt: str, origin: str, images: Mapping[int, bytes] | None = None, lora: str = ""
     ) -> PageTable:
         salt = salt if self.pool.shares_between_requests else origin
-        root = root_hash(self._fingerprint, salt, self.weight_version)
+        root = root_hash(self._fingerprint, salt, self.weight_version, lora)
         return PageTable(root, [[] for _ in self.groups], [0] * len(self.groups), images)
 
     def change_weights(self, version: int) -> None:

@@ -5,10 +5,12 @@ import struct
 from collections.abc import Mapping
 
 
-def root_hash(fingerprint: bytes, salt: str, weight_version: int = 0) -> bytes:
+def root_hash(fingerprint: bytes, salt: str, weight_version: int = 0, lora: str = "") -> bytes:
     """What every chain starts from: all that a page's bits depend on, and who may share it."""
     if weight_version:  # the fingerprint is of the weights that were first loaded
         fingerprint = hashlib.sha256(b"weights %d " % weight_version + fingerprint).digest()
+    if lora:  # its digest
+        fingerprint = hashlib.sha256(b"lora %b " % lora.encode() + fingerprint).digest()
     return hashlib.sha256(fingerprint + salt.encode()).digest()
 
 

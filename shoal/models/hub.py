@@ -31,6 +31,7 @@ _SMALL_FILE = re.compile(
     r"|\d+_Pooling/config\.json"
 )
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 _LISTING_SECONDS = 10
 _unchecked: set[Path] = set()  # snapshots that this process uses as they are, the Hub being away
 
@@ -107,6 +108,20 @@ def find_model(
             Architecture.read(folder)  # refuse an unsupported model before fetching gigabytes
             _fetch_weights(model, folder, cache)
         return folder
+
+
+def find_adapter(path: str, download_dir: str | None = None) -> Path:
+    """A LoRA adapter's folder. A Hugging Face name is downloaded once, as a model's is."""
+    if is_local(path):
+        if not (folder := Path(path).expanduser()).exists():
+            raise ShoalError(f"the folder {path} is missing on {host_name()}")
+        return folder
+    cache = Path(download_dir).expanduser() if download_dir else None
+    with _explaining(path, None):
+        cached = [hub.try_to_load_from_cache(path, name, cache) for name in _ADAPTER_FILES]
+        if all(isinstance(file, str) for file in cached):
+            return Path(str(cached[0])).parent
+        return Path(hub.snapshot_download(path, cache_dir=cache, allow_patterns=_ADAPTER_FILES))
 
 
 def is_local(model: str) -> bool:

@@ -55,10 +55,11 @@ class Simulation:
         pool=PagedPool,
         groups=(FULL,),
         state_pages=0,
+        **parts,
     ):
         cache = KVCacheManager(pool(pages), groups, page_size, step_tokens, b"", state_pages)
         self.state_pages = state_pages
-        self.scheduler, self.groups = Scheduler(cache, max_sequences, step_tokens), groups
+        self.scheduler, self.groups = Scheduler(cache, max_sequences, step_tokens, **parts), groups
         self.tables = {}  # as a worker keeps them, from the changes alone
         self.page_size, self.max_sequences, self.step_tokens = page_size, max_sequences, step_tokens
         self.memory, self.sequences, self.scored, self.finished = {}, {}, {}, set()

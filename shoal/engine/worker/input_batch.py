@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from shoal.engine.engine_spec import EngineSpec
+from shoal.engine.lora_slots import NO_LORA
 from shoal.engine.step_plan import StepPlan
 from shoal.kernels import Batch
 from shoal.kernels.transfers import InputBuffer
@@ -28,6 +29,7 @@ class InputBatch:
         # Token ids, positions, and then each group's slots.
         self._per_token = InputBuffer(spec.platform, 2 + groups, tokens)
         self._token_types = InputBuffer(spec.platform, 0 if groups else tokens)
+        self._lora_slots = InputBuffer(spec.platform, tokens * bool(spec.config.lora_slots))
         self._query_starts = InputBuffer(spec.platform, spec.max_sequences + 2)
         self._page_tables = InputBuffer(spec.platform, groups, spec.max_sequences + 1, width)
         # As `StatePages` reads it. The padding row writes no state.
@@ -45,6 +47,7 @@ class InputBatch:
             starts=plan.starts + [0] * extra,
             counts=plan.counts + [tokens_each] * extra,
             token_ids=plan.token_ids + [0] * (extra * tokens_each),
+            lora_slots=plan.lora_slots and plan.lora_slots + [NO_LORA] * extra,
         )
 
     def padded_to_tokens(self, plan: StepPlan, tokens: int) -> StepPlan:
@@ -61,6 +64,9 @@ class InputBatch:
             self._write_tokens(plan)
         if types := plan.token_types:
             self._token_types.write(np.s_[: len(types)], np.frombuffer(types, np.uint8))
+        if plan.has_loras:
+            slots = np.repeat(plan.lora_slots, plan.counts)
+            self._lora_slots.write(np.s_[: len(slots)], slots)
         if self._has_state:
             states = self._states[plan.rows]
             states[plan.tentative, 1] = -1
@@ -95,6 +101,9 @@ class InputBatch:
 
     def token_types(self, plan: StepPlan) -> Tensor:
         return self._token_types.tensor[: len(plan.token_ids)]
+
+    def lora_slots(self, plan: StepPlan) -> Tensor | None:
+        return self._lora_slots.tensor[: len(plan.token_ids)] if plan.has_loras else None
 
     def batches(self, plan: StepPlan, *, is_recorded: bool) -> list[Batch]:
         """For each cache group and then for states, the parts of the buffers that hold the plan."""

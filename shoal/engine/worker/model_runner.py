@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.kv_cache_size import PoolSize
+from shoal.engine.lora_slots import NO_LORA
 from shoal.engine.step_plan import MOST_DRAFT_TOKENS, SCORED_ROWS, Mode, StepPlan
 from shoal.engine.worker.draft_inputs import HiddenStates, TentativeTokens, with_next_tokens
 from shoal.engine.worker.image_inputs import ImageEmbeddings, RopePositions
@@ -136,7 +137,7 @@ class ModelRunner:
         # The smaller then fit in the memory of the largest.
         shapes.sort(key=lambda shape: -len(shape.token_ids))
         modes: list[Mode] = ["step", "draft"] if self._hidden else ["step"]
-        plans = [replace(shape, mode=mode) for shape in shapes for mode in modes]
+        plans = self._with_loras_too([replace(s, mode=mode) for s in shapes for mode in modes])
         if self._replays_states and self._mixed_sizes:  # last, as they read what those keep
             sizes = self._sizes[: bisect_left(self._sizes, MOST_DRAFT_TOKENS) + 1]
             plans += [self._inputs.padded(replace(_EMPTY, mode="replay"), n) for n in sizes[::-1]]
@@ -149,7 +150,7 @@ class ModelRunner:
         for tokens in _one_for_each_power_of_two(self._inputs.most_tokens):
             each = min(tokens, longest_chunk)
             plans.append(self._inputs.padded(_EMPTY, min(tokens // each, spec.max_sequences), each))
-        for plan in plans:
+        for plan in self._with_loras_too(plans):
             if not (self._sizes and self._as_recorded(plan)):
                 self.run(plan, None)
         if "generate" in spec.tasks and spec.parallel.is_rank:
@@ -158,6 +159,15 @@ class ModelRunner:
             hidden = torch.zeros(most, width, dtype=dtype, device=self._platform.device)
             for rows in _one_for_each_power_of_two(most):
                 self._model.logits(hidden[:rows])
+
+    def _with_loras_too(self, plans: list[StepPlan]) -> list[StepPlan]:
+        """A step in which no token has an adapter launches none of their kernels."""
+        both = []
+        for plan in plans:
+            if self._model.adapters and plan.mode == "step":
+                both.append(replace(plan, lora_slots=[NO_LORA] * len(plan.rows)))
+            both.append(plan)
+        return both
 
     def _as_recorded(self, plan: StepPlan) -> StepPlan | None:
         """The plan, with any padding that a graph needs. None if it is to run eagerly."""
@@ -181,7 +191,8 @@ class ModelRunner:
         return self._model.kernels.run(forward) if self._model.can_record else forward()
 
     def _recording(self, plan: StepPlan, kept: Tensor | None) -> Callable[[], Tensor]:
-        shape = (plan.mode, len(plan.rows), len(plan.token_ids), 0 if kept is None else len(kept))
+        sizes = (len(plan.rows), len(plan.token_ids), 0 if kept is None else len(kept))
+        shape = (plan.mode, plan.has_loras, *sizes)
         if shape not in self._recordings:
             self._recordings[shape] = self._model.kernels.record(self._forward(plan, kept))
         return self._recordings[shape]
@@ -201,6 +212,8 @@ class ModelRunner:
             images=self.images.of(plan) if self.images and plan.has_image_tokens else (),
             rope_positions=self._rope.of(plan) if self._rope else None,
         )
+        if self._model.adapters:
+            self._model.adapters.select(self._inputs.lora_slots(plan))
         if self._hidden and plan.mode == "draft":
             return partial(self._model.draft, context, self._hidden.tensor[: len(plan.token_ids)])
         return partial(self._model.replay if plan.mode == "replay" else self._model, context)

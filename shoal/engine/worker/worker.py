@@ -20,10 +20,14 @@ from shoal.engine.worker.hook_relay import HookRelay
 from shoal.engine.worker.model_runner import ModelRunner
 from shoal.engine.worker.page_transfer import PageStorage, PageTransfer
 from shoal.engine.worker.weight_writer import WeightWriter
+from shoal.errors import ShoalError
 from shoal.host import error_log
 from shoal.kernels.transfers import upload
+from shoal.models.hub import find_adapter
 from shoal.models.layers.expert_map import ExpertMap
 from shoal.models.loading.checkpoint import Progress
+from shoal.models.lora.bank import LoraWeights
+from shoal.models.lora.files import AdapterFiles
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -40,6 +44,7 @@ class Worker:
         self._profiler = MemoryProfiler(spec, waits=True)
         self._relay: HookRelay | None = None
         self._writer: WeightWriter | None = None
+        self._loras: dict[str, LoraWeights] = {}  # in host memory, by digest
 
     def memory_budget(self) -> MemoryBudget:
         return self._profiler.budget
@@ -102,6 +107,24 @@ class Worker:
         if rows[-1] - rows[0] + 1 == len(rows):  # they ascend
             return hidden[rows[0] : rows[-1] + 1]
         return hidden.index_select(0, upload(self.spec.platform, rows))
+
+    def read_lora(self, path: str) -> str | ShoalError:
+        """Returns its digest, or else the error: raising that would end every worker."""
+        assert self.model.adapters
+        try:
+            files = AdapterFiles.read(find_adapter(path, self.spec.config.download_dir))
+            if files.digest not in self._loras:
+                self._loras[files.digest] = self.model.adapters.read(files)
+        except ShoalError as error:
+            return ShoalError(str(error))
+        return files.digest
+
+    def keep_loras(self, digests: set[str]) -> None:
+        self._loras = {digest: self._loras[digest] for digest in digests}
+
+    def write_lora(self, slot: int, digest: str) -> None:
+        assert self.model.adapters
+        self.model.adapters.write(slot, self._loras[digest])
 
     def move_experts(self, layer: int, new: ExpertMap) -> None:
         self.model.spread[layer].move(new)

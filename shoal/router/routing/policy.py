@@ -1,6 +1,6 @@
 """Which replica a prompt goes to. Plain code: it sees only numbers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -10,6 +10,7 @@ from shoal.kvstore.index import PrefixLocations
 _RUNNING_TOKENS = 64  # it shares every step
 _QUEUED_TOKENS = 512  # one must end before the newcomer can run
 _WORK_WEIGHT = 4  # its own prefill also delays those who come after, and evicts their pages
+_LORA_TOKENS = 256  # for an adapter that must take a slot, and may wait for one
 
 
 class Candidate(Protocol):
@@ -25,6 +26,8 @@ class Candidate(Protocol):
     def backlog(self) -> int: ...  # the tokens that they have yet to prefill
     @property
     def fetch_share(self) -> float: ...  # what fetching a token costs, over computing it
+    @property
+    def loras(self) -> Container[str]: ...  # the digests of the adapters on its device
 
 
 C = TypeVar("C", bound=Candidate)
@@ -32,11 +35,12 @@ C = TypeVar("C", bound=Candidate)
 
 @dataclass(frozen=True)
 class Prompt:
-    """What a policy sees of a request: its length, and where its prefix is cached."""
+    """What a policy sees of a request: its length, where its prefix is cached, its adapter."""
 
     tokens: int
     page_size: int
     pages: PrefixLocations
+    lora: str = ""  # its digest
 
     def work_on(self, replica: Candidate) -> float:
         """What that replica would have to do for it, in tokens of prefill."""
@@ -49,7 +53,8 @@ def _time_to_first_token(prompt: Prompt, replica: Candidate) -> float:
     """As expected, and in tokens, since replicas are alike."""
     queued = max(0, replica.open + 1 - replica.max_num_seqs)
     crowding = replica.open * _RUNNING_TOKENS + queued * _QUEUED_TOKENS
-    return replica.backlog + crowding + _WORK_WEIGHT * prompt.work_on(replica)
+    loading = _LORA_TOKENS if prompt.lora and prompt.lora not in replica.loras else 0
+    return replica.backlog + crowding + loading + _WORK_WEIGHT * prompt.work_on(replica)
 
 
 # For each policy, what it takes a prompt to cost on a replica.

@@ -33,7 +33,8 @@ class PrefixLookup:
         can_reuse = info.shares_pages and request.prompt_logprobs is None
         if not info.store or not can_reuse or len(tokens) < max(_LEAST_TOKENS, info.page_size):
             return hashes, PrefixLocations()
-        root = root_hash(info.fingerprint, request.salt, request.weight_version or 0)
+        version = request.weight_version or 0
+        root = root_hash(info.fingerprint, request.salt, version, request.lora_digest)
         arguments = (hashes, tokens, info.page_size, root, request.image_digests)
         if len(tokens) > _LONG_TOKENS:
             await asyncio.to_thread(extend_hashes, *arguments)

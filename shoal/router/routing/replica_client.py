@@ -85,6 +85,11 @@ class ReplicaClient:
         return self._others_backlog + self._requests.backlog
 
     @property
+    def loras(self) -> set[str]:
+        """The adapters on its device, or on their way there."""
+        return {*self.stats.loras, *self._requests.coming_loras.values()}
+
+    @property
     def is_suspect(self) -> bool:
         return self._silence.seconds >= _SUSPECT_SECONDS
 

@@ -47,7 +47,8 @@ class RequestRouter:
         ready = [replica for replica in ready if not replica.is_suspect] or ready
         ready = [replica for replica in ready if replica.info.fingerprint == fingerprint] or ready
 
-        prompt = Prompt(len(first.prompt) + len(first.answered), newest.page_size, pages)
+        length = len(first.prompt) + len(first.answered)
+        prompt = Prompt(length, newest.page_size, pages, first.lora_digest)
         replica = self._policy.choose(prompt, ready)
         fetch, resident = None, pages.resident.get(replica.id, 0)
         if pages.reach > resident and replica.info.fingerprint == newest.fingerprint:
@@ -58,21 +59,21 @@ class RequestRouter:
         return replica, ReplicaInput(with_images(requests), work, fetch)
 
     async def _able_replicas(self, request: Request) -> list[ReplicaClient]:
-        length, seconds = len(request.prompt) + request.max_tokens, self.config.failover_timeout
+        seconds = self.config.failover_timeout
         try:
             async with asyncio.timeout(seconds):
-                while not (able := self._able_now(length, request.weight_version or 0)):
+                while not (able := self._able_now(request)):
                     await self._replicas.arrival.wait()
                 return able
         except TimeoutError:
             message = f"no replica became ready for this request within {seconds:g} s"
             raise HttpError(503, message, "no_replica") from None
 
-    def _able_now(self, length: int, version: int) -> list[ReplicaClient]:
+    def _able_now(self, request: Request) -> list[ReplicaClient]:
         """Raises if there are none, and waiting wouldn't help."""
-        ready = list(self._replicas.ready.values())
+        ready, version = list(self._replicas.ready.values()), request.weight_version or 0
         current = [each for each in ready if each.weight_version == version]
-        if able := [each for each in current if each.info.limits.max_model_len >= length]:
+        if able := [each for each in current if each.info.limits.allow(request)]:
             return able
         if version != self.weight_version:
             raise OutdatedWeightsError(version)

@@ -21,11 +21,9 @@ async def update_weights(
         raise HttpError(503, "no replica is ready to check the weights", "no_replica")
     try:
         for replica in chosen:
-            await _ask_all([replica], WeightCommand(update, "reserve"))
-        staged = await _ask_all(chosen, WeightCommand(update, "stage", path))
-        if len({reply.digest for reply in staged}) > 1:
-            raise RequestError("path", f"the replicas have different files in {path}")
-        version = await replicas.record_weights(path, staged[0].digest, drain_seconds)
+            await ask_all([replica], WeightCommand(update, "reserve"))
+        digest = await ask_all(chosen, WeightCommand(update, "stage", path))
+        version = await replicas.record_weights(path, digest, drain_seconds)
         commit = WeightCommand(update, "commit", version=version)
         replies = await asyncio.gather(*(replica.ask(commit) for replica in chosen))
         # One that is lost now is replaced by one that reads the record.
@@ -35,15 +33,20 @@ async def update_weights(
             replica.release(update)
 
 
-async def _ask_all(replicas: Sequence[ReplicaClient], command: WeightCommand) -> list[WeightReply]:
-    """Raises as soon as one refuses, or is lost."""
+async def ask_all(
+    replicas: Sequence[ReplicaClient], command: WeightCommand, field: str = "path"
+) -> str:
+    """The digest that all give. Raises as soon as one refuses the `field`, or is lost."""
 
     async def agreement(replica: ReplicaClient) -> WeightReply:
         if not (reply := await replica.ask(command)):
             message = f"replica {replica.id} was lost, so the weights are as they were"
             raise HttpError(503, message, "replica_lost")
         if reply.error:
-            raise RequestError("path", f"replica {replica.id} refuses it: {reply.error}")
+            raise RequestError(field, f"replica {replica.id} refuses it: {reply.error}")
         return reply
 
-    return await asyncio.gather(*map(agreement, replicas))
+    digests = {reply.digest for reply in await asyncio.gather(*map(agreement, replicas))}
+    if len(digests) > 1:
+        raise RequestError(field, f"the replicas have different files in {command.path}")
+    return digests.pop()

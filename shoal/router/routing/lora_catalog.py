@@ -1,0 +1,75 @@
+"""The LoRA adapters that clients can name, which all gateways of a model agree on."""
+
+import asyncio
+import uuid
+
+from shoal.actors.registry import Registry
+from shoal.actors.wire import HEARTBEAT_SECONDS, WeightCommand
+from shoal.engine.messages import LoraRequest
+from shoal.errors import RequestError
+from shoal.protocols.errors import HttpError
+from shoal.router.routing.replica_set import ReplicaSet, ask_ray
+from shoal.router.routing.weight_update import ask_all
+
+MOST_LORAS = 1024  # that the admin routes may load
+
+
+class LoraCatalog:
+    """Lists the adapters of `lora_modules`, as the admin routes have changed them since.
+
+    A request carries its adapter's path and digest. So a replica that lacks the adapter, as a new
+    one does, reads it when the request comes.
+    """
+
+    def __init__(self, replicas: ReplicaSet, registry: Registry) -> None:
+        self._replicas, self._registry = replicas, registry
+        self._changes: dict[str, LoraRequest | None] = {}  # by name; None if it was unloaded
+        self._lock = asyncio.Lock()  # or a slow read could undo a later change
+
+    @property
+    def adapters(self) -> dict[str, LoraRequest]:
+        """By name."""
+        limits = self._replicas.limits
+        named = {lora.name: lora for lora in limits.loras} | self._changes
+        return {name: lora for name, lora in named.items() if lora and limits.lora_slots}
+
+    async def follow(self) -> None:
+        """Keep up with the changes that other gateways make."""
+        while True:
+            await self.refresh()
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+
+    async def refresh(self) -> None:
+        async with self._lock:
+            if (changes := await ask_ray(self._registry.loras)) is not None:
+                self._changes = changes
+
+    async def load(self, name: str, path: str, *, replaces: bool) -> LoraRequest:
+        """Returns once every replica that is ready has read it, and found that it fits."""
+        await self.refresh()
+        if name in self.adapters and not replaces:
+            raise RequestError("lora_name", f"{name!r} is loaded; set load_inplace to replace it")
+        if name not in self.adapters and len(self.adapters) >= MOST_LORAS:
+            raise RequestError("lora_name", f"{MOST_LORAS:,} adapters are loaded; unload one")
+        if not (ready := list(self._replicas.ready.values())):
+            raise HttpError(503, "no replica is ready to check the adapter", "no_replica")
+        command = WeightCommand(uuid.uuid4().hex, "load_lora", path, lora_name=name)
+        lora = LoraRequest(name, path, await ask_all(ready, command, "lora_path"))
+        await self._record(name, lora)
+        return lora
+
+    async def unload(self, name: str) -> None:
+        """Its open requests run to their ends."""
+        await self.refresh()
+        if name not in self.adapters:
+            raise HttpError(404, f"no adapter is called {name!r}", "model_not_found")
+        await self._record(name, None)
+
+    async def _record(self, name: str, lora: LoraRequest | None) -> None:
+        is_configured = any(each.name == name for each in self._replicas.limits.loras)
+        async with self._lock:
+            changes = await ask_ray(self._registry.record_lora, name, lora, is_configured)
+            if changes is None:
+                message = "Ray's head didn't confirm the change; /v1/models shows if it took effect"
+                raise HttpError(503, message, "update_unconfirmed")
+            self._changes = changes
