@@ -196,10 +196,12 @@ class EngineServer:
         task.add_done_callback(self._starting.discard)
 
     async def _load_lora(self, gateway: _Connection, command: WeightCommand) -> None:
-        lora = await self._thread.load_lora(command.lora_name, command.path)
-        if isinstance(lora, ShoalError):
-            return self._reply(gateway, WeightReply(command.update, error=str(lora)))
-        return self._reply(gateway, WeightReply(command.update, lora.digest))
+        load = partial(self._engine.loras.load, command.lora_name, command.path)
+        try:
+            reply = WeightReply(command.update, (await self._thread.attempt(load)).digest)
+        except ShoalError as error:
+            reply = WeightReply(command.update, error=str(error))
+        self._reply(gateway, reply)
 
     def _reply(self, gateway: _Connection, reply: WeightReply) -> None:
         gateway.weight_replies.append(reply)

@@ -14,7 +14,7 @@ from typing import TypeVar
 from llguidance import LLMatcher
 
 from shoal.engine.engine import Engine
-from shoal.engine.messages import ExpertLoad, LoraRequest, Request, Stats, Update
+from shoal.engine.messages import ExpertLoad, Request, Stats, Update
 from shoal.errors import GroupError, ShoalError, first_line
 from shoal.stall_detector import StallDetector
 
@@ -73,14 +73,17 @@ class EngineThread(threading.Thread):
         self.post(lambda: result.set_result(command()))
         return await asyncio.wrap_future(result)
 
+    async def attempt(self, command: Callable[[], T]) -> T:
+        """As `do`, but a refusal is raised to the caller, and doesn't end the engine's thread."""
+        if isinstance(outcome := await self.do(partial(_or_refusal, command)), ShoalError):
+            raise outcome
+        return outcome
+
     def add(self, requests: Sequence[Request], matcher: LLMatcher | None) -> None:
         def command() -> None:
             self._report([update for each in requests if (update := self._add(each, matcher))])
 
         self.post(command)
-
-    async def load_lora(self, name: str, path: str) -> LoraRequest | ShoalError:
-        return await self.do(partial(_result_or_refusal, self._engine.loras.load, name, path))
 
     def abort(self, request_ids: Sequence[str], are_finished: bool) -> None:
         def command() -> None:
@@ -120,7 +123,7 @@ class EngineThread(threading.Thread):
         """Returns its last update, if it can't run."""
         if request.weight_version not in (None, self._engine.weight_version):
             return _outdated(request.id)
-        refusal = _result_or_refusal(self._engine.add, request, matcher)
+        refusal = _or_refusal(partial(self._engine.add, request, matcher))
         return Update(request.id, error=str(refusal)) if refusal else None
 
     def _after_step(self, updates: list[Update]) -> None:
@@ -153,10 +156,10 @@ class EngineThread(threading.Thread):
         self._on_outputs(EngineOutputs(updates, self._engine.stats(), load))
 
 
-def _result_or_refusal(function: Callable[..., T], *arguments: object) -> T | ShoalError:
+def _or_refusal(command: Callable[[], T]) -> T | ShoalError:
     """Only an error that has ended the workers is raised."""
     try:
-        return function(*arguments)
+        return command()
     except GroupError:
         raise
     except ShoalError as error:

@@ -12,19 +12,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from shoal.actors.engine_thread import EngineThread
 from shoal.actors.wire import WeightCommand, WeightReply, WeightVersion
 from shoal.engine.weight_updater import POLL_SECONDS, WeightUpdater
-from shoal.errors import GroupError, ShoalError, first_line
+from shoal.errors import ShoalError, first_line
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _FOLLOW_SECONDS = 1  # between two looks at the registry
 _MOST_RETRY_SECONDS = 30
+_STAGE_SECONDS = 1800  # a read that hangs must not hold up later updates for good
 
 
 @dataclass
@@ -122,8 +120,11 @@ class WeightSync:
 
     async def _stage(self, path: str) -> str:
         """Returns the files' digest. The engine goes on stepping meanwhile."""
-        await self._do(partial(self._updater.read_folder, Path(path)))
-        while (digest := await self._do(self._updater.poll)) is None:  # noqa: ASYNC110
+        await self._thread.attempt(partial(self._updater.read_folder, Path(path)))
+        due = time.monotonic() + _STAGE_SECONDS
+        while (digest := await self._thread.attempt(self._updater.poll)) is None:
+            if time.monotonic() > due:
+                raise ShoalError(f"reading {path} took over {_STAGE_SECONDS:g} s")
             await asyncio.sleep(POLL_SECONDS)
         return digest
 
@@ -136,18 +137,3 @@ class WeightSync:
             if is_time and await self._thread.swap_weights(version.number, aborts=is_overdue):
                 return self._on_swap()
             await asyncio.sleep(POLL_SECONDS)
-
-    async def _do(self, command: Callable[[], T]) -> T:
-        """On the engine's thread, which a refusal mustn't end."""
-
-        def attempt() -> T | ShoalError:
-            try:
-                return command()
-            except GroupError:
-                raise
-            except ShoalError as refusal:
-                return refusal
-
-        if isinstance(outcome := await self._thread.do(attempt), ShoalError):
-            raise outcome
-        return outcome

@@ -3,7 +3,6 @@
 import asyncio
 import uuid
 
-from shoal.actors.registry import Registry
 from shoal.actors.wire import HEARTBEAT_SECONDS, WeightCommand
 from shoal.engine.messages import LoraRequest
 from shoal.errors import RequestError
@@ -21,8 +20,8 @@ class LoraCatalog:
     one does, reads it when the request comes.
     """
 
-    def __init__(self, replicas: ReplicaSet, registry: Registry) -> None:
-        self._replicas, self._registry = replicas, registry
+    def __init__(self, replicas: ReplicaSet) -> None:
+        self._replicas, self._registry = replicas, replicas.registry
         self._changes: dict[str, LoraRequest | None] = {}  # by name; None if it was unloaded
         self._lock = asyncio.Lock()  # or a slow read could undo a later change
 

@@ -38,7 +38,7 @@ class ReplicaSet:
         self.ready: dict[str, ReplicaClient] = {}
         self.departed: dict[str, ReplicaClient] = {}  # lately
         self.on_departure: Callable[[ReplicaClient], None] = lambda _: None
-        self._config, self._registry = config, registry
+        self._config, self.registry = config, registry
         self._connecting: set[str] = set()
         self.arrival = asyncio.Event()  # set for a moment as the replicas or their weights change
         self._recorded_version = 0  # of the weights, as the registry last had it
@@ -63,12 +63,12 @@ class ReplicaSet:
         self.spawn(self._check_heartbeats())
         while not self.ready:
             await self._wait_for(1)
-            if not self.ready and (departed := await ask_ray(self._registry.latest)):
+            if not self.ready and (departed := await ask_ray(self.registry.latest)):
                 return self._update_limits(departed)
         return await self._wait_for(self._config.min_replicas)
 
     async def failures(self) -> list[Failure]:
-        return await ask_ray(self._registry.failures) or []
+        return await ask_ray(self.registry.failures) or []
 
     async def record_weights(self, path: str, digest: str, drain_seconds: float) -> WeightVersion:
         """Commit an update that the replicas have staged, under the next number that is free."""
@@ -76,7 +76,7 @@ class ReplicaSet:
         for number in count(self.weight_version + 1):
             version = WeightVersion(number, path, digest, drain_seconds)
             is_recorded = await ask_ray(
-                self._registry.record_weights, self._config.revision, version
+                self.registry.record_weights, self._config.revision, version
             )
             if is_recorded is None:
                 message = "Ray's head didn't confirm the update; /status shows if it took effect"
@@ -102,7 +102,7 @@ class ReplicaSet:
             if self._config.enable_admin:
                 await self._read_weight_version()
             known = foreign | self._connecting | self.ready.keys()
-            for info in await ask_ray(self._registry.discover, known) or []:
+            for info in await ask_ray(self.registry.discover, known) or []:
                 if info.revision != self._config.revision:
                     foreign.add(info.id)
                     continue
@@ -121,7 +121,7 @@ class ReplicaSet:
             replica = await ReplicaClient.connect(info, self._remove)
         except OSError as error:
             logger.info("Can't reach replica %s: %s", info.id, first_line(error))
-            await ask_ray(self._registry.deregister, info.id)
+            await ask_ray(self.registry.deregister, info.id)
         else:
             self.ready[replica.id], replica.on_weights = replica, self._offer
             self.departed.pop(replica.id, None)  # it may have been given up wrongly
@@ -138,7 +138,7 @@ class ReplicaSet:
         self._wake_waiters()
 
     async def _read_weight_version(self) -> None:
-        newest = await ask_ray(self._registry.newest_weights, self._config.revision)
+        newest = await ask_ray(self.registry.newest_weights, self._config.revision)
         if newest and newest.number > self._recorded_version:
             self._hear_of(newest.number)
 
@@ -159,7 +159,7 @@ class ReplicaSet:
         self.on_departure(replica)
         if failure:
             logger.error("Lost replica %s: %s. Its log is %s", name, failure.cause, failure.log)
-            self.spawn(ask_ray(self._registry.record, failure))
+            self.spawn(ask_ray(self.registry.record, failure))
 
     def _update_limits(self, departed: Sequence[ReplicaInfo] = ()) -> None:
         if infos := [replica.info for replica in self.ready.values()] or departed:
