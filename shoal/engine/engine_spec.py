@@ -211,8 +211,8 @@ class EngineSpec:
         return hashlib.sha256(repr(parts).encode()).digest()
 
     def load_model(self, collectives: Collectives, max_model_len: int, progress: Progress) -> Model:
-        spare = self.config.redundant_experts
-        build = LayerBuilder(self.kernels, self.source, collectives, spare, max_model_len)
+        spare, lora = self.config.redundant_experts, self.layout.lora_sizes
+        build = LayerBuilder(self.kernels, self.source, collectives, spare, max_model_len, lora)
         model = build_model(self.architecture, build)
         self.weights.load(build.slots + model.vision_slots, self.platform, progress)
         return model

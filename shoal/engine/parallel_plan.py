@@ -1,6 +1,7 @@
 """Which workers a model runs on, and how much each of them holds."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -10,12 +11,16 @@ from shoal.distributed import ParallelRank
 from shoal.errors import ShoalError
 from shoal.kernels.pages import INTEGER_KV_DTYPE, KV_DTYPE, KV_DTYPES
 from shoal.models.architecture import Architecture
-from shoal.models.hub import model_folder
+from shoal.models.hub import find_adapter, model_folder
 from shoal.models.layers.decoder_layer import is_built_in
 from shoal.models.loading.matrices import Source
 from shoal.models.loading.random_weights import declared_dtype
+from shoal.models.lora.bank import LoraSizes
+from shoal.models.lora.files import AdapterFiles
 from shoal.models.meta_model import MetaModel
 from shoal.models.quantization.quantise import PACKINGS
+
+_LEAST_LORA_RANK = 16  # by default, for the adapters that are loaded later
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,15 @@ class ParallelPlan:
         # W8A8 magnifies any change of rounding, so its checkpoints would no longer answer alike.
         is_w8a8 = "w8a8" in self.source.kinds
         return INTEGER_KV_DTYPE if is_usual and in_integers and not is_w8a8 else KV_DTYPE
+
+    @cached_property
+    def lora_sizes(self) -> LoraSizes | None:
+        config = self.config
+        if not config.lora_slots:
+            return None
+        folders = (find_adapter(path, config.download_dir) for path in config.lora_modules.values())
+        ranks = (AdapterFiles.read(folder).rank for folder in folders)
+        return LoraSizes(config.lora_slots, config.max_lora_rank or max([_LEAST_LORA_RANK, *ranks]))
 
     @classmethod
     def from_config(cls, config: EngineConfig) -> Self:
@@ -100,11 +114,14 @@ class ParallelPlan:
             )
         return [ParallelRank(config.tp, config.ep, index) for index in range(config.members)]
 
+    def meta_model(self, parallel: ParallelRank) -> MetaModel:
+        """Of one worker's part."""
+        spare = self.config.redundant_experts
+        return MetaModel.of(self.architecture, self.source, parallel, spare, self.lora_sizes)
+
     def footprint(self, parallel: ParallelRank, bits: int) -> Footprint:
         """At `bits` for each weight that isn't quantised."""
-        meta_model = MetaModel.of(
-            self.architecture, self.source, parallel, self.config.redundant_experts
-        )
+        meta_model = self.meta_model(parallel)
         cache, size = meta_model.cache, self.kv_dtype.itemsize
         state_pages = cache.state_pages(self.config.page_size, size)
         token_bytes = cache.token_bytes(size, is_scaled=self.kv_dtype != KV_DTYPE)

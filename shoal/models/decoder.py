@@ -34,6 +34,7 @@ class Model(ABC):
         self.collectives, self.real_tokens = build.collectives, build.real_tokens
         self.tallies, self.spread = build.tallies, build.spread
         self.matrices = build.matrices  # whose slots a weight update fills again
+        self.adapters = build.adapters
         self.pooler: Pooler | None = None
         self.vision: VisionEncoder | None = None
         self.mixers: dict[int, Any] = {}  # those that have a cache, by its number

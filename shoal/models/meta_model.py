@@ -12,6 +12,7 @@ from shoal.models.architecture import Architecture
 from shoal.models.decoder import Model, build_model
 from shoal.models.layers.builder import LayerBuilder
 from shoal.models.loading.matrices import Source
+from shoal.models.lora.bank import LoraSizes
 from shoal.models.vision.config import VisionConfig
 from shoal.models.vision.registry import build_encoder
 from shoal.models.weight_slots import Slot
@@ -34,20 +35,26 @@ class MetaModel:
         source: Source,
         parallel: ParallelRank | None = None,
         spare_experts: int = 0,
+        lora: LoraSizes | None = None,
     ) -> Self:
         """Of the whole model, or of one worker's part."""
         source = replace(source, spell=architecture.spelling(source.names or ()))
         build = LayerBuilder(
-            _meta_kernels(), source, Collectives(parallel or ParallelRank()), spare_experts
+            _meta_kernels(),
+            source,
+            Collectives(parallel or ParallelRank()),
+            spare_experts,
+            lora=lora,
         )
         model = build_model(architecture, build)
         made = build.matrices
         return cls(made.slots, made.weights, made.quantisable, model.cache_layout, model)
 
     def weight_bytes(self, bits: int) -> int:
-        """Of the matrices, at `bits` for each weight that isn't quantised."""
+        """Of the matrices, at `bits` for each weight that isn't quantised, and adapters' slots."""
+        adapters = self.model.adapters.nbytes if self.model.adapters else 0
         vision = self.model.vision.matrices.weights if self.model.vision else []
-        return sum(
+        return adapters + sum(
             w.count
             * w.outputs
             * (w.packing.row_bytes(w.inputs) if w.packing else w.inputs * bits // 8)
