@@ -52,7 +52,9 @@ class MetaModel:
 
     def weight_bytes(self, bits: int) -> int:
         """Of the matrices, at `bits` for each weight that isn't quantised, and adapters' slots."""
-        adapters = self.model.adapters.nbytes if self.model.adapters else 0
+        adapters = (
+            self.model.adapters.nbytes * bits // 32 if self.model.adapters else 0
+        )  # from fp32
         vision = self.model.vision.matrices.weights if self.model.vision else []
         return adapters + sum(
             w.count

@@ -13,6 +13,7 @@ from shoal.models.hub import model_folder
 from shoal.protocols.fields import Json
 from shoal.router.config import RoutingConfig, ServedModelConfig
 from shoal.router.routing.admission import Admission
+from shoal.router.routing.lora_catalog import LoraCatalog
 from shoal.router.routing.prefix_lookup import PrefixLookup
 from shoal.router.routing.replica_client import ReplicaClient
 from shoal.router.routing.replica_set import ReplicaSet
@@ -26,6 +27,8 @@ class ServedModel:
         self.name, self.config, self.replicas = name, config, replicas
         self.admission = Admission(replicas, config.max_queue)
         self._chat, self._lookup = chat, PrefixLookup()
+        self.loras = LoraCatalog(replicas, may_change=config.enable_admin)
+        replicas.spawn(self.loras.follow())
         self.router = RequestRouter(config, replicas, self._lookup)
 
     @classmethod
@@ -56,6 +59,7 @@ class ServedModel:
             "max_model_len": replicas.limits.max_model_len,
             "tasks": replicas.limits.tasks,
             "takes_images": replicas.limits.takes_images,
+            "loras": list(self.loras.adapters),
             "least_replicas": self.config.min_replicas,
             "weight_version": replicas.weight_version,
             "kv_store": store,
@@ -65,12 +69,16 @@ class ServedModel:
 
     def _replica_status(self, replica: ReplicaClient) -> Json:
         info, is_current = replica.info, replica.weight_version == self.replicas.weight_version
+        adapters = self.loras.adapters
         return {
             "id": info.id,
             "model": self.name,
             "state": "ready" if is_current else "outdated",
             "weights_error": replica.weights_error,
             **asdict(replica.stats),
+            "loras": [
+                name for name, lora in adapters.items() if lora.digest in replica.stats.loras
+            ],
             "device": info.device,
             "kernels": info.ranks[0].kernels,
             "weight_bytes": sum(worker.weight_bytes for worker in info.ranks + info.experts),

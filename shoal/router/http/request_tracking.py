@@ -29,6 +29,7 @@ class RequestRecord:
     id: str
     began: float = field(default_factory=time.monotonic)
     model: str = ""
+    lora: str | None = None
     body: Json | None = None  # only if prompts are logged
     call: ApiCall | None = None
     resumable: ResumableRequest | None = None
@@ -103,6 +104,7 @@ class RequestTrackingMiddleware:
             "client_id": Headers(scope=scope).get("x-request-id", "")[:_MOST_QUOTED] or None,
             "route": route_of(scope)[:_MOST_QUOTED],
             "model": record.model or None,
+            "lora": record.lora,
             "status": status,
             "code": code_of(error) if error else None,
             "param": error.field if isinstance(error, RequestError) else None,

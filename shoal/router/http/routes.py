@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -18,17 +18,17 @@ from starlette.types import Receive, Scope, Send
 from shoal.errors import RequestError, ShoalError
 from shoal.frontend.chat.chat import Chat
 from shoal.frontend.images.media_domains import MediaDomains
-from shoal.frontend.output_state import Delta
-from shoal.models.hub import DIGEST_PREFIX
+from shoal.frontend.output_state import Delta, with_lora
 from shoal.protocols import PROTOCOLS, ApiCall, tokens
-from shoal.protocols.admin import read_update_weights
 from shoal.protocols.errors import HttpError
-from shoal.protocols.fields import Json, read_fields
+from shoal.protocols.fields import Json
 from shoal.protocols.response_input import not_stored
 from shoal.protocols.responses import ModelResponse
 from shoal.router.config import HttpConfig
 from shoal.router.http import transport
+from shoal.router.http.admin_routes import AdminRoutes
 from shoal.router.http.auth import AuthMiddleware, cors
+from shoal.router.http.model_table import ModelTable, Target
 from shoal.router.http.request_log import RequestLog
 from shoal.router.http.request_threads import RequestThreads
 from shoal.router.http.request_tracking import RequestRecord, RequestTrackingMiddleware
@@ -38,10 +38,8 @@ from shoal.router.metrics.traffic import GatewayMetrics
 from shoal.router.page import page_routes
 from shoal.router.response_store import SharedResponseStore
 from shoal.router.routing.failover import ResumableRequest
-from shoal.router.routing.weight_update import update_weights
 from shoal.router.served_model import ServedModel
 
-_SMALL_BODY_BYTES = 64 << 10  # parsed in less time than handing it to a thread takes
 _LAST_LINES_SECONDS = 1
 
 
@@ -50,7 +48,8 @@ class Api:
 
     def __init__(self, config: HttpConfig, models: Sequence[ServedModel], application: str) -> None:
         self.responses = SharedResponseStore(config, application)
-        self.models = {model.name: model for model in models}
+        self._table = ModelTable(config, models)
+        self.models = self._table.models
         self.traffic = GatewayMetrics(list(self.models))
         self._config, self._log = config, RequestLog(config.request_log)
         self._threads = RequestThreads(MediaDomains(config.allowed_media_domains))
@@ -72,7 +71,7 @@ class Api:
             Route("/status", self.status),
             Route("/metrics", self.metrics),
             post("/replicas/{id}/drain", self.drain),
-            post("/update_weights", self.update_weights),
+            *AdminRoutes(self._table, is_enabled=self._config.enable_admin).routes(),
             *page_routes(),
         ]
         # Plain ASGI middleware: Starlette's own kind hides that a client has left.
@@ -92,12 +91,14 @@ class Api:
 
     async def generate(self, protocol: Callable[..., ApiCall], request: Request) -> Response:
         record: RequestRecord = request.scope["record"]
-        model, fields = await self._read(request)
+        target, fields = await self._table.read(request)
+        model = target.model
         model.admission.check_room()  # before any more work is spent on it
         # Tokenising, or compiling a grammar, takes long enough to hold up other streams.
         call = await self._threads.run(
-            lambda chat: protocol(fields, chat, model.name, record.id), model.chat
+            lambda chat: protocol(fields, chat, target.name, record.id), model.chat
         )
+        with_lora(call.answers, target.lora)
         return transport.WhileConnected(partial(self._respond, model, call))
 
     async def stored_response(self, request: Request) -> Response:
@@ -112,18 +113,19 @@ class Api:
         raise not_stored(name)
 
     async def on_gateway(self, answer: Callable[[Json, Chat], Json], request: Request) -> Response:
-        model, fields = await self._read(request)
+        (model, _), fields = await self._table.read(request)
         return await self._threads.run(lambda chat: json_response(answer(fields, chat)), model.chat)
 
     async def tokenizer_info(self, request: Request) -> Response:
-        return json_response(tokens.tokenizer_info(self._choose(request.query_params).chat))
+        model, _ = await self._table.choose(request.query_params)
+        return json_response(tokens.tokenizer_info(model.chat))
 
     async def list_models(self, request: Request) -> Response:
-        entries = list(map(self._model_entry, self.models.values()))
+        entries = list(map(self._model_entry, (await self._table.targets()).values()))
         return json_response({"object": "list", "data": entries, "has_more": False})
 
     async def show_model(self, request: Request) -> Response:
-        return json_response(self._model_entry(self._choose(request.path_params)))
+        return json_response(self._model_entry(await self._table.choose(request.path_params)))
 
     async def health(self, request: Request) -> Response:
         """One model's outage mustn't take the others out of a load balancer."""
@@ -163,33 +165,6 @@ class Api:
         replica.drain()
         return json_response({"id": name, "state": "draining"}, 202)
 
-    async def update_weights(self, request: Request) -> Response:
-        if not self._config.enable_admin:
-            raise HttpError(404, "/update_weights is off; start the server with --enable-admin")
-        if "origin" in request.headers:
-            raise HttpError(403, "the weights can't be updated from a browser")
-        model, fields = await self._read(request)
-        if len(self.models) > 1 and not fields.get("model"):
-            raise RequestError("model", f"must say which: {', '.join(map(repr, self.models))}")
-        body = read_update_weights(fields)
-        model.admission.check_open()
-        seconds = model.config.drain_timeout if body.drain_timeout is None else body.drain_timeout
-        version, replicas = await update_weights(model.replicas, body.path, seconds)
-        reply = {"model": model.name, "weight_version": version.number, "replicas": replicas}
-        return json_response(reply | {"digest": DIGEST_PREFIX + version.digest})
-
-    async def _read(self, request: Request) -> tuple[ServedModel, Json]:
-        record: RequestRecord = request.scope["record"]
-        takes_images = any(each.replicas.limits.takes_images for each in self.models.values())
-        most = transport.MAX_BODY_BYTES_WITH_IMAGES if takes_images else transport.MAX_BODY_BYTES
-        raw = await transport.read_body(request, most)
-        is_small = len(raw) <= _SMALL_BODY_BYTES
-        fields = read_fields(raw) if is_small else await asyncio.to_thread(read_fields, raw)
-        record.body = fields if self._config.log_prompts else None
-        model = self._choose(fields, PROTOCOLS.get(transport.route_of(request.scope), ApiCall).task)
-        record.model = model.name
-        return model, fields
-
     async def _respond(
         self, model: ServedModel, call: ApiCall, scope: Scope, receive: Receive, send: Send
     ) -> None:
@@ -207,22 +182,12 @@ class Api:
             response = await asyncio.to_thread(lambda: json_response(call.whole()))
             return await response(scope, receive, send)
 
-    def _choose(self, fields: Mapping[str, object], task: str = "generate") -> ServedModel:
-        """A request that names no model is for the first that can do its task."""
-        able = (name for name, each in self.models.items() if task in each.replicas.limits.tasks)
-        name = fields.get("model") or next(able, next(iter(self.models)))
-        if not isinstance(name, str):
-            raise RequestError("model", "must be text")
-        if name not in self.models:
-            known = ", ".join(map(repr, self.models))
-            message = f"model: {name[:200]!r} is not served here; use {known}"
-            raise HttpError(404, message, "model_not_found")
-        return self.models[name]
-
-    def _model_entry(self, model: ServedModel) -> Json:
-        """With the keys of OpenAI's form and of Anthropic's."""
+    def _model_entry(self, target: Target) -> Json:
+        """With the keys of OpenAI's form and of Anthropic's, and vLLM's `parent`."""
+        model = target.model
         return {
-            "id": model.name,
+            "id": target.name,
+            "parent": model.name if target.lora else None,
             "object": "model",
             "created": self._started,
             "owned_by": "shoal",
@@ -231,7 +196,7 @@ class Api:
             "takes_images": model.replicas.limits.takes_images,
             "type": "model",
             "lifecycle": "active",
-            "display_name": model.name,
+            "display_name": target.name,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started)),
         }
 

@@ -26,6 +26,8 @@ _GAUGES: dict[str, tuple[str, Callable[[Stats], float]]] = {
         "The share of it in use.",
         lambda s: s.kv_pages_used / (s.kv_pages_total or 1),
     ),
+    "weight_version": ("The version of the weights.", lambda s: s.weight_version),
+    "loras_on_device": ("LoRA adapters that hold a slot.", lambda s: len(s.loras)),
 }
 _COUNTERS: dict[str, tuple[str, Callable[[Stats], float]]] = {
     "steps": ("Steps of the engine.", lambda s: s.steps),
@@ -33,6 +35,7 @@ _COUNTERS: dict[str, tuple[str, Callable[[Stats], float]]] = {
     "guessed_tokens": ("Draft tokens that were proposed.", lambda s: s.guessed_tokens),
     "accepted_tokens": ("Draft tokens that were accepted.", lambda s: s.accepted_tokens),
     "kv_pages_fetched": ("Pages from peers and the cold tier.", lambda s: s.kv_pages_fetched),
+    "encoded_images": ("Images and tiles that were encoded.", lambda s: s.encoded_images),
 }
 
 

@@ -20,7 +20,8 @@ class LoraCatalog:
     one does, reads it when the request comes.
     """
 
-    def __init__(self, replicas: ReplicaSet) -> None:
+    def __init__(self, replicas: ReplicaSet, *, may_change: bool) -> None:
+        self._may_change = may_change
         self._replicas, self._registry = replicas, replicas.registry
         self._changes: dict[str, LoraRequest | None] = {}  # by name; None if it was unloaded
         self._lock = asyncio.Lock()  # or a slow read could undo a later change
@@ -34,20 +35,19 @@ class LoraCatalog:
 
     async def follow(self) -> None:
         """Keep up with the changes that other gateways make."""
-        while True:
+        while self._may_change:
             await self.refresh()
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
     async def refresh(self) -> None:
+        if not (self._may_change and self._replicas.limits.lora_slots):
+            return
         async with self._lock:
             if (changes := await ask_ray(self._registry.loras)) is not None:
                 self._changes = changes
 
-    async def load(self, name: str, path: str, *, replaces: bool) -> LoraRequest:
+    async def load(self, name: str, path: str) -> LoraRequest:
         """Returns once every replica that is ready has read it, and found that it fits."""
-        await self.refresh()
-        if name in self.adapters and not replaces:
-            raise RequestError("lora_name", f"{name!r} is loaded; set load_inplace to replace it")
         if name not in self.adapters and len(self.adapters) >= MOST_LORAS:
             raise RequestError("lora_name", f"{MOST_LORAS:,} adapters are loaded; unload one")
         if not (ready := list(self._replicas.ready.values())):
@@ -59,9 +59,6 @@ class LoraCatalog:
 
     async def unload(self, name: str) -> None:
         """Its open requests run to their ends."""
-        await self.refresh()
-        if name not in self.adapters:
-            raise HttpError(404, f"no adapter is called {name!r}", "model_not_found")
         await self._record(name, None)
 
     async def _record(self, name: str, lora: LoraRequest | None) -> None:

@@ -220,6 +220,16 @@ def test_one_replicas_fault_changes_none(cluster, versions, expected, tmp_path, 
     assert update(cluster.http, versions[1]).json()["weight_version"] == 1
 
 
+def test_a_read_that_hangs_is_given_up(cluster, versions, monkeypatch):
+    [replica] = cluster.start(1, enable_admin=True)
+    with monkeypatch.context() as patch:
+        patch.setattr("shoal.actors.weight_sync._STAGE_SECONDS", 0.05)
+        patch.setattr(replica.engine.updater, "poll", lambda: None)
+        assert "took over 0.05 s" in refusal(update(cluster.http, versions[1]))[1]
+    assert refusal(update(cluster.http, versions[1], drain_timout=0))[1].startswith("drain_timout")
+    assert update(cluster.http, versions[1]).json()["weight_version"] == 1
+
+
 def test_a_bad_folder_is_a_400_that_names_the_cause(cluster, versions, tmp_path):
     cluster.start(1, enable_admin=True)
     status, message = refusal(update(cluster.http, write_llama(tmp_path, hidden_size=72)))
