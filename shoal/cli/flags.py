@@ -21,7 +21,10 @@ _LISTS_IN_VLLM = (
     "--served-model-name",
 )
 # vLLM takes several values after one of these flags. This tells one from the model's name.
-_REPEATED = {"--lora-modules": re.compile(r"[^-=][^=]*=.+|\{.*", re.DOTALL)}
+REPEATED = {
+    "--allowed-media-domains": re.compile(r"\w[\w-]*(\.[\w-]+)+(?<!\.gguf)(:\d+)?"),
+    "--lora-modules": re.compile(r"[^-=][^=]*=.+|\{.*", re.DOTALL),
+}
 
 
 class EngineCommand(TyperCommand):
@@ -85,7 +88,7 @@ class _CommandLine:
                     raise typer.BadParameter("it needs one", param_hint=flag)
                 value = rest.popleft()
             self.own.append(flag if value is None else f"{flag}={value}")
-            while rest and flag in _REPEATED and _REPEATED[flag].fullmatch(rest[0]):
+            while rest and flag in REPEATED and REPEATED[flag].fullmatch(rest[0]):
                 self.own.append(f"{flag}={rest.popleft()}")
             return
         name = canonical_name(flag.removeprefix("--")) if flag.startswith("--") else flag

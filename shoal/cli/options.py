@@ -12,7 +12,7 @@ import typer
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
-from shoal.cli.flags import OTHER_FLAGS
+from shoal.cli.flags import OTHER_FLAGS, REPEATED
 from shoal.cli.vllm_options import NAMES, flag_of, translate
 from shoal.config import ALIASES, EngineConfig, ReplicaRange, ServeConfig
 from shoal.config_file import read_config_file
@@ -127,7 +127,7 @@ def _flag(name: str, field: FieldInfo) -> Parameter:
     names = [name, *(alias for alias, target in ALIASES.items() if target == name)]
     flags = [f"--{each.replace('_', '-')}" for each in names]
     kinds = {get_origin(kind) or kind for kind in (field.annotation, *get_args(field.annotation))}
-    is_switch, is_repeated = bool in kinds, list in kinds or name == "lora_modules"
+    is_switch, is_repeated = bool in kinds, list in kinds or flags[0] in REPEATED
     has_no_default = field.is_required() or field.default in (None, (), {})
     option = typer.Option(
         *([f"{flags[0]}/--no-{flags[0][2:]}"] if is_switch else flags),

@@ -68,6 +68,20 @@ def test_the_version():
         ("""m -sc '{"method": "qwen3_next_mtp"}'""", {"speculate": "mtp"}),
         ("m --kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8"}),
         ("m --kv-cache-dtype float16", {"kv_cache_dtype": "float16"}),
+        ("m --enable-lora --max-lora-rank 32", {"max_loras": 8, "max_lora_rank": 32}),
+        ("m --max-loras 2 --enable-lora", {"max_loras": 2}),
+        ("--lora-modules a=b c=d m", {"lora_modules": {"a": "b", "c": "d"}}),
+        ("m --lora-modules a=b --lora-modules=c=d", {"lora_modules": {"a": "b", "c": "d"}}),
+        ("""m --lora-modules '{"name": "a", "path": "b"}'""", {"lora_modules": {"a": "b"}}),
+        ("m --limit-mm-per-prompt.image 2", {"max_images": 2}),
+        ("""m --limit-mm-per-prompt '{"image": {"count": 3}, "video": 0}'""", {"max_images": 3}),
+        ("m --limit-mm-per-prompt image=4,video=0", {"max_images": 4}),
+        ("m --language-model-only", {"max_images": 0}),
+        (
+            "m --allowed-media-domains a.org b.org --port 9",
+            {"allowed_media_domains": "a.org,b.org", "port": 9},
+        ),
+        ("--allowed-media-domains a.org,b.org m", {"allowed_media_domains": "a.org,b.org"}),
         # These ran before vLLM's flags did.
         ("--served-model-name a m", {"served_model_name": "a"}),
         ("--api-key --model -- m", {"api_key": "--model"}),
@@ -89,7 +103,7 @@ def test_flags_that_are_honoured(serve, caplog, flags, options):
         ("--swap-space 4", None),
         ("--quantization awq_marlin", None),
         ("--tokenizer m", None),
-        ("--limit-mm-per-prompt.image 0", "--limit-mm-per-prompt"),
+        ("--mm-processor-cache-gb 0", None),
         ("-pp 1", "--pipeline-parallel-size"),
         ("-ep", "--enable-expert-parallel"),
         ("-O3", "--optimization-level"),
@@ -105,7 +119,7 @@ def test_flags_that_cannot_matter_get_a_notice(serve, caplog, flags, named):
 def test_all_that_is_unsupported_is_named_at_once(tmp_path):
     (tmp_path / "c.yaml").write_text("ssl-keyfile: k\nnovel-key: 1\n")
     result = run(
-        "serve m -pp 2 --enable-lora --lora-modules a=b c=d --cpu-offload-gb 4 --hf-token hidden "
+        "serve m -pp 2 --enable-eplb --cpu-offload-gb 4 --hf-token hidden "
         "--tokenizer other --generation-config vllm --max-modle-len 4 --api-key one hidden "
         """-sc '{"method": "eagle", "model": "e"}' --tool-call-parser pythonic -q hqq """
         f"--config {tmp_path / 'c.yaml'} --swap-space 4"
@@ -113,7 +127,7 @@ def test_all_that_is_unsupported_is_named_at_once(tmp_path):
     assert result.exit_code == 2
     message = result.output.splitlines()[-1]
     for words in (
-        *("--pipeline-parallel-size 2 (use --tp)", "--enable-lora", "--lora-modules"),
+        *("--pipeline-parallel-size 2 (use --tp)", "--enable-eplb"),
         *("--cpu-offload-gb 4", "--hf-token (set HF_TOKEN)", "--tokenizer", "--ssl-keyfile"),
         *("--generation-config vllm", "--max-modle-len (did you mean --max-model-len?)"),
         *("--api-key with several values", "--speculative-config", "unknown option 'novel_key'"),
@@ -131,8 +145,8 @@ def test_a_config_file_for_vllm(serve, tmp_path):
     )
     expected = config(tp=2, replicas=3, max_model_len=8192, enable_prefix_caching=False)
     assert serve(f"--config {path} --replicas 3") == expected
-    path.write_text("model: m\nenable-lora: true\n")
-    assert "not supported: --enable-lora" in str(run(f"serve --config {path}").exception)
+    path.write_text("model: m\nenable-eplb: true\n")
+    assert "not supported: --enable-eplb" in str(run(f"serve --config {path}").exception)
 
 
 def test_vllms_mappings_lists_and_negations_in_a_config_file(serve, tmp_path):
@@ -141,10 +155,12 @@ def test_vllms_mappings_lists_and_negations_in_a_config_file(serve, tmp_path):
         "limit-mm-per-prompt: {image: 0}\nno-enable-prefix-caching: true\n"
     )
     expected = config(speculate="ngram", served_model_name="a", enable_prefix_caching=False)
-    assert serve(f"--config {path}") == expected
-    path.write_text("model: m\nhf-overrides: {a: 1}\nlora-modules: [a=b]\n")
-    assert "--hf-overrides" in (message := str(run(f"serve --config {path}").exception))
-    assert "--lora-modules" in message
+    assert serve(f"--config {path}") == expected.model_copy(update={"max_images": 0})
+    for modules in ("[01=b]", "{01: b}", "[{name: 01, path: b}]", "01=b"):
+        path.write_text(f"model: m\nlora-modules: {modules}\n")
+        assert serve(f"--config {path}").lora_modules == {"01": "b"}
+    path.write_text("model: m\nhf-overrides: {a: 1}\n")
+    assert "--hf-overrides" in str(run(f"serve --config {path}").exception)
 
 
 def test_every_bad_option_is_named():

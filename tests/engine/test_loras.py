@@ -10,7 +10,7 @@ from shoal import LLM, RequestError, SamplingParams, ShoalError
 from shoal.config import EngineConfig, ServeConfig
 from shoal.engine.messages import Request
 from tests.adapters import write_adapter
-from tests.models.zoo import build, nearest_reference, save, with_mtp
+from tests.models.zoo import build, nearest_reference, with_mtp
 from tests.tiny import logit_error, random_tokens
 
 NAMES = list("abcdefgh")
@@ -95,12 +95,13 @@ def test_so_they_do_in_padded_graphs(padded_cpp, tiny_folder, modules, alone):
 
 
 def test_a_hybrids_drafts_change_nothing(tmp_path, free_drafts):
-    folder, modules = save(build("qwen3_5"), tmp_path / "model"), {"a": tmp_path / "a"}
-    write_adapter(build("qwen3_5"), modules["a"])
+    with_mtp("qwen3_5", folder := tmp_path / "model")
+    write_adapter(build("qwen3_5"), tmp_path / "a")
     found = []
-    for options in ({}, {"speculate": "mtp"}):
-        with LLM(with_mtp(folder) if options else folder, lora_modules=modules, **options) as llm:
+    for speculate in (None, "mtp"):
+        with LLM(folder, lora_modules={"a": tmp_path / "a"}, speculate=speculate) as llm:
             found.append(bits(llm.generate(PROMPTS[:2], PARAMS, lora=["a", None])))
+            assert bool(llm.stats().guessed_tokens) == bool(speculate)
     assert found[0] == found[1]
 
 

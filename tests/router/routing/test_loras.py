@@ -52,20 +52,25 @@ def listed(http):
     return {each["id"]: each["parent"] for each in http.get("/v1/models").json()["data"]}
 
 
-def test_model_chooses_an_adapter_in_every_protocol(cluster, modules, expected):
-    [replica] = cluster.start(1, lora_modules=modules, served_model_name="base")
+def test_model_chooses_an_adapter(cluster, modules, expected):
+    cluster.start(1, lora_modules=modules, served_model_name="base")
     assert listed(cluster.http) == {"base": None, "a": "base", "b": "base"}
     assert cluster.http.get("/v1/models/a").json()["parent"] == "base"
     assert [complete(cluster.http, name) for name in ("base", "a", "b")] == [*expected.values()]
+    missing = cluster.http.post("/v1/completions", json=BODY | {"model": "c"})
+    assert refusal(missing) == (404, "model: 'c' is not served here; use 'base', 'a', 'b'")
+    assert refusal(load(cluster.http, "c", modules["a"]))[1].endswith("--enable-admin")
+    assert refusal(unload(cluster.http, "a"))[0] == 404
+
+
+def test_it_does_in_every_protocol(cluster, tagged_folder, tmp_path):
+    write_adapter(AutoModelForCausalLM.from_pretrained(tagged_folder), tmp_path)
+    [replica] = cluster.start(1, model=str(tagged_folder), lora_modules={"b": tmp_path})
     messages = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
     bodies = {"chat/completions": messages, "messages": messages}
     for route, body in (bodies | {"responses": {"input": "Hi", "max_output_tokens": 16}}).items():
         reply = cluster.http.post(f"/v1/{route}", json=body | {"model": "b", "store": False})
         assert reply.json()["model"] == replica._last_request.lora.name == "b"
-    missing = cluster.http.post("/v1/completions", json=BODY | {"model": "c"})
-    assert refusal(missing) == (404, "model: 'c' is not served here; use 'base', 'a', 'b'")
-    assert refusal(load(cluster.http, "c", modules["a"]))[1].endswith("--enable-admin")
-    assert refusal(unload(cluster.http, "a"))[0] == 404
 
 
 def test_each_adapter_stays_on_its_replica(cluster, modules):
