@@ -471,6 +471,8 @@ class ServeConfig(EngineConfig):
     @field_validator("allowed_origins", "allowed_media_domains", mode="before")
     @classmethod
     def _accept_commas_or_json(cls, origins: object) -> object:
+        if isinstance(origins, list) and all(isinstance(each, str) for each in origins):
+            return ",".join(origins).replace(",", " ").split()  # from a flag that is repeated
         if not isinstance(origins, str):
             return origins
         is_json = origins.startswith("[")  # as vLLM takes them
