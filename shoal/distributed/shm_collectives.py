@@ -21,9 +21,9 @@ class SharedMemoryCollectives(Collectives):
         most_values: int,
         timeout_seconds: float,
     ) -> None:
-        """`most_values` bounds the size of any tensor."""
+        """`most_values` bounds the size of any tensor but those of `all_reduce`."""
         super().__init__(parallel)
-        self._kernels, self._segment = kernels, segment
+        self._kernels, self._segment, self._most_values = kernels, segment, most_values
         ranks, pool = range(parallel.tp), range(parallel.tp, parallel.world_size)
         routes = [
             (ranks, ranks),
@@ -43,7 +43,8 @@ class SharedMemoryCollectives(Collectives):
         return "shared memory"
 
     def all_reduce(self, x: Tensor) -> None:
-        self._kernels.call("all_reduce", self._among_ranks, x, x.numel())
+        for part in x.view(-1).split(self._most_values):  # an image's patches may be more
+            self._kernels.call("all_reduce", self._among_ranks, part, part.numel())
 
     def join_columns(self, x: Tensor, widths: Sequence[int], *, everywhere: bool = True) -> Tensor:
         is_wanted = everywhere or not self.parallel.index

@@ -55,7 +55,8 @@ class WeightUpdater:
         """Follow it with `add`, `end_tensors` and `poll`."""
         self._begin()
         spec = self._spec
-        self._matcher = TensorMatcher(spec.architecture, spec.source.spell, spec.meta_model.slots)
+        slots = (spec.meta_model.slots, spec.meta_model.model.vision_slots)
+        self._matcher = TensorMatcher(spec.architecture, spec.source.spell, *slots)
 
     def add(self, tensors: list[HostTensor]) -> None:
         assert self._matcher

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ from shoal.models.decoder import Model
 from shoal.models.files import weight_files
 from shoal.models.layers.expert_map import ExpertMap
 from shoal.models.loading.checkpoint import Checkpoint
-from shoal.models.updates.dry_run import dry_run_slots
+from shoal.models.updates.dry_run import dry_run_slots, dry_run_vision_slots
 from shoal.models.updates.named_tensors import HostTensor, untied_head
 from shoal.models.updates.same_architecture import check_architecture
 from shoal.models.updates.staging import StagedWeights
@@ -35,6 +36,7 @@ class WeightWriter:
     def __init__(self, spec: EngineSpec, model: Model) -> None:
         self._spec, self._model = spec, model
         self._staged = StagedWeights(model.matrices.slots)
+        self._vision = StagedWeights(model.vision_slots)  # an update may leave the encoder out
         self._outcome, self._digest = Future[str | Refusal](), ""
         self._is_cancelled = False
         self._writes: Iterator[None] | None = None
@@ -48,6 +50,7 @@ class WeightWriter:
         def stage() -> None:
             for tensor in tensors:
                 self._staged.add(tensor.name, tensor.read)
+                self._vision.add(tensor.name, tensor.read)
 
         return _attempt(stage)
 
@@ -76,9 +79,13 @@ class WeightWriter:
 
     def _write_all(self) -> Iterator[None]:
         model, pieces = self._model, self._staged.pieces()
+        weights = model.matrices.weights
+        if model.vision and not self._vision.is_empty:
+            pieces = chain(pieces, self._vision.pieces())
+            weights, model.vision.is_updated = weights + model.vision.matrices.weights, True
         self._placement = {layer: each.reset_map() for layer, each in model.spread.items()}
         due = time.monotonic() + _WRITE_SECONDS
-        for weight in model.matrices.weights:
+        for weight in weights:
             _clear(weight)
             if time.monotonic() > due:
                 yield
@@ -116,6 +123,7 @@ class WeightWriter:
         before, checkpoint = _file_states(folder), Checkpoint(folder)
         slots, spell = spec.meta_model.slots, spec.source.spell
         checkpoint.check(slots, architecture.unused_prefixes(spell), bool(architecture.scheme))
+        self._check_vision(folder, checkpoint)
         if not spec.parallel.index and architecture.config.tie_word_embeddings:
             is_held = any(spell("lm_head.weight") in slot.tensors for slot in slots)
             if not is_held and checkpoint.has_a_head_of_its_own(spell):
@@ -123,16 +131,28 @@ class WeightWriter:
         with checkpoint.reading():
             for name, file in checkpoint.files.items():
                 self._staged.add(name, partial(file.read, name))
+                self._vision.add(name, partial(file.read, name))
                 yield
         self._digest = checkpoint.digest if takes_digest else ""
         if _file_states(folder) != before:
             raise ShoalError(f"the files in {folder} changed while they were read")
         yield from self._dry_run()
 
+    def _check_vision(self, folder: Path, checkpoint: Checkpoint) -> None:
+        slots = self._spec.meta_model.model.vision_slots
+        if any(name in checkpoint.files for slot in slots for name in slot.tensors):
+            checkpoint.check_part(slots)
+        elif self._model.vision and self._model.vision.is_updated:
+            # A replica that restarts loads only the model and the newest folder.
+            raise ShoalError(f"{folder} lacks the vision encoder, which an earlier update replaced")
+
     def _dry_run(self) -> Iterator[None]:
         spec, spare = self._spec, self._spec.config.redundant_experts
         slots = dry_run_slots(spec.architecture, spec.source, spec.parallel, spare)
         yield from self._staged.dry_run(slots)
+        if (vision := spec.architecture.vision) and not self._vision.is_empty:
+            slots = dry_run_vision_slots(vision, spec.source, spec.parallel)
+            yield from self._vision.dry_run(slots)
 
 
 def _clear(weight: Weight) -> None:
