@@ -40,15 +40,17 @@ def fetch(chat_of, allowed):
 
 
 def test_an_image_is_fetched_with_no_proxy_password_or_cookie(
-    fetch, allowed, other, monkeypatch, tmp_path
+    chat_of, allowed, other, monkeypatch, tmp_path
 ):
-    (netrc := tmp_path / "netrc").write_text("machine 127.0.0.1 login me password secret\n")
+    (netrc := tmp_path / "netrc").write_text("machine localhost login me password secret\n")
     for name, value in {"NETRC": netrc, "http_proxy": other.url, "no_proxy": ""}.items():
         monkeypatch.setenv(name, str(value))
     allowed.pages["/old"] = reply(b"", 302, location="a.png", set_cookie="a=b")
 
     async def within_a_loop():
-        return fetch(f"{allowed.url}/old")
+        host = f"localhost:{allowed.server_port}"  # aiohttp keeps no cookie from an address anyway
+        chat = chat_of().fetching_from(MediaDomains([host]))
+        return request_of(chat, user(image_part(f"http://{host}/old"))).images
 
     [image] = asyncio.run(within_a_loop())
     assert image.pixels == PICTURE.tobytes()

@@ -290,3 +290,12 @@ def test_a_job_holds_only_so_many_images(module, limit, model, expected, tmp_pat
     bench.run(**GREEDY)
     assert [row["answer"] for row in bench.read()] == [expected[0].text] * 4
     assert max(held) == 1
+
+
+def test_a_job_is_another_only_if_images_are_off(model, tmp_path):
+    bench = Bench(model, tmp_path)
+    bench.write([{"messages": [user(PICTURE, QUESTION)]}])
+    bench.run(**GREEDY)
+    assert bench.run(max_images=32, allowed_media_domains="a.example", **GREEDY).resumed == 1
+    with pytest.raises(ShoalError, match="other parameters"):
+        bench.run(max_images=0, **GREEDY)
