@@ -241,6 +241,21 @@ def test_experts_and_latent_attention_on_triton(tmp_path, name):
     assert_matches(worker.logits([1], TOKENS[:3])[0], adapted, TOKENS[:3])
 
 
+def test_a_rank_and_its_expert_actors_share_out_an_adapter(mixture):
+    spec = EngineSpec.resolve(EngineConfig(model=str(mixture[0]), kernels="reference"))
+
+    def share(*place):
+        collectives = Collectives(ParallelRank(*place))
+        builder = LayerBuilder(spec.kernels, spec.source, collectives, lora=WITH_EXPERTS)
+        build_model(spec.architecture, builder)
+        builder.adapters.write(2, weights := builder.adapters.read(AdapterFiles.read(mixture[1])))
+        return weights.nbytes
+
+    shares = [share(1, 2, index) for index in range(3)]
+    assert min(shares) > 0
+    assert sum(shares) == share()
+
+
 def test_what_is_refused_for_experts(mixture, tmp_path):
     folder, adapter = mixture[0], shutil.copytree(mixture[1], tmp_path / "lora")
     spec = EngineSpec.resolve(EngineConfig(model=str(folder)))

@@ -13,6 +13,7 @@ from shoal.models.config import Experts, ModelConfig
 from shoal.models.layers.builder import LayerBuilder
 from shoal.models.layers.expert_exchange import ActorExchange, choose_exchange
 from shoal.models.layers.expert_map import ExpertMap
+from shoal.models.lora.bank import ExpertsLora
 from shoal.models.sharding import Shard
 
 
@@ -39,6 +40,18 @@ def as_stored(config: ModelConfig, build: LayerBuilder, index: int) -> tuple[Exp
     return experts, f"{layer}.{experts.block}"
 
 
+def _add_lora(
+    config: ModelConfig, build: LayerBuilder, index: int, held: range, capacity: int
+) -> ExpertsLora | None:
+    experts, name = as_stored(config, build, index)
+    if not ((adapters := build.adapters_for(name)) and adapters.sizes.has_experts):
+        return None
+    if build.spare_experts:
+        raise ShoalError("redundant_experts can't be used with adapters of routed experts")
+    module, hidden = build.spell(f"{name}.experts"), experts.latent_width or config.hidden_size
+    return adapters.add_experts(module, experts, hidden, held, capacity)
+
+
 class ExpertBank:
     """`capacity` slots for experts' weights. The first are loaded with the `held` ones."""
 
@@ -53,12 +66,7 @@ class ExpertBank:
         )
         self.kernels, self.capacity, matrices = build.kernels, capacity, build.matrices
         self.activation = build.activation(config.activation)
-        self.lora = None
-        if (adapters := build.adapters_for(name)) and adapters.sizes.has_experts:
-            if build.spare_experts:
-                raise ShoalError("redundant_experts can't be used with adapters of routed experts")
-            module = build.spell(f"{name}.experts")
-            self.lora = adapters.add_experts(module, experts, hidden, held, capacity)
+        self.lora = _add_lora(config, build, index, held, capacity)
         # The projections into an expert run as one matmul.
         shapes = [(count, (len(experts.projections) - 1) * width, hidden), (count, hidden, width)]
         stacks = {
@@ -143,6 +151,8 @@ class ParallelExperts:
             held = Shard.even(count, holders, holder).own
             capacity = len(self.map.slots[holder]) or 1
             self.bank = ExpertBank(config, build, index, held, capacity)
+        else:
+            _add_lora(config, build, index, range(0), 0)  # so that it can check an adapter's shapes
         self.tables = self._tables()
         sizes = (config.experts.latent_width or config.hidden_size, config.experts.routing.chosen)
         self._exchange = choose_exchange(build)(build, self.bank, self.tables, *sizes)

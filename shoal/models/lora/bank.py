@@ -164,7 +164,8 @@ class LoraBank:
                 own = (f"{module}.{expert}.{name}", (1, outputs, inputs))
                 place = (int(expert in held), expert - held.start)
                 self._add_target(*own, slice(part, part + 1), cut, *place)
-            stacks.append(self._add_stack(inputs, [outputs] * parts, capacity))
+            if capacity:
+                stacks.append(self._add_stack(inputs, [outputs] * parts, capacity))
         return ExpertsLora(self, stacks, capacity)
 
     def read(self, files: AdapterFiles) -> LoraWeights:
