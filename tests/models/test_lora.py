@@ -390,10 +390,11 @@ def test_a_wrapped_models_adapter_has_either_root(tmp_path, root):
         worker.load(0, tmp_path)
 
 
-def test_a_start_checks_the_kernel_at_each_shape_only_with_a_bank(tmp_path):
-    spec = EngineSpec.resolve(EngineConfig(model=str(save("kimi_k2", build("kimi_k2"), tmp_path))))
-    assert "lora" not in checks_for(spec)
-    spec.meta_model.__dict__["model"] = Worker(tmp_path, sizes=WITH_EXPERTS).model
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_start_checks_the_kernel_at_each_shape_only_with_a_bank(tmp_path, tp):
+    options = {"model": str(save("kimi_k2", build("kimi_k2"), tmp_path)), "tp": tp}
+    assert "lora" not in checks_for(EngineSpec.resolve(EngineConfig(**options)))
+    spec = EngineSpec.resolve(EngineConfig(max_loras=2, **options))
     checks = checks_for(spec)["lora"]
     assert {check.options["is_by_head"] for check in checks} == {False, True}
     assert {check.run(spec.kernels, torch.bfloat16).verdict for check in checks} == {"ok"}

@@ -27,7 +27,6 @@ from shoal.models.layers.linear import AddNorm, Linear
 from shoal.models.layers.ngram_embedding import NgramEmbedding
 from shoal.models.layers.recurrent import RecurrentMixer
 from shoal.models.layers.sparse_attention import SparseAttention
-from shoal.models.meta_model import MetaModel
 
 Found = Iterator[tuple[str, Check]]  # each with its operation
 
@@ -42,9 +41,8 @@ _CROWD_TOKENS = 12_000  # its longest context times its sequences, which bounds 
 def checks_for(spec: EngineSpec) -> dict[str, list[Check]]:
     """By operation, with graphs last."""
     meta_model = spec.meta_model
-    if spec.parallel.world_size > 1:
-        spare = spec.config.redundant_experts
-        meta_model = MetaModel.of(spec.architecture, spec.source, spec.parallel, spare)
+    if spec.parallel.world_size > 1 or spec.config.lora_slots:
+        meta_model = spec.layout.meta_model(spec.parallel)
     planner, distinct = _Planner(spec), dict[str, dict[str, Check]]()
     for part in _parts(meta_model.model):
         for operation, check in planner.checks_of(part):
