@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic_core
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
 from shoal.config import EngineConfig
 from shoal.errors import ShoalError
@@ -42,6 +42,7 @@ class BatchConfig(EngineConfig):
 
     # For the rows without their own.
     seed: int = Field(0, description="A row's seed comes from this and its id.")
+    lora: str | None = Field(None, description="The adapter to use, by its name in lora_modules.")
     chat: bool = Field(False, description="Send a prompt as a user's message.")
     system: str | None = Field(None, min_length=1, description="A system prompt. Implies --chat.")
     json_schema: dict[str, Any] | None = Field(
@@ -78,6 +79,13 @@ class BatchConfig(EngineConfig):
             raise ValueError(error) from None
         except ValueError as error:
             raise ValueError(f"is not valid JSON: {error}") from None
+
+    @field_validator("lora")
+    @classmethod
+    def _refuse_an_unknown_adapter(cls, name: str | None, info: ValidationInfo) -> str | None:
+        if name is not None and name not in info.data.get("lora_modules", {}):
+            raise ValueError(f"{name!r} is not in lora_modules")
+        return name
 
     @field_validator("stop", mode="before")
     @classmethod

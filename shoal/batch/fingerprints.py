@@ -16,6 +16,7 @@ Part = Literal["model", "settings", "row"]
 
 DIGEST_VERSION = 2
 ROPE_FACTORS = "rope_factors"  # a setting that follows from max_model_len
+LORAS = "lora_modules"  # a setting that has each adapter's digest, by its name
 
 _SHORT, _ROW = 6, 20  # hex digits
 _OF_THE_ENGINE = {
@@ -23,7 +24,7 @@ _OF_THE_ENGINE = {
     *("kv_cache_dtype", "exact", "load_format"),
 }
 _OF_THE_CHAT = {"chat_template", "tool_call_parser", "reasoning_parser"}
-_OF_THE_ROWS = {"seed", "chat", "system", "prompt_column", "embed"}
+_OF_THE_ROWS = {"seed", "chat", "system", "prompt_column", "embed", "lora"}
 # Digests of every version list files in this order.
 CONFIG_FILES = ("config.json", "generation_config.json")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json")
@@ -59,7 +60,8 @@ def digest(value: object) -> str:
 def settings_of(config: BatchConfig) -> dict[str, Any]:
     """Only those that aren't at their defaults, so that a new option changes no digest."""
     from shoal.models.architecture import Architecture
-    from shoal.models.hub import model_folder
+    from shoal.models.hub import find_adapter, model_folder
+    from shoal.models.lora.files import AdapterFiles
 
     names = _OF_THE_ENGINE | _OF_THE_CHAT | _OF_THE_ROWS
     chosen = config.model_dump(include=names, exclude_defaults=True)
@@ -69,6 +71,9 @@ def settings_of(config: BatchConfig) -> dict[str, Any]:
         chosen["pooling"] = digest(
             [pooling, config.truncate_prompt_tokens and config.max_model_len]
         )
+    for name, path in sorted(config.lora_modules.items()):
+        files = AdapterFiles.read(find_adapter(path, config.download_dir))
+        chosen.setdefault(LORAS, {})[name] = files.digest
     if not config.max_images:  # then a tool's images are left out, and its row is still answered
         chosen["max_images"] = 0
     if model.rope.kind == "longrope":  # there max_model_len decides answers

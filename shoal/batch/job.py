@@ -10,7 +10,7 @@ import msgspec
 
 from shoal.batch.committer import Committer
 from shoal.batch.config import BatchConfig
-from shoal.batch.fingerprints import (
+from shoal.batch.fingerprints import LORAS, (
     DIGEST_VERSION,
     Stamper,
     model_digest,
@@ -18,7 +18,7 @@ from shoal.batch.fingerprints import (
     settings_of,
     with_task,
 )
-from shoal.batch.messages import Json, RowError
+from shoal.batch.messages import JobModel, Json, RowError
 from shoal.batch.migration import Migration
 from shoal.batch.output import Output
 from shoal.batch.part_files import FORMAT, Entry
@@ -118,10 +118,10 @@ class _Job:
         from shoal.batch.replica_pool import ReplicaPool
         from shoal.batch.task_reader import TaskReader
 
-        done = summary.resumed
+        done, model = summary.resumed, JobModel(config.model, self._manifest.settings.get(LORAS, {}))
         with (
             closing(TaskReader(self._source, bytes(is_done))) as reader,
-            closing(ReplicaPool(placement, config.model, reader, summary.rows - done)) as pool,
+            closing(ReplicaPool(placement, model, reader, summary.rows - done)) as pool,
             Committer(self._parts) as committer,
         ):
             while done < summary.rows:

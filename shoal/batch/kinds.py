@@ -87,6 +87,7 @@ class Prompts:
 
     def __init__(self, config: BatchConfig, columns: pa.Schema) -> None:
         self._column, self._is_chat = config.prompt_column, config.chat or bool(config.system)
+        self._has_loras = bool(config.lora_modules)
         self._names = {name: _unused(name, columns.names) for name in self._types}
         ours = [(self._names[name], kind) for name, kind in self._types.items()]
         self.schema = pa.schema([*columns, *ours])
@@ -96,7 +97,9 @@ class Prompts:
         body |= {key: record.structured(key) for key in _STRUCTURED if key in body}
         prompt, system = self._prompt(record), record.get("system")
         body |= {key: record.number(key, is_whole=key in _WHOLE_NUMBERS) for key in _NUMBERS}
-        body = {key: value for key, value in body.items() if value is not None}
+        body = {key: value for key, value in body.items() if value is not None} | self._model(
+            record
+        )
         if isinstance(prompt, str) and (self._is_chat or system):
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, str) or isinstance(prompt[0], int):
@@ -134,6 +137,10 @@ class Prompts:
     def stamp_in(self, result: Json) -> str:
         return str(result["request_id"])
 
+    def _model(self, record: Record) -> Json:
+        name = record.get("lora") if self._has_loras else None
+        return {} if name is None else {"model": str(name)}
+
     def _prompt(self, record: Record) -> str | list[Any]:
         """Text, token ids or messages."""
         columns = prompt_columns(self._column)
@@ -168,7 +175,7 @@ class Texts(Prompts):
         text = self._prompt(record)
         if not isinstance(text, str) and isinstance(text[0], dict):
             raise RequestError(None, "the row has messages, and only text can be embedded")
-        return EMBEDDINGS, {"input": text}
+        return EMBEDDINGS, {"input": text} | self._model(record)
 
     def success(self, row: RowInfo, reply: Json) -> Json:
         vector, tokens = reply["data"][0]["embedding"], reply["usage"]["prompt_tokens"]

@@ -61,3 +61,11 @@ class FinishedRows:
 
     outcomes: dict[int, Json | RowError] = field(default_factory=dict)  # by index
     work: Work = field(default_factory=Work)
+
+
+@dataclass(frozen=True)
+class JobModel:
+    """What a job's rows are answered with."""
+
+    name: str  # as the user gave it
+    loras: dict[str, str]  # each adapter's digest, by its name

@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from shoal.actors.engine_actor import EngineActor
 from shoal.actors.engine_thread import EngineOutputs, EngineThread
 from shoal.batch.config import BatchConfig
-from shoal.batch.messages import Code, FinishedRows, RowError, Task, Work
+from shoal.batch.messages import Code, FinishedRows, JobModel, Json, RowError, Task, Work
 from shoal.engine.engine import Engine
+from shoal.engine.messages import LoraRequest
 from shoal.errors import ContextLengthError, GroupError, RequestError, ShoalError, first_line
 from shoal.frontend.chat.chat import Chat
 from shoal.frontend.images.media_domains import MediaDomains
 from shoal.frontend.input_processor import InputProcessor
-from shoal.frontend.output_state import OutputState
+from shoal.frontend.output_state import OutputState, with_lora
 from shoal.frontend.sampling_params import SamplingParams
 from shoal.frontend.tokenizer import Tokenizer
 from shoal.protocols import PROTOCOLS, ApiCall
@@ -40,7 +41,10 @@ class _Row:
 class RowProcessor:
     """Answers rows on an engine. It parses them on one thread, and renders them on the caller's."""
 
-    def __init__(self, config: BatchConfig, engine: Engine, model_name: str) -> None:
+    def __init__(self, config: BatchConfig, engine: Engine, model: JobModel) -> None:
+        for lora in engine.limits.loras:
+            if lora.digest != model.loras[lora.name]:
+                raise ShoalError(f"the adapter in {lora.path} has changed since the job began")
         folder = engine.spec.folder
         tokenizer = Tokenizer.load(folder, config.trust_remote_code)
         frontend = InputProcessor(folder, tokenizer, engine.limits)
@@ -49,7 +53,7 @@ class RowProcessor:
         self._chat = Chat(frontend, config).fetching_from(
             MediaDomains(config.allowed_media_domains)
         )
-        self._model_name, self._engine = model_name, engine
+        self._model_name, self._usual_lora, self._engine = model.name, config.lora, engine
         self._pixel_bytes, self._has_room = 0, threading.Condition()
         self._answers: dict[str, tuple[_Row, OutputState]] = {}  # by request id
         self._ended = queue.SimpleQueue[tuple[int, ApiCall | RowError]]()
@@ -82,7 +86,9 @@ class RowProcessor:
             self._has_room.wait_for(lambda: self._pixel_bytes < MAX_PIXEL_BYTES or self._failure)
         try:
             name = protocol.id_prefix + task.row.stamp
-            call = protocol(read_fields(task.body), self._chat, self._model_name, name)
+            lora = self._lora_of(fields := read_fields(task.body))
+            call = protocol(fields, self._chat, lora.name if lora else self._model_name, name)
+            with_lora(call.answers, lora)
             # One group keeps the rows in their order, which puts shared prefixes side by side.
             requests = [replace(answer.request, group="job") for answer in call.answers]
             matcher = self._chat.processor.compiler.matcher_for(requests[0])
@@ -92,6 +98,13 @@ class RowProcessor:
         self._hold(row.pixel_bytes)
         self._answers |= {answer.request.id: (row, answer) for answer in call.answers}
         return self._thread.add(requests, matcher)
+
+    def _lora_of(self, fields: Json) -> LoraRequest | None:
+        """In a job that has no adapters, a row's `model` may be anything."""
+        name = fields.get("model") or self._usual_lora
+        if not self._engine.limits.loras or name in (None, self._model_name):
+            return None
+        return self._chat.processor.lora("model", name)
 
     def _advance(self, outputs: EngineOutputs) -> None:
         for update in outputs.updates:
@@ -135,10 +148,10 @@ class RowProcessor:
 class BatchReplica(EngineActor):
     """The actor that runs a `RowProcessor` for the driver."""
 
-    def open(self, config: BatchConfig, model_name: str) -> int:
+    def open(self, config: BatchConfig, model: JobModel) -> int:
         """Load the model. Returns how many sequences it runs at once."""
         self.load(config)
-        self._processor = RowProcessor(config, self._engine, model_name)
+        self._processor = RowProcessor(config, self._engine, model)
         return self._processor.max_num_seqs
 
     def process(self, tasks: list[Task]) -> FinishedRows:

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from shoal.batch.config import BatchConfig
-from shoal.batch.messages import FinishedRows, Json, RowError, RowInfo, Task, Work
+from shoal.batch.messages import FinishedRows, JobModel, Json, RowError, RowInfo, Task, Work
 from shoal.batch.replica import POLL_SECONDS, BatchReplica
 from shoal.batch.task_reader import TaskReader
 from shoal.cluster.connect import Placement
@@ -47,10 +47,10 @@ class ReplicaPool:
     """Spreads rows over replicas. A lost one's rows go to the others, while a new one starts."""
 
     def __init__(
-        self, placement: Placement[BatchConfig], model_name: str, reader: TaskReader, rows: int
+        self, placement: Placement[BatchConfig], model: JobModel, reader: TaskReader, rows: int
     ) -> None:
         """The reader will bring so many `rows`."""
-        self._placement, self._model_name = placement, model_name
+        self._placement, self._model = placement, model
         self._reader, self._unread = reader, rows
         self._retries, self._suspects = deque[Task](), deque[Task]()
         self._losses, self._losses_in_a_row = Counter[int](), 0
@@ -93,7 +93,7 @@ class ReplicaPool:
 
     def _launch(self, number: int) -> _Replica:
         handle = EngineHandle(BatchReplica, self._placement, number)
-        loading = handle.actor.open.remote(self._placement.config, self._model_name)
+        loading = handle.actor.open.remote(self._placement.config, self._model)
         return _Replica(number, handle, loading)
 
     def _supply(self, replica: _Replica) -> None:

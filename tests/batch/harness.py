@@ -125,7 +125,7 @@ class _Handle:
     def _remote(self, method):
         return SimpleNamespace(remote=lambda *arguments: self._thread.submit(method, *arguments))
 
-    def _open(self, config, name):
+    def _open(self, config, model):
         engine = Engine(EngineSpec.resolve(config))
 
         def step(step=engine.step):
@@ -135,7 +135,7 @@ class _Handle:
             return step()
 
         engine.step = step
-        self._processor = RowProcessor(config, engine, name)
+        self._processor = RowProcessor(config, engine, model)
         return self._processor.max_num_seqs
 
     def _process(self, tasks):
