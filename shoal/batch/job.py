@@ -10,8 +10,9 @@ import msgspec
 
 from shoal.batch.committer import Committer
 from shoal.batch.config import BatchConfig
-from shoal.batch.fingerprints import LORAS, (
+from shoal.batch.fingerprints import (
     DIGEST_VERSION,
+    LORAS,
     Stamper,
     model_digest,
     pin_model,
@@ -118,7 +119,10 @@ class _Job:
         from shoal.batch.replica_pool import ReplicaPool
         from shoal.batch.task_reader import TaskReader
 
-        done, model = summary.resumed, JobModel(config.model, self._manifest.settings.get(LORAS, {}))
+        done, model = (
+            summary.resumed,
+            JobModel(config.model, self._manifest.settings.get(LORAS, {})),
+        )
         with (
             closing(TaskReader(self._source, bytes(is_done))) as reader,
             closing(ReplicaPool(placement, model, reader, summary.rows - done)) as pool,

@@ -20,7 +20,8 @@ def job(tagged_folder, tmp_path):
         write_adapter(model, modules.setdefault(name, tmp_path / name), seed)
     with LLM(tagged_folder, lora_modules=modules) as llm:
         results = llm.generate([PROMPT] * 3, SamplingParams(**SETTINGS), lora=["a", "b", None])
-    assert len(texts := list(dict.fromkeys(result.text for result in results))) == 3
+    texts = [result.text for result in results]
+    assert len(set(texts)) == 3
     return Bench(tagged_folder, tmp_path), SETTINGS | {"lora_modules": modules}, texts
 
 
