@@ -60,8 +60,9 @@ class ParallelPlan:
         if not config.lora_slots:
             return None
         folders = (find_adapter(path, config.download_dir) for path in config.lora_modules.values())
-        ranks = (AdapterFiles.read(folder).rank for folder in folders)
-        return LoraSizes(config.lora_slots, config.max_lora_rank or max([_LEAST_LORA_RANK, *ranks]))
+        adapters = list(map(AdapterFiles.read, folders))
+        rank = config.max_lora_rank or max([_LEAST_LORA_RANK, *(each.rank for each in adapters)])
+        return LoraSizes(config.lora_slots, rank, any(each.has_experts for each in adapters))
 
     @classmethod
     def from_config(cls, config: EngineConfig) -> Self:

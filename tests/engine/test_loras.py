@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM
 from shoal import LLM, RequestError, SamplingParams, ShoalError
 from shoal.config import EngineConfig, ServeConfig
 from shoal.engine.messages import Request
+from shoal.models.lora.files import AdapterFiles
 from tests.adapters import write_adapter
-from tests.models.zoo import build, nearest_reference, with_mtp
+from tests.models.zoo import build, nearest_reference, save, with_mtp
 from tests.tiny import logit_error, random_tokens
 
 NAMES = list("abcdefgh")
@@ -103,6 +104,16 @@ def test_a_hybrids_drafts_change_nothing(tmp_path, free_drafts):
             found.append(bits(llm.generate(PROMPTS[:2], PARAMS, lora=["a", None])))
             assert bool(llm.stats().guessed_tokens) == bool(speculate)
     assert found[0] == found[1]
+
+
+def test_an_adapter_of_routed_experts_gets_room_in_them(tmp_path):
+    folder = save("qwen3_moe", model := build("qwen3_moe"), tmp_path / "model")
+    adapted = write_adapter(model, tmp_path / "a", target_modules="all-linear")
+    assert AdapterFiles.read(tmp_path / "a").has_experts
+    ours = LLM(folder, lora_modules={"a": tmp_path / "a"}).logits(PROMPTS[2], lora="a")
+    assert logit_error(ours, nearest_reference(adapted, PROMPTS[2], ours)) < 0.005
+    with pytest.raises(ShoalError, match="in lora_modules"):
+        LLM(folder, max_loras=1)._engine.loras.load("a", str(tmp_path / "a"))
 
 
 def test_an_adapter_has_its_own_pages(llm):

@@ -102,11 +102,11 @@ class KernelCases:
         self.generator = torch.Generator().manual_seed(0)
         self.first_page, self._is_reference = 0, is_reference
 
-    def embed(self, rows: int = 900) -> Tensor:
+    def embed(self, rows: int = 900, packing: Packing | None = None) -> Tensor:
         ids = torch.arange(rows - 1, -1, -(rows // 7 + 1), dtype=torch.int32)
         if self._is_reference:
             ids, rows = ids % self._period(rows), self._period(rows)
-        return self.kernels.embed(ids.to(self.kernels.device), self.weight(rows))
+        return self.kernels.embed(ids.to(self.kernels.device), self.weight(rows, packing))
 
     def linear(self, packing: Packing | None = None, has_bias: bool = True) -> Tensor:
         return self._in_batches(self._linear(packing, has_bias))

@@ -152,7 +152,7 @@ def _general(kernels: Kernels, sizes: Sizes) -> dict[str, Entry]:
     for kind in kernels.int8_activation_kinds:
         in_bytes = PACKINGS[kind].with_int8_activations(sizes.hidden)
         checks[f"{kind}, int8_compute"] = partial(KernelCases.linear, packing=in_bytes), 2e-3
-    if kernels.int8_activation_kinds and not sizes.hidden % GROUP_MULTIPLE:  # those for a CPU
+    if not sizes.hidden % GROUP_MULTIPLE:
         for name, packing in GGUF_PACKINGS.items():
             if packing.gguf:
                 checks[f"linear, {name}"] = partial(KernelCases.linear, packing=packing), narrow

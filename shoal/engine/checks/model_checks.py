@@ -140,7 +140,8 @@ class _Planner:
 
     def _ends(self, decoder: Decoder) -> Found:
         table = decoder.embedding
-        yield "embed", self._check("embed", {"rows": table.outputs}, hidden=table.inputs)
+        options = {"rows": table.outputs, "packing": table.packing}
+        yield "embed", self._check("embed", options, hidden=table.inputs)
         if "generate" not in self._spec.tasks:
             return
         rows = min(max(self._spec.max_sequences, SCORED_ROWS), self._spec.step_tokens)
