@@ -6,12 +6,15 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
+    BeforeValidator,
     ByteSize,
     ConfigDict,
     Field,
@@ -40,6 +43,8 @@ _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as in vLLM
 USUAL_LORA_SLOTS = 8
 MOST_LORA_NAME = 200  # characters
 _JINJA = re.compile(r"\{[{%]")
+_JSON_LIST = re.compile(r'\[\s*["\]]')  # as vLLM takes one. An IPv6 address has a bracket too
+_HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?")
 # These belong to the endpoint, so its models can't differ in them.
 _ENDPOINT_OPTIONS = {
     "host",
@@ -58,6 +63,38 @@ _ENDPOINT_OPTIONS = {
     "response_store_seconds",
 }
 
+
+def host_and_port(entry: str) -> tuple[str | None, int | None]:
+    """Of an entry of `allowed_media_domains`, as the client that fetches images spells them."""
+    from yarl import URL
+
+    with suppress(ValueError):
+        if _HOST.fullmatch(entry):
+            url = URL(f"//{entry}")
+            return url.raw_host, url.explicit_port
+    form = "give each as HOST or HOST:PORT, with no scheme, path or wildcard"
+    raise ValueError(f"{entry!r} is not a host; {form}")
+
+
+def _checked_host(entry: str) -> str:
+    host_and_port(entry)
+    return entry
+
+
+def _split_at_commas(given: object) -> object:
+    """A text, or several from a flag that is repeated. Each may be a JSON list instead."""
+    texts = [given] if isinstance(given, str) else given
+    if not isinstance(texts, list | tuple) or not all(isinstance(each, str) for each in texts):
+        return given
+    lists = (json.loads(t) if _JSON_LIST.match(t) else t.replace(",", " ").split() for t in texts)
+    return [entry for each in lists for entry in each]
+
+
+Hosts = Annotated[
+    tuple[Annotated[str, AfterValidator(_checked_host)], ...],
+    BeforeValidator(_split_at_commas),
+    Field(description="The hosts that images may be fetched from, with commas between."),
+]
 Served = TypeVar("Served", bound="ServeConfig")
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
 CallFormatName = Literal[
@@ -189,6 +226,9 @@ class EngineConfig(BaseModel):
     max_images: Annotated[int, Field(ge=0, le=1024)] = Field(
         16, description="The most images in a prompt. With 0, the vision encoder isn't loaded."
     )
+    mm_processor_kwargs: dict[str, Any] = Field(
+        {}, description="Settings for the image processor, such as max_pixels, over the model's."
+    )
     lora_modules: dict[str, str] = Field(
         {}, description="A LoRA adapter to serve, as NAME=PATH. It may be given many times."
     )
@@ -291,6 +331,15 @@ class EngineConfig(BaseModel):
     @classmethod
     def _accept_a_path(cls, folder: object) -> object:
         return os.fspath(folder) if isinstance(folder, os.PathLike) else folder
+
+    @field_validator("mm_processor_kwargs", mode="before")
+    @classmethod
+    def _accept_json(cls, given: object) -> object:
+        """Its keys depend on the model, so they are checked once that is found."""
+        try:
+            return json.loads(given) if isinstance(given, str) else {} if given is None else given
+        except ValueError as error:
+            raise ValueError(f"is not valid JSON: {error}") from None
 
     @field_validator("lora_modules", mode="before")
     @classmethod
@@ -401,9 +450,7 @@ class ServeConfig(EngineConfig):
     allowed_origins: tuple[str, ...] = Field(
         (), description="The web origins that may call the API, with commas between, or *."
     )
-    allowed_media_domains: tuple[str, ...] = Field(
-        (), description="The hosts that images may be fetched from, with commas between."
-    )
+    allowed_media_domains: Hosts = ()
     request_log: str | None = Field(
         None, min_length=1, description="A file to append each request's log line to."
     )
@@ -468,15 +515,10 @@ class ServeConfig(EngineConfig):
             raise ValueError("must be N or MIN:MAX, from 1 to 1024, with MIN no more than MAX")
         return ReplicaRange(counts[0], counts[-1])
 
-    @field_validator("allowed_origins", "allowed_media_domains", mode="before")
+    @field_validator("allowed_origins", mode="before")
     @classmethod
     def _accept_commas_or_json(cls, origins: object) -> object:
-        if isinstance(origins, list) and all(isinstance(each, str) for each in origins):
-            return ",".join(origins).replace(",", " ").split()  # from a flag that is repeated
-        if not isinstance(origins, str):
-            return origins
-        is_json = origins.startswith("[")  # as vLLM takes them
-        return json.loads(origins) if is_json else origins.replace(",", " ").split()
+        return _split_at_commas(origins)
 
     @field_validator("allowed_origins")
     @classmethod

@@ -13,6 +13,7 @@ from shoal.errors import ShoalError, first_line
 from shoal.io.text_files import read_document
 
 _LISTS = ("models", "allowed_origins", "allowed_media_domains", "devices", "stop")
+_MAPPINGS = ("mm_processor_kwargs",)
 _LISTS_OF_ONE = ("api_key", "served_model_name")  # vLLM takes several
 
 
@@ -64,7 +65,7 @@ def _options(
                 else _text(item, where, name)
                 for item in value.value
             ]
-        elif name in as_json and isinstance(value, yaml.CollectionNode):
+        elif (name in as_json or name in _MAPPINGS) and isinstance(value, yaml.CollectionNode):
             options[name] = json.dumps(yaml.safe_load(yaml.serialize(value)), default=str)
         elif name in _LISTS_OF_ONE and is_list and len(value.value) == 1:
             options[name] = _text(value.value[0], where, name)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import pydantic_core
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
-from shoal.config import EngineConfig
+from shoal.config import EngineConfig, Hosts
 from shoal.errors import ShoalError
 from shoal.frontend.sampling_params import SamplingParams
 from shoal.io.text_files import codec_name, read_document
@@ -36,9 +36,7 @@ class BatchConfig(EngineConfig):
     stall_timeout: Annotated[float, Field(ge=2, le=86_400)] = Field(
         30, description="The seconds without progress after which a replica is given up."
     )
-    allowed_media_domains: tuple[str, ...] = Field(
-        (), description="The hosts that images may be fetched from, with commas between."
-    )
+    allowed_media_domains: Hosts = ()
 
     # For the rows without their own.
     seed: int = Field(0, description="A row's seed comes from this and its id.")
@@ -91,11 +89,6 @@ class BatchConfig(EngineConfig):
     @classmethod
     def _accept_one_string(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
-
-    @field_validator("allowed_media_domains", mode="before")
-    @classmethod
-    def _accept_hosts_with_commas(cls, hosts: object) -> object:
-        return hosts.replace(",", " ").split() if isinstance(hosts, str) else hosts
 
     @field_validator("encoding")
     @classmethod

@@ -62,10 +62,11 @@ def settings_of(config: BatchConfig) -> dict[str, Any]:
     from shoal.models.architecture import Architecture
     from shoal.models.hub import find_adapter, model_folder
     from shoal.models.lora.files import AdapterFiles
+    from shoal.models.vision.processor_settings import processor_keys, read_overrides
 
     names = _OF_THE_ENGINE | _OF_THE_CHAT | _OF_THE_ROWS
     chosen = config.model_dump(include=names, exclude_defaults=True)
-    architecture = Architecture.read(model_folder(config, weights=False))
+    architecture = Architecture.read(folder := model_folder(config, weights=False))
     model, pooling = architecture.config, architecture.pooling
     if pooling and config.embed:  # which files in folders of their own decide
         chosen["pooling"] = digest(
@@ -74,6 +75,11 @@ def settings_of(config: BatchConfig) -> dict[str, Any]:
     for name, path in sorted(config.lora_modules.items()):
         files = AdapterFiles.read(find_adapter(path, config.download_dir))
         chosen.setdefault(LORAS, {})[name] = files.digest
+    if architecture.vision and config.max_images:
+        chosen["image_processor"] = digest(processor_keys(folder, {}).raw)
+    asked = config.mm_processor_kwargs if config.max_images else {}
+    if overrides := read_overrides(architecture.model_type, asked):
+        chosen["mm_processor_kwargs"] = dict(sorted(overrides.items()))
     if not config.max_images:  # then a tool's images are left out, and its row is still answered
         chosen["max_images"] = 0
     if model.rope.kind == "longrope":  # there max_model_len decides answers

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from typing import Any
 
 import typer
@@ -20,6 +21,7 @@ _LISTS_IN_VLLM = (
     *("--api-key", "--cuda-graph-sizes", "--cudagraph-capture-sizes"),
     "--served-model-name",
 )
+_MAPPINGS = ("--mm-processor-kwargs",)  # given as JSON, or a key at a time
 # vLLM takes several values after one of these flags. This tells one from the model's name.
 REPEATED = {
     "--allowed-media-domains": re.compile(r"\w[\w-]*(\.[\w-]+)+(?<!\.gguf)(:\d+)?"),
@@ -49,7 +51,8 @@ class EngineCommand(TyperCommand):
                     line.others[f"{flag} with several values"] = ""
                     words.remove(word)
         ctx.meta[OTHER_FLAGS] = line.others
-        return super().parse_args(ctx, [*line.own, *["--"] * bool(words), *words])
+        own = [*line.own, *line.mapping_flags()]
+        return super().parse_args(ctx, [*own, *["--"] * bool(words), *words])
 
 
 class _CommandLine:
@@ -58,6 +61,7 @@ class _CommandLine:
     def __init__(self, takes_value: dict[str, bool]) -> None:
         self._takes_value = takes_value  # by each of the command's own flags
         self._keys: defaultdict[str, dict[str, str]] = defaultdict(dict)  # from --name.key
+        self._mappings: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # likewise, of its own
         self.own: list[str] = []
         self.others: dict[str, str] = {}
         self.words: list[tuple[str, str]] = []  # each with the last flag before it
@@ -79,14 +83,23 @@ class _CommandLine:
             else:
                 self.words.append((word, flag))
 
+    def mapping_flags(self) -> Iterator[str]:
+        for flag, mapping in self._mappings.items():
+            if any(word.startswith(f"{flag}=") for word in self.own):
+                raise typer.BadParameter("give it as JSON or by keys, not both", param_hint=flag)
+            yield f"{flag}={json.dumps(mapping)}"
+
     def _read_flag(self, flag: str, key: str | None, value: str | None, rest: deque[str]) -> None:
         if flag == "--disable-prefix-caching":
             flag = "--no-enable-prefix-caching"
-        if flag in self._takes_value and not key:
+        if flag in self._takes_value and (not key or flag in _MAPPINGS):
             if value is None and self._takes_value[flag]:
                 if not rest:
                     raise typer.BadParameter("it needs one", param_hint=flag)
                 value = rest.popleft()
+            if key:
+                _set_key(self._mappings[flag], key, str(value))
+                return
             self.own.append(flag if value is None else f"{flag}={value}")
             while rest and flag in REPEATED and REPEATED[flag].fullmatch(rest[0]):
                 self.own.append(f"{flag}={rest.popleft()}")
@@ -103,6 +116,20 @@ class _CommandLine:
         if key:
             self._keys[name][key] = self.others[name]
             self.others[name] = json.dumps(self._keys[name])
+
+
+def _set_key(mapping: dict[str, Any], key: str, text: str) -> None:
+    """A dot in the key leads into a nested mapping. The text is read as JSON, if it is that."""
+    name, _, rest = key.partition(".")
+    if rest:
+        if not isinstance(mapping.get(name), dict):
+            mapping[name] = {}
+        _set_key(mapping[name], rest, text)
+        return
+    try:
+        mapping[name] = json.loads(text)
+    except ValueError:
+        mapping[name] = text
 
 
 def _is_flag(word: str) -> bool:

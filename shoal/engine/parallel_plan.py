@@ -1,6 +1,6 @@
 """Which workers a model runs on, and how much each of them holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -75,13 +75,19 @@ class ParallelPlan:
 
     @staticmethod
     def architecture_for(config: EngineConfig) -> Architecture:
-        architecture = Architecture.read(model_folder(config, weights=False))
+        folder = model_folder(config, weights=False)
+        overrides = config.mm_processor_kwargs if config.max_images else {}  # a draft model has 0
+        architecture = Architecture.read(folder, overrides)
         if config.kv_cache_dtype not in ("auto", "float16") and architecture.family.attention:
             raise ShoalError(
                 "kv_cache_dtype can't be set for this family, whose attention is its own"
             )
         if architecture.vision and not config.max_images:
             architecture = architecture.without_vision("max_images is 0")
+        if vision := architecture.vision:
+            context = config.max_model_len or architecture.config.max_positions
+            vision = replace(vision, most_tokens=min(vision.most_tokens, context))
+            architecture = replace(architecture, vision=vision)
         return architecture.with_mtp() if config.speculate == "mtp" else architecture
 
     @staticmethod

@@ -1,9 +1,9 @@
 """From a folder's `config.json` to a model's layers."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from shoal.errors import ShoalError
 from shoal.models.config import ModelConfig
@@ -17,6 +17,7 @@ from shoal.models.pooling import Pooling, Task
 from shoal.models.pooling_files import read_pooling
 from shoal.models.quantization.schemes import Scheme, read_scheme
 from shoal.models.vision.config import VisionConfig
+from shoal.models.vision.processor_settings import read_overrides
 from shoal.models.vision.registry import read_vision
 from shoal.models.wrappers import TOWER_PREFIXES, WRAPPERS, Wrapper, text_keys
 
@@ -43,7 +44,7 @@ class Architecture:
         return not all(map(is_built_in, filter(None, mixers)))
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path, mm_processor_kwargs: Mapping[str, Any] | None = None) -> Self:
         path = folder / "config.json"
         keys = outer = Keys(read_json(path), str(path))
         is_minicpm = keys.raw.get("architectures") == ["MiniCPMForCausalLM"]  # some have no type
@@ -61,10 +62,11 @@ class Architecture:
         pooling = read_pooling(folder, keys, config)
         keys.check_the_rest()
         text = cls(family, config, layers, scheme, model_type, wrapper, pooling=pooling)
+        overrides = read_overrides(model_type, mm_processor_kwargs or {})
         if not wrapper:
             return text
         try:
-            vision = read_vision(folder, model_type, outer, config)
+            vision = read_vision(folder, model_type, outer, config, overrides)
         except ShoalError as error:
             return text.without_vision(str(error))
         return replace(text, vision=vision)

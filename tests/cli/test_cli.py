@@ -82,6 +82,15 @@ def test_the_version():
             {"allowed_media_domains": "a.org,b.org", "port": 9},
         ),
         ("--allowed-media-domains a.org,b.org m", {"allowed_media_domains": "a.org,b.org"}),
+        (
+            "m --allowed-media-domains a.org,b.org --allowed-media-domains c.org",
+            {"allowed_media_domains": ("a.org", "b.org", "c.org")},
+        ),
+        ("""m --mm-processor-kwargs '{"a": 4}'""", {"mm_processor_kwargs": {"a": 4}}),
+        (
+            "--mm-processor-kwargs.a.b 4 --mm_processor_kwargs.a.c=x --mm-processor-kwargs.d true m",
+            {"mm_processor_kwargs": {"a": {"b": 4, "c": "x"}, "d": True}},
+        ),
         # These ran before vLLM's flags did.
         ("--served-model-name a m", {"served_model_name": "a"}),
         ("--api-key --model -- m", {"api_key": "--model"}),
@@ -114,6 +123,18 @@ def test_flags_that_cannot_matter_get_a_notice(serve, caplog, flags, named):
     [notice] = caplog.messages
     assert notice.startswith(named or flags.split()[0])
     assert "has no effect: " in notice
+
+
+def test_a_mapping_keeps_its_types_in_a_file(serve, tmp_path):
+    mapping = "mm-processor-kwargs: {size: {longest_edge: 512}, do_image_splitting: false}"
+    for text in (f"model: m\n{mapping}", f"models:\n- model: m\n  {mapping}"):
+        (tmp_path / "c.yaml").write_text(text)
+        given = serve(f"--config {tmp_path / 'c.yaml'}").mm_processor_kwargs
+        assert given == {"size": {"longest_edge": 512}, "do_image_splitting": False}
+    assert "not both" in run("serve m --mm-processor-kwargs {} --mm-processor-kwargs.a 1").output
+    for bad, problem in (("a=1", "is not valid JSON"), ([1], "valid dictionary")):
+        with pytest.raises(ShoalError, match=f"option mm_processor_kwargs: .*{problem}"):
+            config(mm_processor_kwargs=bad)
 
 
 def test_all_that_is_unsupported_is_named_at_once(tmp_path):

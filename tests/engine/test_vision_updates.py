@@ -29,7 +29,7 @@ def tensors_of(folder):
 
 
 def load(folder):
-    return LLM(folder, dtype="bfloat16")
+    return LLM(folder, dtype="bfloat16", mm_processor_kwargs={"max_soft_tokens": 140})
 
 
 def logits(llm):

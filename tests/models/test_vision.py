@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from shoal import LLM
+from shoal import LLM, ShoalError
 from shoal.config import EngineConfig
 from shoal.distributed import Collectives, ParallelRank
 from shoal.engine.engine_spec import EngineSpec
@@ -100,6 +100,49 @@ def test_processor_config_comes_before_preprocessor_config(saved, tmp_path):
     (folder / "processor_config.json").write_text(json.dumps(settings))
     vision = Architecture.read(folder).vision
     assert (vision.normalisation.std, vision.most_tokens) == ((0.5, 0.5, 0.5), 10)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "tokens"),
+    [
+        ("qwen3_5", {}, 60),
+        ("qwen3_5", {"max_model_len": 50}, 50),
+        ("qwen3_5", {"mm_processor_kwargs": {"max_pixels": 360}}, 10),
+        ("qwen3_5", {"mm_processor_kwargs": {"size": {"longest_edge": 720}}}, 20),
+        ("qwen3_5", {"mm_processor_kwargs": {"min_pixels": 3600}}, 100),
+        ("qwen3_5", {"mm_processor_kwargs": {"max_pixels": 1 << 30}}, 256),
+        ("gemma4", {"mm_processor_kwargs": {"max_soft_tokens": 140}}, 140),
+    ],
+)
+def test_options_bound_the_largest_image(saved, name, options, tokens):
+    assert resolve(saved(name), **options).architecture.vision.most_tokens == tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "problem"),
+    [
+        ("qwen3_5", {"fps": 1}, "fps: is not one of this model's: min_pixels, max_pixels, size"),
+        ("qwen3_5", {"max_pixels": True}, "max_pixels: Input should be a valid integer"),
+        ("qwen3_5", {"min_pixels": 0}, "min_pixels: Input should be greater"),
+        ("qwen3_5", {"size": 5}, "size: Input should be a valid dictionary"),
+        ("gemma4", {"max_soft_tokens": 100}, "max_soft_tokens: Input should be 70, 140"),
+        ("smolvlm", {"size": {"height": 5}}, "size: height: is not one of"),
+        ("smolvlm", {"do_image_splitting": "some"}, "do_image_splitting: .* valid boolean"),
+    ],
+)
+def test_bad_processor_settings_are_refused(saved, name, given, problem):
+    with pytest.raises(ShoalError, match=f"^option mm_processor_kwargs: {problem}"):
+        resolve(saved(name), mm_processor_kwargs=given)
+
+
+def test_a_text_model_refuses_processor_settings_unless_it_drafts(saved, tmp_path):
+    text = json.loads((saved("smolvlm") / "config.json").read_text())["text_config"]
+    (tmp_path / "config.json").write_text(json.dumps(text))
+    options = {"mm_processor_kwargs": {"do_image_splitting": False}, "load_format": "dummy"}
+    with pytest.raises(ShoalError, match="do_image_splitting: a llama model takes no images"):
+        resolve(tmp_path, **options)
+    spec = resolve(saved("smolvlm"), speculate=str(tmp_path), **options)
+    assert draft_spec(spec).architecture.model_type == "llama"
 
 
 def _drop(word):

@@ -65,11 +65,13 @@ class ImageRenderer:
         with self._lock:
             # Slow, and a server that gets only text is spared it.
             from shoal.frontend.images.loader import ImageLoader
+            from shoal.frontend.images.processors import load_processor
             from shoal.frontend.images.prompt import ImagePrompt
 
             if not self._loader:
                 folder = model_folder(self._config, weights=False)
-                self._loader = ImageLoader(folder, template.tokenizer)
+                options = self._config.mm_processor_kwargs
+                self._loader = ImageLoader(load_processor(folder, template.tokenizer, options))
             if template not in self._slotted:
                 source = template.source.replace(self._loader.processor.token, IMAGE_SLOT)
                 self._slotted[template] = TemplateProbe(template.tokenizer, source)

@@ -6,7 +6,6 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from shoal.engine.messages import Image
@@ -20,8 +19,7 @@ from shoal.frontend.images.limits import (
 )
 from shoal.frontend.images.media_domains import MediaDomains
 from shoal.frontend.images.parts import ImagePart
-from shoal.frontend.images.processors import Layout, Pixels, load_processor
-from shoal.frontend.tokenizer import Tokenizer
+from shoal.frontend.images.processors import ImageProcessor, Layout, Pixels
 
 CACHE_BYTES = 256 << 20
 _DECODERS = threading.Semaphore(4)  # at once, since one may need most of a gigabyte
@@ -39,8 +37,8 @@ class OpenImage:
 class ImageLoader:
     """Opens and resizes one model's images. Threads may share it."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self.processor = load_processor(folder, tokenizer)
+    def __init__(self, processor: ImageProcessor) -> None:
+        self.processor = processor
         self._cache = _TileCache()
         # A conversation that is being truncated is opened many times.
         self._files = WeakKeyDictionary[ImagePart, ImageFile]()

@@ -1,14 +1,12 @@
 """The hosts that images may be fetched from."""
 
-import re
 from collections.abc import Iterable
 
 from yarl import URL
 
-from shoal.errors import ShoalError
+from shoal.config import host_and_port
 from shoal.frontend.images.limits import ImageError
 
-_ENTRY = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d+)?")
 _MAX_URL_LENGTH = 8192
 
 
@@ -16,7 +14,7 @@ class MediaDomains:
     """Checks URLs against `allowed_media_domains`. An entry with no port allows any."""
 
     def __init__(self, entries: Iterable[str] = ()) -> None:
-        self._allowed = set(map(_host_and_port, entries))
+        self._allowed = set(map(host_and_port, entries))
 
     def checked(self, address: str, redirected_from: URL | None = None) -> URL:
         """Connect to what it returns: another parser might find another host in `address`."""
@@ -41,14 +39,3 @@ class MediaDomains:
             problem = f"{verb} a URL on {place!r}, which isn't in allowed_media_domains"
             raise ImageError(f"{problem}; send a data: URL")
         return url
-
-
-def _host_and_port(entry: str) -> tuple[str | None, int | None]:
-    try:
-        if _ENTRY.fullmatch(entry):
-            url = URL(f"//{entry}")
-            return url.raw_host, url.explicit_port
-    except ValueError:
-        pass
-    form = "give each as HOST or HOST:PORT, with no scheme, path or wildcard"
-    raise ShoalError(f"option allowed_media_domains: {entry!r} is not a host; {form}")

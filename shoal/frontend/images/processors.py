@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,6 +15,7 @@ from PIL import Image
 from shoal.errors import ShoalError, first_line
 from shoal.frontend.tokenizer import Tokenizer
 from shoal.models.files import read_json
+from shoal.models.vision.processor_settings import processor_keys, read_overrides
 
 Pixels = NDArray[np.uint8]  # [3, height, width]
 
@@ -33,12 +35,17 @@ class ImageProcessor(ABC):
 
     class_name: ClassVar[str]
 
-    def __init__(self, folder: Path, config: dict[str, Any], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        config: dict[str, Any],
+        tokenizer: Tokenizer,
+        overrides: Mapping[str, Any],
+    ) -> None:
         self._config, self._tokenizer = config, tokenizer
         self.token = self._spelling("image_token_id")
         self.token_id: int = config["image_token_id"]
-        whole = read_json(folder / "processor_config.json", optional=True)
-        settings = whole.get("image_processor") or read_json(folder / "preprocessor_config.json")
+        settings = processor_keys(folder, overrides).raw
         try:
             self._inner = getattr(transformers, self.class_name).from_dict(settings)
         except (TypeError, ValueError) as error:
@@ -151,11 +158,13 @@ _PROCESSORS: dict[str, type[ImageProcessor]] = {
 }
 
 
-def load_processor(folder: Path, tokenizer: Tokenizer) -> ImageProcessor:
+def load_processor(
+    folder: Path, tokenizer: Tokenizer, mm_processor_kwargs: Mapping[str, Any]
+) -> ImageProcessor:
     config = read_json(folder / "config.json")
     if (kind := config.get("model_type")) not in _PROCESSORS:
         raise ShoalError(f"there is no image processor for models of type {kind!r}")
-    return _PROCESSORS[kind](folder, config, tokenizer)
+    return _PROCESSORS[kind](folder, config, tokenizer, read_overrides(kind, mm_processor_kwargs))
 
 
 def _channels_first(image: Image.Image) -> Pixels:

@@ -2,15 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from pydantic import PositiveFloat
 
-from shoal.errors import ShoalError
 from shoal.kernels import Activation
 from shoal.models.config import ModelConfig
-from shoal.models.files import read_json
 from shoal.models.keys import Keys
 
 Channels = tuple[float, float, float]
@@ -56,7 +53,7 @@ class VisionConfig:
     activation: Activation
     patch_size: int  # in pixels
     merge_size: int  # a token stands for a square of patches, with this many along a side
-    most_tokens: int  # of one image
+    most_tokens: int  # of one image. Qwen's rounding may give a few more
     normalisation: Normalisation
     output_width: int  # the decoder's hidden size
     decoder_weights: int  # that one of the decoder's tokens is multiplied by
@@ -100,12 +97,3 @@ def decoder_weights(text: ModelConfig) -> int:
 
 def read_activation(keys: Keys, name: str) -> Activation:
     return _ACTIVATIONS[keys.choose(name, tuple(_ACTIVATIONS), "gelu_pytorch_tanh")]
-
-
-def processor_keys(folder: Path) -> Keys:
-    """The image processor's settings, from the file that transformers prefers."""
-    nested, own = folder / "processor_config.json", folder / "preprocessor_config.json"
-    keys = Keys(read_json(nested, optional=True), str(nested)).within("image_processor")
-    if not (keys.raw or own.exists()):
-        raise ShoalError(f"{folder} has no {own.name}")
-    return keys if keys.raw else Keys(read_json(own), str(own))

@@ -52,8 +52,14 @@ def read_qwen(outer: Keys, processor: Keys, text: ModelConfig) -> QwenConfig:
         raise keys.error("hidden_size", "must be a multiple of 4 times num_heads")
     patch = keys.read("patch_size", PositiveInt, 16)
     merge = keys.read("spatial_merge_size", PositiveInt, 2)
-    pixels = processor.within("size").read("longest_edge", PositiveInt, 28 * 28 * 1280)
-    pixels = processor.read("max_pixels", PositiveInt, pixels)
+    size = processor.within("size")
+    least, most = (
+        processor.read(name, PositiveInt, size.read(edge, PositiveInt, usual))
+        for name, edge, usual in (
+            ("min_pixels", "shortest_edge", 1),
+            ("max_pixels", "longest_edge", 28 * 28 * 1280),
+        )
+    )
     return QwenConfig(
         width=width,
         mlp_width=keys.read("intermediate_size", PositiveInt, 4304),
@@ -64,7 +70,7 @@ def read_qwen(outer: Keys, processor: Keys, text: ModelConfig) -> QwenConfig:
         activation=read_activation(keys, "hidden_act"),
         patch_size=patch,
         merge_size=merge,
-        most_tokens=max(pixels // (patch * merge) ** 2, 1),
+        most_tokens=max(max(least, most) // (patch * merge) ** 2, 1),
         normalisation=Normalisation.read(processor, _CLIP_MEAN, _CLIP_STD),
         output_width=text.hidden_size,
         decoder_weights=decoder_weights(text),

@@ -3,8 +3,6 @@
 import json
 
 import pytest
-from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, pre_tokenizers
 
 from shoal.config import EngineConfig
 from shoal.engine.messages import Limits
@@ -12,7 +10,7 @@ from shoal.frontend.chat.chat import Chat
 from shoal.frontend.input_processor import InputProcessor
 from shoal.frontend.tokenizer import Tokenizer
 from shoal.models.hub import find_model
-from tests.frontend.chat.real_templates import real_templates
+from tests.frontend.images.helpers import write_tokenizer
 
 # As the published models have them.
 QWEN = {
@@ -36,39 +34,22 @@ GEMMA = {
 }
 
 
-def write_family(folder, kind, template, tokens, files):
-    """A tokenizer of bytes, with `tokens` by the names that the configs give them."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Backend(models.BPE({each: index for index, each in enumerate(alphabet)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    tokens = {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>"} | tokens
-    backend.add_special_tokens(list(tokens.values()))
-    backend.save(str(folder / "tokenizer.json"))
-    ids = {f"{name}_id": backend.token_to_id(text) for name, text in tokens.items()}
-    files |= {"config": {"model_type": kind} | ids, "tokenizer_config": tokens}
-    for name, content in files.items():
+def write_family(folder, kind, family, files):
+    ids = write_tokenizer(folder, family)
+    for name, content in (files | {"config": {"model_type": kind} | ids}).items():
         (folder / f"{name}.json").write_text(json.dumps(content))
-    (folder / "chat_template.jinja").write_text(real_templates()[template])
     return folder
 
 
 @pytest.fixture(scope="package")
 def folders(tmp_path_factory):
-    qwen = {
-        "image_token": "<|image_pad|>",
-        "vision_start_token": "<|vision_start|>",
-        "vision_end_token": "<|vision_end|>",
-    }
-    gemma = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
-    gemma |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
     nested, new = {"processor_config": {"image_processor": GEMMA}}, tmp_path_factory.mktemp
     return {
         "smolvlm": find_model("HuggingFaceTB/SmolVLM-256M-Instruct", weights=False),
         "qwen": write_family(
-            new("qwen"), "qwen3_5", "qwen3_5_think", qwen, {"preprocessor_config": QWEN}
+            new("qwen"), "qwen3_5", "qwen", {"preprocessor_config": QWEN}
         ),
-        "gemma": write_family(new("gemma"), "gemma4", "gemma4_v10", gemma, nested),
+        "gemma": write_family(new("gemma"), "gemma4", "gemma", nested),
     }
 
 

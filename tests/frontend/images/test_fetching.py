@@ -10,6 +10,8 @@ import pytest
 from shoal import RequestError, SamplingParams, ShoalError
 from shoal.frontend.chat.request import ChatRequest
 from shoal.frontend.images import fetching
+from shoal.batch.config import BatchConfig
+from shoal.config import ServeConfig
 from shoal.frontend.images.media_domains import MediaDomains
 from tests.frontend.images.helpers import request_of
 from tests.pictures import file_of, image_part, noise, reply, user, web_server
@@ -139,6 +141,18 @@ def test_a_host_must_match_whole():
     for host in ("a.images.example", "images.example.org", "myimages.example", "other.example"):
         with pytest.raises(ValueError, match="isn't in allowed_media_domains"):
             domains.checked(f"http://{host}/a")
-    for entry in ("*", "*.example", "https://images.example", "images.example/a", "", "a:99999"):
-        with pytest.raises(ShoalError, match="is not a host"):
-            MediaDomains([entry])
+
+
+@pytest.mark.parametrize(
+    ("kind", "rest"), [(ServeConfig, {}), (BatchConfig, {"input": "in", "output": "out"})]
+)
+def test_a_config_checks_its_hosts(kind, rest):
+    def hosts(given):
+        options = {"model": "m", "allowed_media_domains": given} | rest
+        return kind.parse(options).allowed_media_domains
+
+    for given in ("[::1],a.org, b:9", ["[::1]", "a.org,b:9"], ['["[::1]", "a.org"]', "b:9"]):
+        assert hosts(given) == ("[::1]", "a.org", "b:9")
+    for entry in ("*", "*.example", "https://images.example", "images.example/a", "a:99999"):
+        with pytest.raises(ShoalError, match="option allowed_media_domains: '.*' is not a host"):
+            hosts(f"a.org,{entry}")

@@ -8,7 +8,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import transformers as hf
 from PIL import Image, ImageFile
 
 from shoal import RequestError, SamplingParams
@@ -18,27 +17,13 @@ from shoal.frontend.images import loader
 from shoal.frontend.images.processors import load_processor
 from shoal.frontend.tokenizer import Tokenizer
 from tests.frontend.chat.real_templates import real_templates
-from tests.frontend.images.helpers import pixels_of, request_of
+from tests.frontend.images.helpers import pixels_of, reference_processor, request_of
 from tests.pictures import file_of, image_part, noise, user
 
 FAMILIES = ("smolvlm", "qwen", "gemma")
 ANSWER = {"role": "assistant", "content": "A fish."}
 CALL = {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "look"}}]}
 SMALL = [noise(256, 256, seed) for seed in range(3)]  # Qwen keeps this size, as 64 tokens
-
-
-def reference_processor(family, folder):
-    """Without its video processor, which would need torchvision."""
-    tokenizer = hf.PreTrainedTokenizerFast.from_pretrained(folder)
-    if family == "smolvlm":
-        return hf.AutoProcessor.from_pretrained(folder)
-    parts = {"tokenizer": tokenizer, "video_processor": None}
-    with mock.patch.object(hf.ProcessorMixin, "check_argument_for_proper_class"):
-        if family == "qwen":
-            images = hf.Qwen2VLImageProcessorPil.from_pretrained(folder)
-            return hf.Qwen3VLProcessor(images, **parts, chat_template=tokenizer.chat_template)
-        images = hf.Gemma4ImageProcessorPil.from_pretrained(folder)
-        return hf.Gemma4Processor(None, images, **parts, chat_template=tokenizer.chat_template)
 
 
 def as_the_model_takes_them(family, inner, images):
@@ -48,8 +33,18 @@ def as_the_model_takes_them(family, inner, images):
     return inner([pictures], do_resize=False, return_tensors="np", **options)["pixel_values"]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_tokens_and_pixels_are_those_of_transformers(family, folders, chat_of):
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        *((family, {}) for family in FAMILIES),
+        ("smolvlm", {"size": {"longest_edge": 1024}}),
+        ("smolvlm", {"do_image_splitting": False}),
+        ("qwen", {"min_pixels": 4096, "max_pixels": 16_384}),
+        ("qwen", {"size": {"shortest_edge": 4096, "longest_edge": 16_384}}),
+        ("gemma", {"max_soft_tokens": 70}),
+    ],
+)
+def test_tokens_and_pixels_are_those_of_transformers(family, settings, folders, chat_of):
     pictures = [noise(333, 121), noise(3, 3), noise(1, 150)]
     first, second, third = ({"type": "image", "image": each} for each in pictures)
 
@@ -57,7 +52,7 @@ def test_tokens_and_pixels_are_those_of_transformers(family, folders, chat_of):
         system = {"role": "system", "content": "Be brief."}
         return [system, user(a, " What is it? "), ANSWER, user("These\n", "two:", b, c, "\nand?")]
 
-    reference = reference_processor(family, folders[family])
+    reference = reference_processor(family, folders[family], **settings)
     expected = reference.apply_chat_template(
         conversation(first, second, third),
         add_generation_prompt=True,
@@ -65,7 +60,7 @@ def test_tokens_and_pixels_are_those_of_transformers(family, folders, chat_of):
         return_dict=True,
         return_tensors="np",
     )
-    request = request_of(chat_of(family), *conversation(*pictures))
+    request = request_of(chat_of(family, mm_processor_kwargs=settings), *conversation(*pictures))
     assert request.prompt == expected["input_ids"][0].tolist()
     covered = [place for image in request.images for place in range(image.start, image.end)]
     assert covered == np.flatnonzero(np.equal(request.prompt, reference.image_token_id)).tolist()
@@ -80,7 +75,7 @@ def test_tiles_are_counted_right_before_decoding(longest, is_split, folders, cha
     sizes = {"size": {"longest_edge": longest}, "max_image_size": {"longest_edge": 64}}
     settings = sizes | {"do_image_splitting": is_split}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
-    processor = load_processor(tmp_path, chat_of("smolvlm").processor.tokenizer)
+    processor = load_processor(tmp_path, chat_of("smolvlm").processor.tokenizer, {})
     for side in range(1, 100, 3):
         for width, height in ((side, 97), (97, side)):
             tiles = processor.tiles(Image.new("RGB", (width, height)))
@@ -203,6 +198,12 @@ def test_limits_are_checked_before_decoding(family, names, problem, chat_of, bla
 
 def test_tokens_are_counted_without_decoding(chat_of, blanks, no_decoding):
     assert chat_of().tokenize(ChatRequest.read([user(blanks["large"])])).count(259) == 16384
+
+
+def test_one_edge_of_qwens_size_leaves_the_other(chat_of, blanks, no_decoding):
+    chat = chat_of(mm_processor_kwargs={"size": {"longest_edge": 1 << 20}})
+    requests = (ChatRequest.read([user(part)]) for part in (blanks["large"], noise(3, 3)))
+    assert [chat.tokenize(request).count(259) for request in requests] == [1024, 64]
 
 
 def test_resized_images_are_kept_up_to_a_size(chat_of, monkeypatch):

@@ -26,7 +26,7 @@ from tests.in_process import in_process_cluster
 from tests.pictures import data_url, file_of, image_part, noise, reply, user, web_server
 from tests.router.http import test_page
 from tests.router.http.test_page import ask, browser
-from tests.tiny import SIZES
+from tests.tiny import SIZES, edit_json
 
 __all__ = ["browser"]
 
@@ -292,10 +292,14 @@ def test_a_job_holds_only_so_many_images(module, limit, model, expected, tmp_pat
     assert max(held) == 1
 
 
-def test_a_job_is_another_only_if_images_are_off(model, tmp_path):
-    bench = Bench(model, tmp_path)
+def test_a_job_is_another_only_if_its_images_are(model, tmp_path):
+    bench = Bench(model := shutil.copytree(model, tmp_path / "model"), tmp_path)
     bench.write([{"messages": [user(PICTURE, QUESTION)]}])
     bench.run(**GREEDY)
     assert bench.run(max_images=32, allowed_media_domains="a.example", **GREEDY).resumed == 1
+    for options in ({"max_images": 0}, {"mm_processor_kwargs": {"do_image_splitting": False}}):
+        with pytest.raises(ShoalError, match="other parameters"):
+            bench.run(**options, **GREEDY)
+    edit_json(model / "preprocessor_config.json", image_mean=0.4)
     with pytest.raises(ShoalError, match="other parameters"):
-        bench.run(max_images=0, **GREEDY)
+        bench.run(**GREEDY)
