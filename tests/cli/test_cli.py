@@ -88,7 +88,8 @@ def test_the_version():
         ),
         ("""m --mm-processor-kwargs '{"a": 4}'""", {"mm_processor_kwargs": {"a": 4}}),
         (
-            "--mm-processor-kwargs.a.b 4 --mm_processor_kwargs.a.c=x --mm-processor-kwargs.d true m",
+            "--mm-processor-kwargs.a.b 4 --mm_processor_kwargs.a.c=x "
+            "--mm-processor-kwargs.d true m",
             {"mm_processor_kwargs": {"a": {"b": 4, "c": "x"}, "d": True}},
         ),
         # These ran before vLLM's flags did.

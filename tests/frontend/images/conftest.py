@@ -46,9 +46,7 @@ def folders(tmp_path_factory):
     nested, new = {"processor_config": {"image_processor": GEMMA}}, tmp_path_factory.mktemp
     return {
         "smolvlm": find_model("HuggingFaceTB/SmolVLM-256M-Instruct", weights=False),
-        "qwen": write_family(
-            new("qwen"), "qwen3_5", "qwen", {"preprocessor_config": QWEN}
-        ),
+        "qwen": write_family(new("qwen"), "qwen3_5", "qwen", {"preprocessor_config": QWEN}),
         "gemma": write_family(new("gemma"), "gemma4", "gemma", nested),
     }
 

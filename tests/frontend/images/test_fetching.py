@@ -8,10 +8,10 @@ import time
 import pytest
 
 from shoal import RequestError, SamplingParams, ShoalError
-from shoal.frontend.chat.request import ChatRequest
-from shoal.frontend.images import fetching
 from shoal.batch.config import BatchConfig
 from shoal.config import ServeConfig
+from shoal.frontend.chat.request import ChatRequest
+from shoal.frontend.images import fetching
 from shoal.frontend.images.media_domains import MediaDomains
 from tests.frontend.images.helpers import request_of
 from tests.pictures import file_of, image_part, noise, reply, user, web_server
@@ -154,5 +154,5 @@ def test_a_config_checks_its_hosts(kind, rest):
     for given in ("[::1],a.org, b:9", ["[::1]", "a.org,b:9"], ['["[::1]", "a.org"]', "b:9"]):
         assert hosts(given) == ("[::1]", "a.org", "b:9")
     for entry in ("*", "*.example", "https://images.example", "images.example/a", "a:99999"):
-        with pytest.raises(ShoalError, match="option allowed_media_domains: '.*' is not a host"):
+        with pytest.raises(ShoalError, match=r"option allowed_media_domains: '.*' is not a host"):
             hosts(f"a.org,{entry}")
