@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import msgspec
 
@@ -19,6 +19,7 @@ from shoal.batch.fingerprints import (
     settings_of,
     with_task,
 )
+from shoal.batch.kinds import check_task
 from shoal.batch.messages import JobModel, Json, RowError
 from shoal.batch.migration import Migration
 from shoal.batch.output import Output
@@ -30,6 +31,10 @@ from shoal.batch.summary import Summary
 from shoal.errors import ShoalError
 from shoal.frontend.images.media_domains import MediaDomains
 from shoal.frontend.sampling_params import SamplingParams
+from shoal.models.architecture import Architecture
+from shoal.models.hub import model_folder
+from shoal.models.loading.checkpoint import Checkpoint
+from shoal.models.pooling import Task
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +53,13 @@ class _Job:
         self._began = time.monotonic()
         self._output = Output(config.output, config.input)
         _warn_if_temporary(self._output)
-        self._config = config = with_task(pin_model(config))
+        config = pin_model(config)
+        tasks = _tasks_of(config)
+        if config.embed:
+            check_task(config, tasks)
+        self._config = config = with_task(config)
         model, settings = model_digest(config), settings_of(config)
-        self._source = source = Source(config, Stamper.of(model, settings))
+        self._source = source = Source(config, Stamper.of(model, settings), tasks)
         rows = (str(source.path), source.digest, source.rows)
         self._manifest = Manifest(FORMAT, config.model, model, settings, *rows, DIGEST_VERSION)
         self._migration = Migration(config, self._manifest, source, self._output)
@@ -156,6 +165,16 @@ class _Job:
             if entry.has_failed:
                 error = self._source.kind.error_in(msgspec.json.decode(entry.result))
                 self._summary.note_error(*error or ())
+
+
+def _tasks_of(config: BatchConfig) -> tuple[Task, ...]:
+    """Only its weights show that a decoder has no head, and they aren't downloaded for this."""
+    folder, is_bare = model_folder(config, weights=False), False
+    architecture = Architecture.read(folder)
+    if architecture.pooling and config.has_weights:
+        with suppress(ShoalError):
+            is_bare = architecture.spelling(Checkpoint(folder).files).is_bare
+    return architecture.tasks(is_bare=is_bare)
 
 
 def _warn_if_temporary(output: Output) -> None:

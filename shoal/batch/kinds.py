@@ -3,20 +3,22 @@
 A result is what a row of the output has beyond the input's cells. `schema` is the output's.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import pyarrow as pa
 
 from shoal.batch.config import BatchConfig
 from shoal.batch.messages import Json, RowError, RowInfo
-from shoal.errors import RequestError
+from shoal.errors import RequestError, ShoalError
 from shoal.io.tables import Record, fold, is_blank
+from shoal.models.pooling import Task
+from shoal.protocols import PROTOCOLS
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 EMBEDDINGS = "/v1/embeddings"
-_ROUTES = (COMPLETIONS, CHAT, RESPONSES, MESSAGES, EMBEDDINGS, "/v1/rerank", "/v2/rerank")
+_ROUTES = tuple(PROTOCOLS)  # a cell may be unhashable
 # A table's columns that are settings of their row.
 _SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "min_p")
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -181,6 +183,23 @@ class Texts(Prompts):
         vector, tokens = reply["data"][0]["embedding"], reply["usage"]["prompt_tokens"]
         result = {"embedding": vector, "prompt_tokens": tokens, "request_id": row.stamp}
         return dict.fromkeys(self._types) | result
+
+
+def check_task(config: BatchConfig, tasks: Collection[Task]) -> None:
+    """Raise unless a model with these `tasks` can do what the job asks for a table's rows."""
+    if ("embed" if config.embed else "generate") in tasks:
+        return
+    if "score" in tasks:
+        raise ShoalError(
+            f"{config.model} is a reranker, so it can't answer or embed a table's rows. Write them "
+            "in OpenAI's Batch format, with the url /v1/rerank, and query and documents in the body"
+        )
+    if config.embed:
+        raise ShoalError(
+            f"{config.model} can't embed: a decoder needs sentence-transformers' files, with "
+            "last-token pooling. Choose an embedding model, or leave out --embed to generate text"
+        )
+    raise ShoalError(f"{config.model} has no LM head, so it can't generate text: pass --embed")
 
 
 def prompt_columns(chosen: str | None) -> tuple[str, ...]:

@@ -12,11 +12,19 @@ import msgspec
 from shoal.batch.config import BatchConfig
 from shoal.batch.defaults import Defaults
 from shoal.batch.fingerprints import Stamper
-from shoal.batch.kinds import OpenAiBatch, Prompts, Texts, is_openai_batch, prompt_columns
+from shoal.batch.kinds import (
+    OpenAiBatch,
+    Prompts,
+    Texts,
+    check_task,
+    is_openai_batch,
+    prompt_columns,
+)
 from shoal.batch.messages import Json, RowError, RowInfo, Task
 from shoal.errors import RequestError, ShoalError
 from shoal.io.storage_path import StoragePath
 from shoal.io.tables import BadLine, ColumnTypes, ParquetRecord, Record, Table
+from shoal.models import pooling
 
 _TELLING_ROWS = 100  # of the input's kind
 # Rows are put in order within a window, which is all that is held in memory.
@@ -29,7 +37,10 @@ _encode = msgspec.json.Encoder(enc_hook=str).encode
 class Source:
     """Counts and digests the input's rows, and turns them into tasks."""
 
-    def __init__(self, config: BatchConfig, stamper: Stamper) -> None:
+    def __init__(
+        self, config: BatchConfig, stamper: Stamper, tasks: tuple[pooling.Task, ...] = ("generate",)
+    ) -> None:
+        """`tasks` are what the model can do."""
         self.path, self.stamper = StoragePath.of(config.input), stamper
         self._limit, self._defaults = config.limit, Defaults(config)
         self._table = Table(self.path, prompt_columns(config.prompt_column), config.encoding)
@@ -51,6 +62,8 @@ class Source:
                 config, self._table.schema() or types.schema()
             )
         )
+        if isinstance(self.kind, Prompts):
+            check_task(config, tasks)
         self._check_for_a_request()
 
     def records(self) -> Iterator[Record]:

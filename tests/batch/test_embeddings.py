@@ -7,7 +7,8 @@ from pyarrow import parquet
 from shoal import LLM, ShoalError
 from shoal.models.hub import find_model
 from tests.batch.harness import Bench, request
-from tests.encoders import MINILM, write_base_model, write_modules
+from tests.encoders import MINILM, RERANKER, write_base_model, write_modules
+from tests.tiny import write_llama
 
 TEXTS = [f"Fish number {n} swims." for n in range(30)]
 
@@ -55,3 +56,36 @@ def test_a_decoder_embeds_when_asked_and_its_pooling_is_part_of_the_job(tmp_path
     write_modules(model, {"pooling_mode": "lasttoken"}, "Normalize")
     with pytest.raises(ShoalError, match="made with other parameters"):
         bench.run(embed=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "row", "options", "advice"),
+    [
+        ("reranker", {"prompt": "a"}, {}, "is a reranker.* /v1/rerank"),
+        ("reranker", {"query": "a", "document": "b"}, {}, "is a reranker"),
+        ("reranker", {"prompt": "a"}, {"embed": True}, "is a reranker"),
+        ("generator", {"prompt": "a"}, {"embed": True}, "can't embed.* leave out --embed"),
+        ("generator", request("a", "embeddings", input="a"), {"embed": True}, "can't embed"),
+        ("embedder", {"prompt": "a"}, {}, "no LM head.* pass --embed"),
+    ],
+)
+def test_a_job_that_the_model_cant_do_is_refused_at_once(tmp_path, kind, row, options, advice):
+    model = tmp_path / "model"
+    if kind == "generator":
+        write_llama(model)
+    elif kind == "reranker":
+        write_base_model(model, "bert", scores=True)
+    else:
+        write_base_model(model, "qwen3")
+        write_modules(model, {"pooling_mode": "lasttoken"})
+    (bench := Bench(model, tmp_path)).write([row])
+    with pytest.raises(ShoalError, match=advice):
+        bench.run(**options)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "model"]
+
+
+def test_a_reranker_takes_openais_batch_format(tmp_path):
+    bench = Bench(find_model(RERANKER), tmp_path)
+    bench.write([request("a", "rerank", query="What swims?", documents=["Bread.", "Cod swim."])])
+    bench.run()
+    assert [each["index"] for each in bench.read()[0]["response"]["body"]["results"]] == [1, 0]
