@@ -12,6 +12,7 @@ from shoal.errors import RequestError, ShoalError, first_line
 from shoal.models.files import read_json
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_ENCODERS = ("bert", "roberta", "xlm-roberta")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _TAG = re.compile(r"<.*>")
 
@@ -39,12 +40,16 @@ class Tokenizer:
 
     Where the model has a `tokenizer.json`, that decides how text is split. transformers rebuilds
     many tokenizers from their class instead, and loses rules such as SmolLM2's for digits.
+    An encoder's is the exception: its vectors must match those of sentence-transformers.
     """
 
-    def __init__(self, inner: Any, file: Path | None = None) -> None:
+    def __init__(self, inner: Any, file: Path | None = None, *, as_rebuilt: bool = False) -> None:
         """`inner` is transformers' tokenizer, and `file` the model's `tokenizer.json`."""
         self._inner = inner
-        self._from_file = _read_file(file, inner) if file else None
+        if as_rebuilt and hasattr(inner, "backend_tokenizer"):
+            self._from_file = _as_for_inference(inner.backend_tokenizer)
+        else:
+            self._from_file = _read_file(file, inner) if file else None
         vocabulary: dict[str, int] = (self._from_file or inner).get_vocab()
         added = inner.added_tokens_decoder
         self._bos: list[int] = []  # if only tokenizer_config.json asks for it
@@ -90,9 +95,10 @@ class Tokenizer:
                 f"the tokenizer in {folder} is code: read it, then pass --trust-remote-code"
             )
         file = folder / "tokenizer.json"
+        is_encoder = read_json(folder / "config.json", optional=True).get("model_type") in _ENCODERS
         try:
             names_its_tokens = settings.get("eos_token") and "bos_token" in settings
-            if file.exists() and names_its_tokens and not has_code:
+            if file.exists() and names_its_tokens and not (has_code or is_encoder):
                 inner = _load_from_files(folder)
             else:
                 inner = _load_by_class(folder, has_code)
@@ -102,7 +108,7 @@ class Tokenizer:
             if not inner.chat_template:  # where older multimodal models keep it
                 legacy = read_json(folder / "chat_template.json", optional=True)
                 inner.chat_template = legacy.get("chat_template")
-            return cls(inner, file if file.exists() else None)
+            return cls(inner, file if file.exists() else None, as_rebuilt=is_encoder)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ShoalError(f"can't load the tokenizer in {folder}: {first_line(error)}") from None
 
@@ -202,11 +208,15 @@ def _load_by_class(folder: Path, has_code: bool) -> Any:
 
 
 def _read_file(file: Path, inner: Any) -> Any:
-    backend = tokenizers.Tokenizer.from_file(str(file))
-    backend.no_truncation()  # some files keep the settings of their training
-    backend.no_padding()
+    backend = _as_for_inference(tokenizers.Tokenizer.from_file(str(file)))
     # Some models list their newest added tokens only in tokenizer_config.json.
     for token, entry in sorted(inner.added_tokens_decoder.items()):
         if token == backend.get_vocab_size():
             backend.add_tokens([entry])
+    return backend
+
+
+def _as_for_inference(backend: Any) -> Any:
+    backend.no_truncation()  # some files keep the settings of their training
+    backend.no_padding()
     return backend

@@ -7,14 +7,18 @@ import shutil
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
 from shoal import LLM, RequestError, SamplingParams, ShoalError
 from shoal.config import EngineConfig
 from shoal.models.hub import find_model
 from shoal.tools.convert import convert
+from tests.adapters import write_adapter
 from tests.encoders import MINILM, RERANKER, write_base_model, write_modules
 from tests.gpu.plugins import needs_triton
+from tests.in_process import in_process_cluster
 from tests.tiny import VOCABULARY, write_llama
 
 RNG = random.Random(0)
@@ -225,3 +229,75 @@ def test_a_decoder_that_attends_both_ways_doesnt_embed(tmp_path, caplog):
     with LLM(tmp_path) as llm, pytest.raises(RequestError, match="can't embed"):
         llm.embed([5])
     assert "is_causal: False is not supported" in caplog.text
+
+
+def write_unigram_tokenizer(folder):
+    """Its file keeps a space at the end of a text, which transformers' class for it drops."""
+    specials = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    pieces = [(piece, -1.0) for piece in [*specials, "▁", "▁a", "▁b", "a", "b"]]
+    tokenizer = Tokenizer(models.Unigram(pieces, unk_id=3))
+    tokenizer.add_special_tokens(specials)
+    tokenizer.normalizer = normalizers.Replace(Regex(" {2,}"), " ")
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", "<s> $A </s> </s> $B </s>", [("<s>", 0), ("</s>", 2)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "XLMRobertaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("model_type", ["xlm-roberta", "bert"])
+def test_an_encoders_text_is_split_as_in_transformers(tmp_path, model_type):
+    model, tokenizer = embedder(tmp_path, model_type), write_unigram_tokenizer(tmp_path)
+    texts = ["a b", "a b ", "  a   b  ", "a\nb\n", " ", "a </s> b"]
+    theirs = expected(model, "mean_tokens", tokenizer(texts).input_ids)
+    with LLM(tmp_path, dtype="float32") as llm:
+        assert error(llm.embed(texts), theirs) < 1e-5
+
+
+def test_norms_may_be_called_gamma_and_beta(tmp_path):
+    model, file = embedder(tmp_path), tmp_path / "model.safetensors"
+    old = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor.clone()
+        for name, tensor in load_file(file).items()
+    }
+    save_file(old, file)
+    with LLM(tmp_path, dtype="float32") as llm:
+        assert error(llm.embed(INPUTS), expected(model, "mean_tokens")) < 1e-5
+    save_file(old | {"embeddings.LayerNorm.bias": torch.zeros(60)}, file)
+    with pytest.raises(ShoalError, match="both its old and its new names"):
+        LLM(tmp_path)
+
+
+@pytest.mark.parametrize(("model_type", "mode"), [("bert", "mean_tokens"), ("qwen3", "lasttoken")])
+def test_an_embedders_adapter_matches_peft(tmp_path, model_type, mode):
+    model, inputs = embedder(folder := tmp_path / "model", model_type, mode), INPUTS[:3]
+    theirs = expected(write_adapter(model, tmp_path / "lora"), mode, inputs)
+    options = {"dtype": "float32", "lora_modules": {"tuned": str(tmp_path / "lora")}}
+    most = 1e-5 if model_type == "bert" else 0.005  # a decoder's KV cache has 16 bits
+    with LLM(folder, **options) as llm:
+        assert error(plain := llm.embed(inputs), expected(model, mode, inputs)) < most
+        assert error(ours := llm.embed(inputs, lora="tuned"), theirs) < most < error(plain, theirs)
+    with in_process_cluster(folder) as cluster:
+        cluster.start(1, **options)
+        reply = cluster.http.post("/v1/embeddings", json={"model": "tuned", "input": inputs}).json()
+    assert [each["embedding"] for each in reply["data"]] == ours.tolist()
+
+
+def test_a_rerankers_adapter_matches_peft(tmp_path):
+    model = write_base_model(folder := tmp_path / "model", "xlm-roberta", scores=True)
+    tokenizer, documents = write_unigram_tokenizer(folder), ["b a b", "a"]
+    adapted = write_adapter(model, tmp_path / "lora", target_modules=["query", "value"])
+    pairs = tokenizer(["a b"] * 2, documents, padding=True, return_tensors="pt")
+    theirs = pytest.approx(adapted(**pairs).logits.sigmoid().flatten().tolist(), abs=1e-5)
+    options = {"dtype": "float32", "lora_modules": {"tuned": str(tmp_path / "lora")}}
+    with LLM(folder, **options) as llm:
+        assert llm.score("a b", documents) != theirs
+        assert (ours := llm.score("a b", documents, lora="tuned")) == theirs
+    with in_process_cluster(folder) as cluster:
+        cluster.start(1, **options)
+        body = {"model": "tuned", "query": "a b", "documents": documents}
+        results = cluster.http.post("/v1/rerank", json=body).json()["results"]
+    assert {each["index"]: each["relevance_score"] for each in results} == dict(enumerate(ours))

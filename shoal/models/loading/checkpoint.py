@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,7 @@ from shoal.models.loading.gguf_tensors import tensor_files
 from shoal.models.loading.spelling import Spelling
 from shoal.models.loading.tensor_files import Header, TensorFile, forget_pickles
 from shoal.models.quantization.schemes import UNUSED_TENSORS
-from shoal.models.weight_slots import FLOATS, Slot, Spec, row_pieces
+from shoal.models.weight_slots import FLOATS, Slot, Spec, Window, row_pieces
 
 Progress = Callable[[float], None]  # is told the share that has been loaded, from 0 to 1
 
@@ -29,6 +30,25 @@ Progress = Callable[[float], None]  # is told the share that has been loaded, fr
 _REDUNDANT = ("lm_head.weight", "rotary_emb.inv_freq")
 
 _SAMPLED_BLOCKS, _BLOCK_BYTES = 1024, 4096
+
+_OLD_NORM = re.compile(r"(?<=LayerNorm\.)(gamma|beta)$")
+
+
+class _FileWithOldNorms(TensorFile):
+    """Gives a LayerNorm's `gamma` and `beta`, as in early BERT checkpoints, today's names."""
+
+    def __init__(self, file: TensorFile) -> None:
+        self._file, self.path, self.paths = file, file.path, file.paths
+        self._stored = {
+            _OLD_NORM.sub(lambda old: "weight" if old[0] == "gamma" else "bias", name): name
+            for name in file.headers
+        }
+        if len(self._stored) < len(file.headers):
+            raise ShoalError(f"{file.path} has a LayerNorm under both its old and its new names")
+        self.headers = {name: file.headers[stored] for name, stored in self._stored.items()}
+
+    def read(self, name: str, window: Window | None = None) -> torch.Tensor:
+        return self._file.read(self._stored[name], window)
 
 
 class Checkpoint:
@@ -38,7 +58,9 @@ class Checkpoint:
         self._folder = folder
         self.files: dict[str, TensorFile] = {}  # by the name of each tensor, in stored order
         with self.reading():
-            for file in tensor_files(folder):
+            for stored in tensor_files(folder):
+                is_old = any(map(_OLD_NORM.search, stored.headers))
+                file = _FileWithOldNorms(stored) if is_old else stored
                 for name in file.headers:
                     if name in self.files:
                         both = f"{self.files[name].path.name} and {file.path.name}"
