@@ -29,7 +29,6 @@ from shoal.batch.progress import Show, showing_progress
 from shoal.batch.source import Source
 from shoal.batch.summary import Summary
 from shoal.errors import ShoalError
-from shoal.frontend.images.media_domains import MediaDomains
 from shoal.frontend.sampling_params import SamplingParams
 from shoal.models.architecture import Architecture
 from shoal.models.hub import model_folder
@@ -49,7 +48,6 @@ class _Job:
 
     def __init__(self, config: BatchConfig) -> None:
         SamplingParams(**config.sampling)
-        MediaDomains(config.allowed_media_domains)
         self._began = time.monotonic()
         self._output = Output(config.output, config.input)
         _warn_if_temporary(self._output)

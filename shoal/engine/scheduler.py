@@ -268,7 +268,8 @@ class Scheduler:
             sequence.cached_tokens = sequence.computed
         sequence.is_private |= not shares
         if not sequence.is_private:
-            self._cache.plan_snapshots(table, cached, sequence.length)
+            after_images = request.images[-1].end if request.images else 0  # the next question
+            self._cache.plan_snapshots(table, cached, sequence.length, after_images)
         self._waiting.start(sequence)
         self._running.append(sequence)
         return True

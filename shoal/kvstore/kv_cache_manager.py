@@ -102,11 +102,14 @@ class KVCacheManager:
         table.capacity = min(map(len, table.pages), default=length) * self.page_size
         return True
 
-    def plan_snapshots(self, table: PageTable, computed: int, length: int) -> None:
-        """For a sequence that starts to run, and will share what it computes."""
+    def plan_snapshots(self, table: PageTable, computed: int, length: int, fork: int = 0) -> None:
+        """For a sequence that starts to run, and will share what it computes.
+
+        Later prompts are likely to part from it at `fork`.
+        """
         if self.has_state:
             shared = self._longest(table.hashes, length, computed, needs_state=False)
-            self._states.plan(table, computed, shared, length)
+            self._states.plan(table, computed, {shared, fork - fork % self.page_size}, length)
 
     def advance_state(self, table: PageTable, start: int, end: int, is_private: bool) -> int:
         """If it `has_state`, before each step. Returns the step's end, which may come sooner."""

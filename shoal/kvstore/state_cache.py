@@ -45,14 +45,14 @@ class StateCache:
         table.state.live = pages
         self._send(table, table.state.live_half, pages)
 
-    def plan(self, table: PageTable, start: int, shared: int, length: int) -> None:
-        """Choose where a prompt of `length` stops for snapshots. Another had its first `shared`."""
+    def plan(self, table: PageTable, start: int, forks: set[int], length: int) -> None:
+        """Choose where a prompt of `length` stops for snapshots. Others may part at `forks`."""
         size = self._page_size
         # A chat template may end a prompt with a few tokens that the next turn's prompt lacks.
         end = (length - max(size // 2, 1)) // size * size
-        parts = [shared] if start + _LEAST_GAIN_PAGES * size <= shared < end else []
+        parts = [fork for fork in forks if start + _LEAST_GAIN_PAGES * size <= fork < end]
         if end > start:
-            table.state.stops = [end, *parts]
+            table.state.stops = [end, *sorted(parts, reverse=True)]
             self._prefilling.add(table)
 
     def is_coming(self, hashes: list[bytes], most: int) -> bool:

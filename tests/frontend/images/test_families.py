@@ -88,8 +88,8 @@ def test_only_the_same_picture_reuses_its_pages(saved, name):
     llm = LLM(saved(name), page_size=4, threads=1)
     uncached = LLM(saved(name), enable_prefix_caching=False, threads=1)
     start, end = image_span(ask(llm, PICTURE, "Look well. " + QUESTION))
-    if name == "qwen3_5":  # a hybrid keeps its state where two prompts have been seen to part
-        ask(llm, PICTURE, "Look well. Why?")
+    if name == "qwen3_5":  # a hybrid keeps its state at the image's last page boundary
+        end -= end % 4
     again = ask(llm, PICTURE, question := "Look well. Where?")
     assert bits(again) == bits(ask(uncached, PICTURE, question))
     assert (again.cached_tokens >= end, llm.stats().encoded_images) == (True, 1)
