@@ -298,7 +298,7 @@ class EngineConfig(BaseModel):
         return None if self.speculate in ("ngram", "mtp") else self.speculate
 
     @property
-    def lora_slots(self) -> int:
+    def lora_slot_count(self) -> int:
         """The adapters that the device has room for."""
         usual = USUAL_LORA_SLOTS if self.lora_modules else 0
         return usual if self.max_loras is None else self.max_loras

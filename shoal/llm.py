@@ -233,7 +233,7 @@ class LLM:
         names = given if isinstance(given, list | tuple) else [given] * count
         if len(names) != count:
             raise RequestError("lora", f"got {len(names)} for {count} prompts")
-        return [None if name is None else self._processor.lora("lora", name) for name in names]
+        return [None if name is None else self._processor.lora(name) for name in names]
 
     def _pooling_processor(self, task: Task, settings: dict[str, Any]) -> PoolingProcessor:
         for name in settings.keys() - PoolingParams.model_fields.keys():

@@ -60,7 +60,8 @@ class EngineThread(threading.Thread):
 
     def find_hang(self, timeout: float) -> GroupError | None:
         """For another thread to call, at least once a second."""
-        if not self._stall.is_stalled(self.progress, timeout + self._engine.timer.allowance):
+        timeout += self._engine.timer.allowance + self._engine.loras.allowance
+        if not self._stall.is_stalled(self.progress, timeout):
             return None
         return self._engine.executor.hang(f"no step has ended for {self._stall.seconds:.0f} s")
 
@@ -81,7 +82,14 @@ class EngineThread(threading.Thread):
 
     def add(self, requests: Sequence[Request], matcher: LLMatcher | None) -> None:
         def command() -> None:
-            self._report([update for each in requests if (update := self._add(each, matcher))])
+            refusal, ended = None, []
+            for request in requests:
+                if request.weight_version not in (None, self._engine.weight_version):
+                    ended.append(_outdated(request.id))
+                # They share an adapter, which isn't read again once it has been refused.
+                elif refusal := refusal or _or_refusal(partial(self._engine.add, request, matcher)):
+                    ended.append(Update(request.id, error=str(refusal)))
+            self._report(ended)
 
         self.post(command)
 
@@ -118,13 +126,6 @@ class EngineThread(threading.Thread):
             logger.exception("The engine failed")
             cause = f"rank 0 failed: {first_line(error)}"
             self._on_failure(error if isinstance(error, GroupError) else GroupError(cause))
-
-    def _add(self, request: Request, matcher: LLMatcher | None) -> Update | None:
-        """Returns its last update, if it can't run."""
-        if request.weight_version not in (None, self._engine.weight_version):
-            return _outdated(request.id)
-        refusal = _or_refusal(partial(self._engine.add, request, matcher))
-        return Update(request.id, error=str(refusal)) if refusal else None
 
     def _after_step(self, updates: list[Update]) -> None:
         self._is_load_stale = True

@@ -102,11 +102,12 @@ class _RecordStore:
 
 
 @dataclass(frozen=True)
-class _LoraChange:
+class LoraChange:
     """What an adapter's name stands for now, or None if it has been unloaded."""
 
     name: str
     lora: LoraRequest | None
+    configured_path: str | None  # the name's in lora_modules then. If that changes, it prevails
 
 
 class Registry(_RecordStore):
@@ -114,7 +115,7 @@ class Registry(_RecordStore):
 
     def __init__(self, application: str, pool: str) -> None:
         super().__init__(application, pool)
-        self._loras: dict[str, list[_LoraChange]] = {}  # by key. A key's record never changes
+        self._loras: dict[str, list[LoraChange]] = {}  # by key. A key's record never changes
 
     def register(self, info: ReplicaInfo) -> None:
         self._put(f"card/{info.id}", info)
@@ -153,25 +154,25 @@ class Registry(_RecordStore):
             self._delete(old)
         return True
 
-    def loras(self) -> dict[str, LoraRequest | None]:
-        """By name, those that have been loaded since the start, and None for any unloaded."""
-        known = self._loras
-        self._loras = {
-            key: known.get(key) or self._get([key], _LoraChange) for key in self._keys("lora/")
-        }
-        return {each.name: each.lora for changes in self._loras.values() for each in changes}
+    def lora_changes(self, revision: str | None) -> list[LoraChange]:
+        """The last for each name, of the model that started from this revision."""
+        known, keys = self._loras, self._keys(_lora_key(revision))
+        self._loras = {key: known.get(key) or self._get([key], LoraChange) for key in keys}
+        return [change for changes in self._loras.values() for change in changes]
 
-    def record_lora(
-        self, name: str, lora: LoraRequest | None, is_configured: bool
-    ) -> dict[str, LoraRequest | None]:
-        """Returns `loras`. Only a name that `is_configured` needs a record to stay unloaded."""
-        start = f"lora/{quote(name, safe='')}/"
+    def record_lora_change(self, revision: str | None, change: LoraChange) -> list[LoraChange]:
+        """Returns `lora_changes`."""
+        start = f"{_lora_key(revision)}{quote(change.name, safe='')}/"
         older = self._keys(start)
-        if lora or is_configured:
-            self._put(f"{start}{time.time_ns():020d}", _LoraChange(name, lora))
+        if change.lora or change.configured_path:  # else the name is as it was at the start
+            self._put(f"{start}{time.time_ns():020d}", change)
         for key in older:
             self._delete(key)
-        return self.loras()
+        return self.lora_changes(revision)
+
+
+def _lora_key(revision: str | None) -> str:
+    return f"lora/{quote(revision or '', safe='')}/"
 
 
 def _weights_key(revision: str | None) -> str:

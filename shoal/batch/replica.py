@@ -104,7 +104,7 @@ class RowProcessor:
         name = fields.get("model") or self._usual_lora
         if not self._engine.limits.loras or name in (None, self._model_name):
             return None
-        return self._chat.processor.lora("model", name)
+        return self._chat.processor.lora(name)
 
     def _advance(self, outputs: EngineOutputs) -> None:
         for update in outputs.updates:

@@ -10,7 +10,13 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
-from shoal.cli.options import ApiKey, AsJson, check_model_or_url, with_options
+from shoal.cli.options import (
+    ApiKey,
+    AsJson,
+    check_model_or_url,
+    refuse_unused_adapters,
+    with_options,
+)
 from shoal.config import EngineConfig
 from shoal.errors import ShoalError
 from shoal.io.text_files import check_writable, write_text
@@ -97,6 +103,7 @@ def bench(
 
     with ExitStack() as stack:
         if not url:
+            refuse_unused_adapters(options)
             settings = options | {"model": model or options["model"], "api_key": api_key}
             url, model = stack.enter_context(local_server(settings)).url, None
         client, bar = Client(url, api_key, "benchmark"), stack.enter_context(progress_bar("Timing"))

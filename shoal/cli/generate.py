@@ -17,6 +17,7 @@ Temperature = Annotated[float | None, typer.Option(help="0 is greedy. By default
 TopP = Annotated[float | None, typer.Option(help="Sample within this much of the probability.")]
 TopK = Annotated[int | None, typer.Option(help="Sample among this many tokens.")]
 Seed = Annotated[int | None, typer.Option(help="The same seed gives the same answer.")]
+Lora = Annotated[str | None, typer.Option(help="The adapter to use, by its name in lora_modules.")]
 
 
 @with_options(EngineConfig)
@@ -29,6 +30,7 @@ def generate(
     top_k: TopK = None,
     seed: Seed = None,
     stop: Annotated[list[str] | None, typer.Option(help="End at this text. Repeatable.")] = None,
+    lora: Lora = None,
     *,
     options: dict[str, Any],
 ) -> None:
@@ -41,8 +43,8 @@ def generate(
         seed=seed,
         stop=stop,
     )
-    with load_llm(model, options) as llm:
-        _show(llm.stream(sys.stdin.read() if prompt == "-" else prompt, params))
+    with load_llm(model, options, lora) as llm:
+        _show(llm.stream(sys.stdin.read() if prompt == "-" else prompt, params, lora=lora))
 
 
 @with_options(EngineConfig)
@@ -54,6 +56,7 @@ def chat(
     top_p: TopP = None,
     top_k: TopK = None,
     seed: Seed = None,
+    lora: Lora = None,
     *,
     options: dict[str, Any],
 ) -> None:
@@ -63,14 +66,14 @@ def chat(
     )
     opening = [{"role": "system", "content": system}] if system else []
     history = opening
-    with load_llm(model, options) as llm:
+    with load_llm(model, options, lora) as llm:
         for line in _lines():
             if line == "/reset":
                 history = opening
                 continue
             asked = [*history, {"role": "user", "content": line}]
             try:
-                reply = _show(llm.stream(asked, params))
+                reply = _show(llm.stream(asked, params, lora=lora))
             except RequestError as error:
                 if not sys.stdin.isatty():
                     raise

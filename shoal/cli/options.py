@@ -85,9 +85,19 @@ def engine_options(
     return {key: value for key, value in options.items() if key not in unused}
 
 
-def load_llm(model: str | None, options: dict[str, Any]) -> "LLM":
+def refuse_unused_adapters(options: dict[str, Any], lora: str | None = None) -> None:
+    """Otherwise the base model's answers would be taken for an adapter's."""
+    if options.get("lora_modules") and not lora:
+        raise ShoalError(
+            "lora_modules would have no effect: generate and chat need --lora NAME too, and eval "
+            "and bench take the adapter's name as MODEL, with the --url of a server that has it"
+        )
+
+
+def load_llm(model: str | None, options: dict[str, Any], lora: str | None = None) -> "LLM":
     from shoal.llm import LLM
 
+    refuse_unused_adapters(options, lora)
     return LLM(named_model(model, options), **engine_options(options))
 
 

@@ -96,7 +96,7 @@ class Engine:
             )
         self.updater = WeightUpdater(spec, self.executor, self._cache, self.workers)
         sizes = (spec.model.vocab_size, self.pool.max_model_len)
-        loras = (config.lora_slots, self.loras.configured)
+        loras = (config.lora_slot_count, self.loras.configured)
         self.limits = Limits(*sizes, spec.tasks, spec.architecture.pooling, bool(vision), *loras)
 
     @property
@@ -143,7 +143,7 @@ class Engine:
             errors=dict(self._errors),
             weight_version=self._cache.weight_version,
             encoded_images=self._encoder.encoded if self._encoder else 0,
-            loras=tuple(self.loras.slots.slots),
+            loras=tuple(self.loras.slots.slot_of),
         )
 
     def start_connector(self, storage: PageStorage | None) -> KVConnector:

@@ -8,30 +8,32 @@ from shoal.engine.worker.worker import Worker
 from shoal.errors import ShoalError
 
 SPARE_ON_THE_HOST = 64  # adapters, beside those of lora_modules and of open requests
+_READ_SECONDS = 120
 
 
 class LoraManager:
     """Keeps adapters in the workers' host memory, and reads one again if it has been dropped."""
 
     def __init__(self, spec: EngineSpec, executor: UniProcExecutor) -> None:
-        self._executor, self.slots = executor, LoraSlots(spec.config.lora_slots)
+        self._executor, self.slots = executor, LoraSlots(spec.config.lora_slot_count)
         self._on_the_host: dict[str, None] = {}  # least recently used first
+        self.allowance = 0  # the seconds that the read under way may take, before it counts as hung
         self.configured: tuple[LoraRequest, ...] = ()
         for name, path in spec.config.lora_modules.items():
             self.configured += (self.load(name, path),)
 
     def load(self, name: str, path: str, digest: str | None = None) -> LoraRequest:
-        """Raises `ShoalError`, and changes nothing, if the files don't fit or lack the digest."""
+        """Raises `ShoalError` if the files don't fit the model, or haven't that digest."""
         if not self.slots.count:
             raise ShoalError("this model takes no adapters: start it with max_loras")
         self._drop_spare()
+        self.allowance = _READ_SECONDS
         with self._executor.guard():
-            found = self._executor.collective_rpc(Worker.read_lora, path)
+            found = self._executor.collective_rpc(Worker.read_lora, path, digest)
+        self.allowance = 0
         problem = next((str(each) for each in found if isinstance(each, ShoalError)), None)
         if not problem and len(set(found)) > 1:
             problem = f"the model's hosts have different files in {path}"
-        if not problem and digest not in (None, found[0]):
-            problem = f"the files in {path} have changed since it was loaded"
         if problem:
             self._tell_workers()
             raise ShoalError(f"adapter {name!r}: {problem}")

@@ -10,13 +10,13 @@ class LoraSlots:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self.slots: dict[str, int] = {}  # least recently used first
+        self.slot_of: dict[str, int] = {}  # least recently used first
         self.unwritten: dict[int, str] = {}  # by slot: those that the workers have yet to copy in
         self.wanted = Counter[str]()  # by open requests, running or not
         self._users = Counter[str]()
 
     def has_room(self, digest: str) -> bool:
-        return digest in self.slots or len(self._users) < self.count
+        return digest in self.slot_of or len(self._users) < self.count
 
     def least_busy(self) -> str:
         """Of those in use. It stays the same, or has fewer users, as long as it gets no more."""
@@ -24,15 +24,17 @@ class LoraSlots:
 
     def acquire(self, digest: str) -> None:
         """It must have room."""
-        if digest not in self.slots:
-            slot = len(self.slots)
+        if digest not in self.slot_of:
+            slot = len(self.slot_of)
             if slot == self.count:
-                slot = self.slots.pop(next(each for each in self.slots if each not in self._users))
-            self.slots[digest], self.unwritten[slot] = slot, digest
+                slot = self.slot_of.pop(
+                    next(each for each in self.slot_of if each not in self._users)
+                )
+            self.slot_of[digest], self.unwritten[slot] = slot, digest
         self._users[digest] += 1
 
     def release(self, digest: str) -> None:
         self._users[digest] -= 1
         if not self._users[digest]:
             del self._users[digest]
-            self.slots[digest] = self.slots.pop(digest)
+            self.slot_of[digest] = self.slot_of.pop(digest)

@@ -151,12 +151,12 @@ class Limits:
     tasks: tuple[str, ...] = ("generate",)
     pooling: Pooling | None = None
     takes_images: bool = False
-    lora_slots: int = 0
+    max_loras: int = 0
     loras: tuple[LoraRequest, ...] = ()  # those of lora_modules
 
     def allow(self, request: Request) -> bool:
         """In a rolling update, another replica's limits may have let it in."""
-        if (request.images and not self.takes_images) or (request.lora and not self.lora_slots):
+        if (request.images and not self.takes_images) or (request.lora and not self.max_loras):
             return False
         return len(request.prompt) + request.max_tokens <= self.max_model_len
 

@@ -57,12 +57,12 @@ class ParallelPlan:
     @cached_property
     def lora_sizes(self) -> LoraSizes | None:
         config = self.config
-        if not config.lora_slots:
+        if not config.lora_slot_count:
             return None
         folders = (find_adapter(path, config.download_dir) for path in config.lora_modules.values())
         adapters = list(map(AdapterFiles.read, folders))
         rank = config.max_lora_rank or max([_LEAST_LORA_RANK, *(each.rank for each in adapters)])
-        return LoraSizes(config.lora_slots, rank, any(each.has_experts for each in adapters))
+        return LoraSizes(config.lora_slot_count, rank, any(each.has_experts for each in adapters))
 
     @classmethod
     def from_config(cls, config: EngineConfig) -> Self:

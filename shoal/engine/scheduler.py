@@ -339,7 +339,7 @@ class Scheduler:
         if encoder:
             chunk.images = encoder.schedule(sequence, start, end)
         if request.lora:
-            chunk.lora_slot = self._loras.slots[request.lora.digest]
+            chunk.lora_slot = self._loras.slot_of[request.lora.digest]
         return chunk
 
     def _advance(self, chunks: list[Chunk]) -> None:

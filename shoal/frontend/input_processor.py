@@ -63,12 +63,12 @@ class InputProcessor:
             can = " and ".join(_TASKS[each] for each in self.limits.tasks)
             raise RequestError("model", f"this model can't {_TASKS[task]}; it can only {can}")
 
-    def lora(self, field: str, name: object) -> LoraRequest:
+    def lora(self, name: object) -> LoraRequest:
         """The adapter that has this name in `lora_modules`."""
         if not (found := [each for each in self.limits.loras if each.name == name]):
             known = ", ".join(repr(each.name) for each in self.limits.loras) or "none"
             raise RequestError(
-                field, f"no adapter is called {name!r:.200}; lora_modules has {known}"
+                None, f"no adapter is called {name!r:.200}; lora_modules has {known}"
             )
         return found[0]
 

@@ -117,7 +117,7 @@ def find_adapter(path: str, download_dir: str | None = None) -> Path:
             raise ShoalError(f"the folder {path} is missing on {host_name()}")
         return folder
     cache = Path(download_dir).expanduser() if download_dir else None
-    with _explaining(path, None):
+    with _explaining(path, None, "adapter"):
         cached = [hub.try_to_load_from_cache(path, name, cache) for name in _ADAPTER_FILES]
         if all(isinstance(file, str) for file in cached):
             return Path(str(cached[0])).parent
@@ -214,27 +214,27 @@ def _fetch_weights(name: str, folder: Path, cache: Path | None) -> None:
 
 
 @contextmanager
-def _explaining(model: str, revision: str | None) -> Iterator[None]:
+def _explaining(model: str, revision: str | None, kind: str = "model") -> Iterator[None]:
     try:
         yield
     except errors.HFValidationError:
-        raise ShoalError(f"model {model!r} is neither a folder nor a Hugging Face name") from None
+        raise ShoalError(f"{kind} {model!r} is neither a folder nor a Hugging Face name") from None
     except errors.GatedRepoError:
         raise ShoalError(
-            f"model {model!r} is gated: accept its terms on Hugging Face, and set HF_TOKEN"
+            f"{kind} {model!r} is gated: accept its terms on Hugging Face, and set HF_TOKEN"
         ) from None
     except errors.RepositoryNotFoundError:
         raise ShoalError(
-            f"model {model!r} is not a folder, nor on Hugging Face (if private, set HF_TOKEN)"
+            f"{kind} {model!r} is not a folder, nor on Hugging Face (if private, set HF_TOKEN)"
         ) from None
     except errors.RevisionNotFoundError:
         raise ShoalError(
-            f"model {model!r} has no branch, tag or commit {revision or 'main'!r}"
+            f"{kind} {model!r} has no branch, tag or commit {revision or 'main'!r}"
         ) from None
     except ShoalError:
         raise
     except Exception as error:  # the client lets its HTTP library's own errors through
         at = f" at the revision {revision}" if revision else ""
         raise ShoalError(
-            f"model {model!r} is not a folder, and can't be downloaded{at}: {first_line(error)}"
+            f"{kind} {model!r} is not a folder, and can't be downloaded{at}: {first_line(error)}"
         ) from None

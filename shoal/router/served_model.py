@@ -27,7 +27,7 @@ class ServedModel:
         self.name, self.config, self.replicas = name, config, replicas
         self.admission = Admission(replicas, config.max_queue)
         self._chat, self._lookup = chat, PrefixLookup()
-        self.loras = LoraCatalog(replicas, may_change=config.enable_admin)
+        self.loras = LoraCatalog(replicas, config)
         replicas.spawn(self.loras.follow())
         self.router = RequestRouter(config, replicas, self._lookup)
 

@@ -21,7 +21,8 @@ from shoal.errors import ShoalError
 from shoal.host import usable_cores
 from shoal.kernels import KV_DTYPES, Kernels, choose_kernels
 from shoal.kernels.platforms import Platform, choose_platform
-from shoal.models.hub import has_weights, model_folder
+from shoal.models.hub import find_adapter, has_weights, model_folder
+from shoal.models.lora.files import AdapterFiles
 from shoal.models.quantization.schemes import GgufScheme
 from shoal.tools.ceilings import arithmetic_rate, memory_bandwidth
 from shoal.tools.cuda_stack import CudaStack
@@ -39,6 +40,8 @@ def run_checks(config: EngineConfig, has_model: bool) -> Iterator[Finding]:
             spec = _resolve_without_downloading(config)
             kernels, dtype, sizes = spec.kernels, spec.source.dtype, Sizes.of(spec.model)
             yield from _describe_needs(spec)
+            for name, path in config.lora_modules.items():
+                yield Finding.of(f"Adapter {name}", partial(_describe_adapter, spec, path))
             yield Finding.of("Model", partial(_describe_model, spec))
         else:
             dtype = torch.bfloat16 if config.dtype == "auto" else getattr(torch, config.dtype)
@@ -141,6 +144,14 @@ def _describe_needs(spec: EngineSpec) -> Iterator[Finding]:
     if spec.state_pages:
         detail += f", of which {2 * spec.state_pages * size / MIB:,.0f} MiB is state"
     yield Finding("Needs", "", detail)
+
+
+def _describe_adapter(spec: EngineSpec, path: str) -> tuple[Verdict, str]:
+    files = AdapterFiles.read(find_adapter(path, spec.config.download_dir))
+    bank = spec.layout.meta_model(spec.parallel).model.adapters
+    assert bank
+    bank.read(files)
+    return "ok", f"{len(files.modules)} modules, of rank {files.rank} at most"
 
 
 def _check_as_at_start(spec: EngineSpec) -> tuple[Verdict, str]:

@@ -10,7 +10,9 @@ from shoal import LLM, RequestError, SamplingParams, ShoalError
 from shoal.config import EngineConfig, ServeConfig
 from shoal.engine.messages import Request
 from shoal.models.lora.files import AdapterFiles
+from shoal.tools.doctor import run_checks
 from tests.adapters import write_adapter
+from tests.cli.test_cli import run
 from tests.models.zoo import build, nearest_reference, save, with_mtp
 from tests.tiny import logit_error, random_tokens
 
@@ -159,6 +161,21 @@ def test_the_host_keeps_so_many_and_reads_the_rest_again(
     assert len(engine._worker._loras) <= 2
 
 
+def test_the_commands_use_an_adapter_or_refuse_it(tagged_folder, tmp_path):
+    write_adapter(AutoModelForCausalLM.from_pretrained(tagged_folder), tmp_path)
+    flags = f"{tagged_folder} --lora-modules a={tmp_path}"
+    with LLM(tagged_folder, lora_modules={"a": tmp_path}) as llm:
+        greedy = SamplingParams(temperature=0, max_tokens=4)
+        adapted, base = (each.text for each in llm.generate(["Hi"] * 2, greedy, lora=["a", None]))
+    printed = run(f"generate {flags} Hi --temperature 0 --max-tokens 4 --lora a").stdout
+    assert printed[:-1] == adapted != base
+    for line in (f"generate {flags} Hi", f"compare {flags}", f"bench {flags}"):
+        assert "lora_modules would have no effect" in str(run(line).exception)
+    options = {"model": str(tagged_folder), "lora_modules": {"a": tmp_path}, "max_lora_rank": 4}
+    findings = run_checks(EngineConfig.parse(options), has_model=True)
+    assert "max_lora_rank is 4" in next(f for f in findings if f.name == "Adapter a").detail
+
+
 @pytest.mark.parametrize(
     "given",
     [
@@ -169,7 +186,7 @@ def test_the_host_keeps_so_many_and_reads_the_rest_again(
 )
 def test_the_ways_to_write_lora_modules(given):
     config = EngineConfig.parse({"model": "m", "lora_modules": given})
-    assert (config.lora_modules, config.lora_slots) == ({"sql": "a=b", "chat": "c"}, 8)
+    assert (config.lora_modules, config.lora_slot_count) == ({"sql": "a=b", "chat": "c"}, 8)
 
 
 @pytest.mark.parametrize(

@@ -168,7 +168,7 @@ def test_the_least_recently_used_adapter_leaves_the_device():
     for lora in (1, 2, 1, 3):
         workers.add([0], lora=lora)
         workers.drain()
-    assert list(workers.loras.slots) == ["1", "3"]
+    assert list(workers.loras.slot_of) == ["1", "3"]
 
 
 def test_an_adapter_waits_only_so_long_for_a_slot_and_holds_no_plain_request_up():

@@ -41,7 +41,7 @@ _CROWD_TOKENS = 12_000  # its longest context times its sequences, which bounds 
 def checks_for(spec: EngineSpec) -> dict[str, list[Check]]:
     """By operation, with graphs last."""
     meta_model = spec.meta_model
-    if spec.parallel.world_size > 1 or spec.config.lora_slots:
+    if spec.parallel.world_size > 1 or spec.config.lora_slot_count:
         meta_model = spec.layout.meta_model(spec.parallel)
     planner, distinct = _Planner(spec), dict[str, dict[str, Check]]()
     for part in _parts(meta_model.model):

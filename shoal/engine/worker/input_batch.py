@@ -29,7 +29,7 @@ class InputBatch:
         # Token ids, positions, and then each group's slots.
         self._per_token = InputBuffer(spec.platform, 2 + groups, tokens)
         self._token_types = InputBuffer(spec.platform, 0 if groups else tokens)
-        self._lora_slots = InputBuffer(spec.platform, tokens * bool(spec.config.lora_slots))
+        self._lora_slots = InputBuffer(spec.platform, tokens * bool(spec.config.lora_slot_count))
         self._query_starts = InputBuffer(spec.platform, spec.max_sequences + 2)
         self._page_tables = InputBuffer(spec.platform, groups, spec.max_sequences + 1, width)
         # As `StatePages` reads it. The padding row writes no state.

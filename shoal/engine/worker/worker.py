@@ -20,8 +20,8 @@ from shoal.engine.worker.hook_relay import HookRelay
 from shoal.engine.worker.model_runner import ModelRunner
 from shoal.engine.worker.page_transfer import PageStorage, PageTransfer
 from shoal.engine.worker.weight_writer import WeightWriter
-from shoal.errors import ShoalError
-from shoal.host import error_log
+from shoal.errors import ShoalError, first_line
+from shoal.host import error_log, host_name
 from shoal.kernels.transfers import upload
 from shoal.models.hub import find_adapter
 from shoal.models.layers.expert_map import ExpertMap
@@ -108,15 +108,19 @@ class Worker:
             return hidden[rows[0] : rows[-1] + 1]
         return hidden.index_select(0, upload(self.spec.platform, rows))
 
-    def read_lora(self, path: str) -> str | ShoalError:
+    def read_lora(self, path: str, digest: str | None) -> str | ShoalError:
         """Returns its digest, or else the error: raising that would end every worker."""
         assert self.model.adapters
         try:
             files = AdapterFiles.read(find_adapter(path, self.spec.config.download_dir))
+            if digest not in (None, files.digest):
+                return ShoalError(f"the files in {path} have changed since it was loaded")
             if files.digest not in self._loras:
                 self._loras[files.digest] = self.model.adapters.read(files)
         except ShoalError as error:
             return ShoalError(str(error))
+        except Exception as error:  # such as a folder that can't be entered, or a lack of memory
+            return ShoalError(f"reading it failed on {host_name()}: {first_line(error)}")
         return files.digest
 
     def keep_loras(self, digests: set[str]) -> None:

@@ -41,7 +41,7 @@ class AdminRoutes:
     async def load_lora(self, request: Request) -> Response:
         model, fields = await self._read_for_a_model(request)
         body = read_load_lora(fields)
-        if not model.replicas.limits.lora_slots:
+        if not model.replicas.limits.max_loras:
             raise RequestError(None, "this model has no room for adapters; give it --max-loras")
         taken = (await self._table.targets()).get(body.lora_name)
         if taken and not (taken.lora and taken.model is model):

@@ -46,6 +46,8 @@ class RequestRouter:
         ready = await self._able_replicas(first)
         ready = [replica for replica in ready if not replica.is_suspect] or ready
         ready = [replica for replica in ready if replica.info.fingerprint == fingerprint] or ready
+        if first.lora:  # a replica that started later may have found other files in its folder
+            ready = [each for each in ready if first.lora in each.info.limits.loras] or ready
 
         length = len(first.prompt) + len(first.answered)
         prompt = Prompt(length, newest.page_size, pages, first.lora_digest)

@@ -40,7 +40,7 @@ async def ask_all(
 
     async def agreement(replica: ReplicaClient) -> WeightReply:
         if not (reply := await replica.ask(command)):
-            message = f"replica {replica.id} was lost, so the weights are as they were"
+            message = f"replica {replica.id} was lost, so nothing has changed"
             raise HttpError(503, message, "replica_lost")
         if reply.error:
             raise RequestError(field, f"replica {replica.id} refuses it: {reply.error}")

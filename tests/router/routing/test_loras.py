@@ -124,6 +124,27 @@ def test_a_new_replica_never_answers_from_files_that_have_changed(cluster, modul
     assert cluster.http.post("/v1/completions", json=BODY).status_code == 200
 
 
+def test_requests_go_where_the_configured_files_are_as_they_were(
+    cluster, modules, expected, tmp_path
+):
+    live = shutil.copytree(modules["a"], tmp_path / "a")
+    cluster.start(1, lora_modules={"a": live}, routing="round_robin")
+    shutil.copytree(modules["b"], live, dirs_exist_ok=True)
+    cluster.add_replica()
+    eventually(lambda: len(cluster.states("id")) == 2, 20)
+    assert [complete(cluster.http, "a") for _ in range(2)] == [expected["a"]] * 2
+
+
+def test_a_new_path_in_the_config_prevails_over_an_old_change(cluster, modules, expected):
+    [old] = cluster.start(1, lora_modules={"a": modules["a"]}, enable_admin=True)
+    unload(cluster.http, "a").raise_for_status()
+    old.die()
+    cluster.add_replica(lora_modules={"a": modules["b"]})
+    eventually(lambda: "a" in listed(cluster.http), 20)
+    assert complete(cluster.http, "a") == expected["b"]
+    assert cluster.registries[0].lora_changes("another revision") == []
+
+
 def test_a_bad_load_is_a_400_that_names_the_cause(cluster, folder, modules, tmp_path):
     cluster.start(1, max_loras=1, max_lora_rank=8, enable_admin=True, served_model_name="base")
     dora = shutil.copytree(modules["a"], tmp_path / "dora")
@@ -134,6 +155,7 @@ def test_a_bad_load_is_a_400_that_names_the_cause(cluster, folder, modules, tmp_
         ("x", tmp_path / "wide"): "has rank 9, but max_lora_rank is 8",
         ("x", tmp_path / "gone"): "is missing on",
         ("x", folder): "adapter_config.json",
+        ("x", "/" + "a" * 300): "name too long",
         ("x", "relative"): "absolute path",
         ("base", modules["a"]): "is a model's name",
         ("", modules["a"]): "lora_name",
