@@ -100,7 +100,11 @@ class Architecture:
         roots = (usual, *HEADS_BY_ROOT, *([""] if self.pooling else []))
         found = [Spelling(parts, root) for root in roots]
         marks = ("model.embed_tokens.weight", "model.norm.weight")
-        return next((spell for spell in found if any(spell(m) in names for m in marks)), found[0])
+        spell = next((each for each in found if any(each(m) in names for m in marks)), None)
+        if spell and self.pooling and not (self.config.encoder or self.config.tie_word_embeddings):
+            heads = (f"lm_head.{name}" for name in ("weight", "qweight", "weight_packed"))
+            return replace(spell, lacks_head=not any(spell(head) in names for head in heads))
+        return spell or found[0]
 
     def unused_prefixes(self, spell: Spelling) -> tuple[str, ...]:
         """Of the tensors that a checkpoint may have, to no effect."""

@@ -301,3 +301,26 @@ def test_a_rerankers_adapter_matches_peft(tmp_path):
         body = {"model": "tuned", "query": "a b", "documents": documents}
         results = cluster.http.post("/v1/rerank", json=body).json()["results"]
     assert {each["index"]: each["relevance_score"] for each in results} == dict(enumerate(ours))
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize(("model_type", "pad"), [("xlm-roberta", 1), ("bert", 0)])
+def test_only_robertas_positions_skip_padding_tokens(tmp_path, model_type, pad, kernels):
+    model = embedder(tmp_path, model_type)
+    inputs = [[5, pad, 6, pad, pad, 7], [pad], [8, 9], [pad, 5, pad]]
+    with LLM(tmp_path, kernels=kernels) as llm:
+        together, alone = llm.embed(inputs), llm.embed(inputs[1])
+    assert error(together, theirs := expected(model, "mean_tokens", inputs)) < 0.005
+    assert error(alone, theirs[1:2]) < 0.005
+    assert kernels == "reference" or torch.equal(alone, together[1:2])  # PyTorch's aren't exact
+
+
+@pytest.mark.parametrize("root", ["", "model."])
+def test_a_decoder_saved_without_its_untied_head_only_embeds(tmp_path, root):
+    model, file = embedder(tmp_path, "qwen3", "lasttoken"), tmp_path / "model.safetensors"
+    assert not model.config.tie_word_embeddings
+    save_file({root + name: tensor.clone() for name, tensor in load_file(file).items()}, file)
+    with LLM(tmp_path) as llm:
+        assert error(llm.embed(INPUTS), expected(model, "lasttoken")) < 0.005
+        with pytest.raises(RequestError, match="can't generate text; it can only embed"):
+            llm.generate([5])

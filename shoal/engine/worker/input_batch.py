@@ -20,6 +20,8 @@ class InputBatch:
     def __init__(self, spec: EngineSpec, max_model_len: int, spare_page: int) -> None:
         """Sequences that only pad a batch write to the `spare_page`."""
         self._page_size = spec.config.page_size
+        # RoBERTa's positions begin after its padding token's id. BERT's is then -1: no token.
+        self._pad_id = spec.model.encoder.first_position - 1 if spec.model.encoder else None
         self._padding_row = spec.max_sequences  # after those of the most sequences that can run
         groups, width = len(spec.cache_groups), math.ceil(max_model_len / self._page_size)
         self._pages = np.zeros((groups, spec.max_sequences + 1, width), np.int32)
@@ -58,7 +60,7 @@ class InputBatch:
     def write(self, plan: StepPlan) -> None:
         for row, group, first, *pages in plan.new_pages:
             self._tables[group][row, first : first + len(pages)] = pages
-        if len(plan.token_ids) == 1:
+        if len(plan.token_ids) == 1 and self._pad_id is None:
             self._write_one_token(plan.rows[0], plan.starts[0], plan.token_ids[0])
         else:
             self._write_tokens(plan)
@@ -81,6 +83,12 @@ class InputBatch:
             token_rows = rows.repeat(counts)
         indices, places = np.divmod(positions, size)
         slots, width = self._pages[:, token_rows, indices] * size + places, indices.max() + 1
+        if self._pad_id is not None and self._pad_id in plan.token_ids:
+            # It has the position before the first, and the other tokens don't count it.
+            is_pad = np.equal(plan.token_ids, self._pad_id)
+            pads = np.append(0, is_pad.cumsum())
+            skipped = pads[1:] - pads[ends - counts].repeat(counts)
+            positions = np.where(is_pad, -1, positions - skipped)
 
         self._per_token.write(np.s_[:, :tokens], np.vstack([plan.token_ids, positions, slots]))
         self._query_starts.write(np.s_[1 : len(rows) + 1], ends)

@@ -21,11 +21,12 @@ class Spelling:
 
     parts: Mapping[str, str] = field(default_factory=dict)
     root: str = "model"  # empty in a base model's checkpoint
+    lacks_head: bool = False  # a base model's checkpoint may also keep its root
 
     @property
     def is_bare(self) -> bool:
         """Whether the checkpoint is of a base model, which was saved with no head."""
-        return not self.root
+        return self.lacks_head or not self.root
 
     def __call__(self, name: str) -> str:
         name = self._pattern.sub(lambda part: self.parts[part[0]], name) if self.parts else name
