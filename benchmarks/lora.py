@@ -49,7 +49,7 @@ def main() -> None:
     base = LLM(options.model, **settings)
     print("| Workload | Base, tokens/s | Mixed, as a share of that (range) |\n|---|---|---|")
     for name, (streams, length, answer) in WORKLOADS.items():
-        params = SamplingParams(max_tokens=answer, ignore_eos=True, temperature=0, logprobs=0)
+        params = SamplingParams(max_tokens=answer, ignore_eos=True, temperature=0)
         loras = [str(index % len(modules)) for index in range(streams)]
         seconds: dict[LLM, list[float]] = {base: [], adapted: []}
         for index in range(options.rounds + 1):  # the first warms up
@@ -59,6 +59,7 @@ def main() -> None:
                 began = time.perf_counter()
                 llm.generate(prompts, params, lora=loras if llm is adapted else None)
                 seconds[llm] += [time.perf_counter() - began] if index else []
+        params = params.model_copy(update={"logprobs": 0})
         mixed = adapted.generate(prompts, params, lora=loras)
         for prompt, lora, result in list(zip(prompts, loras, mixed, strict=True))[: len(modules)]:
             assert adapted.generate([prompt], params, lora=lora)[0].logprobs == result.logprobs
