@@ -52,13 +52,16 @@ SHOAL_INLINE inline void lora_pass(const LoraMatrix<T>& matrix, const LoraMatrix
     for (int j = 0; j < kPassRanks; ++j) weights[j] = load_lora(rows[j] + column, left);
     use(column, left, weights);
   };
-  const int64_t width = matrix.width, stride = next.stride * sizeof(T);
-  const int64_t step = ceil_div(next.width * sizeof(T), ceil_div(width, kLanes));
+  // The next pass's rows are fetched one after another, at a pace that ends with this pass.
+  const int64_t width = matrix.width, bytes = next.width * sizeof(T);
+  const int64_t lines = ceil_div(kPassRanks * ceil_div(bytes, 64), ceil_div(width, kLanes));
   const char* ahead = reinterpret_cast<const char*>(next.data);
-  int64_t column = 0;
-  for (; column + kLanes <= width; column += kLanes, ahead += step) {
-    SHOAL_UNROLL
-    for (int j = 0; j < kPassRanks; ++j) __builtin_prefetch(ahead + j * stride, 0, 2);
+  int64_t column = 0, at = 0;
+  for (; column + kLanes <= width; column += kLanes) {
+    for (int64_t i = 0; i < lines; ++i) {
+      __builtin_prefetch(ahead + at);
+      if ((at += 64) >= bytes) at = 0, ahead += next.stride * sizeof(T);
+    }
     visit(column, kLanes);
   }
   if (column < width) visit(column, width - column);
