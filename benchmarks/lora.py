@@ -40,6 +40,7 @@ def main() -> None:
     parser.add_argument("--adapters", type=int, default=8)
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--workload", choices=WORKLOADS, action="append", help="by default, all")
     options = parser.parse_args()
 
     settings = {"quantization": options.quantization, "enable_prefix_caching": False}
@@ -48,7 +49,8 @@ def main() -> None:
         adapted = LLM(options.model, lora_modules=modules, max_loras=len(modules), **settings)
     base = LLM(options.model, **settings)
     print("| Workload | Base, tokens/s | Mixed, as a share of that (range) |\n|---|---|---|")
-    for name, (streams, length, answer) in WORKLOADS.items():
+    for name in options.workload or WORKLOADS:
+        streams, length, answer = WORKLOADS[name]
         params = SamplingParams(max_tokens=answer, ignore_eos=True, temperature=0)
         loras = [str(index % len(modules)) for index in range(streams)]
         seconds: dict[LLM, list[float]] = {base: [], adapted: []}

@@ -3,10 +3,17 @@
 import gc
 import inspect
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from PIL import Image
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    Idefics3ImageProcessorPil,
+)
 
 from shoal import LLM, SamplingParams
 from shoal.models.hub import find_model
@@ -80,3 +87,23 @@ def test_the_real_smollm3(dtype, most):
     print(f"worst logit error {logit_error(logits, expected):.3%}")
     assert expected[-25:-1].argmax(dim=1).tolist() == result.token_ids
     assert logit_error(logits, expected) < most
+
+
+def test_smolvlm_on_a_real_picture():
+    folder, one_tile = (
+        find_model("HuggingFaceTB/SmolVLM-256M-Instruct"),
+        {"do_image_splitting": False},
+    )
+    picture = Image.open(Path(__file__).parents[2] / "docs/page.png").convert("RGB")
+    parts = [{"type": "image_pil", "image_pil": picture}, {"type": "text", "text": "What is this?"}]
+    with LLM(folder, mm_processor_kwargs=one_tile) as llm:
+        params = SamplingParams(max_tokens=16, temperature=0, logprobs=0, ignore_eos=True)
+        [result] = llm.chat([{"role": "user", "content": parts}], params)
+    pixels = Idefics3ImageProcessorPil.from_pretrained(folder)(
+        picture, return_tensors="pt", **one_tile
+    )
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        ids = torch.tensor([result.prompt_token_ids + result.token_ids])
+        theirs = model(ids, **pixels).logits[0, -17:-1].log_softmax(1)[range(16), result.token_ids]
+    assert [each.logprob for each in result.logprobs] == pytest.approx(theirs.tolist(), abs=0.05)
