@@ -13,7 +13,7 @@ from shoal.frontend.output_state import Delta, OutputState
 from shoal.frontend.sampling_params import TopCount, validate
 from shoal.protocols.choices import ChoicesBody, ChoicesCall, as_json, finite
 from shoal.protocols.fields import Json, effort_variables
-from shoal.protocols.limits import check_grammar, check_images, check_prompts
+from shoal.protocols.limits import check_grammar, check_prompts
 
 
 class ConversationBody(BaseModel):
@@ -63,7 +63,6 @@ class ChatCompletion(ChoicesCall):
         first = self._replies[0].answer.request
         check_prompts(params, [len(first.prompt)])
         check_grammar(first.grammar, params.n)
-        check_images(first.images, params.n)
         is_echoed = body.echo and request.messages[-1]["role"] == "assistant"
         self._echo: str = request.messages[-1]["content"] if is_echoed else ""
         self._includes_reasoning = body.include_reasoning

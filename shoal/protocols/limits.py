@@ -1,8 +1,7 @@
 """Bounds on the work that one request can cause. Each is checked before that work is done."""
 
-from shoal.engine.messages import Grammar, Image
+from shoal.engine.messages import Grammar
 from shoal.errors import RequestError
-from shoal.frontend.images.limits import MAX_RESIZED_PIXELS
 from shoal.frontend.sampling_params import SamplingParams
 
 MAX_ANSWERS = 1024  # prompts times n
@@ -31,13 +30,6 @@ def check_grammar(grammar: Grammar | None, answers: int) -> None:
     if grammar and len(grammar.lark) * answers > MAX_GRAMMARS_BYTES:
         problem = f"times the grammar's size, it is over {MAX_GRAMMARS_BYTES >> 20} MiB"
         raise RequestError("n", problem)
-
-
-def check_images(images: tuple[Image, ...], answers: int) -> None:
-    if sum(image.height * image.width for image in images) * answers > MAX_RESIZED_PIXELS:
-        raise RequestError(
-            "n", f"times the resized images' pixels, it is over {MAX_RESIZED_PIXELS:,}"
-        )
 
 
 def check_prompts(params: SamplingParams, lengths: list[int], *, is_echoed: bool = False) -> None:
