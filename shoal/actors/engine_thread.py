@@ -82,13 +82,15 @@ class EngineThread(threading.Thread):
 
     def add(self, requests: Sequence[Request], matcher: LLMatcher | None) -> None:
         def command() -> None:
-            refusal, ended = None, []
+            outcome, ended = None, []
             for request in requests:
                 if request.weight_version not in (None, self._engine.weight_version):
                     ended.append(_outdated(request.id))
-                # They share an adapter, which isn't read again once it has been refused.
-                elif refusal := refusal or _or_refusal(partial(self._engine.add, request, matcher)):
-                    ended.append(Update(request.id, error=str(refusal)))
+                    continue
+                if not isinstance(outcome, ShoalError):  # their one adapter isn't read again
+                    outcome = _or_refusal(partial(self._engine.add, request, matcher))
+                if isinstance(outcome, ShoalError):
+                    ended.append(Update(request.id, error=str(outcome)))
             self._report(ended)
 
         self.post(command)

@@ -1,11 +1,13 @@
 """The hosts that images may be fetched from."""
 
 from collections.abc import Iterable
-
-from yarl import URL
+from typing import TYPE_CHECKING
 
 from shoal.config import host_and_port
 from shoal.frontend.images.limits import ImageError
+
+if TYPE_CHECKING:
+    from yarl import URL
 
 _MAX_URL_LENGTH = 8192
 
@@ -16,8 +18,10 @@ class MediaDomains:
     def __init__(self, entries: Iterable[str] = ()) -> None:
         self._allowed = set(map(host_and_port, entries))
 
-    def checked(self, address: str, redirected_from: URL | None = None) -> URL:
+    def checked(self, address: str, redirected_from: "URL | None" = None) -> "URL":
         """Connect to what it returns: another parser might find another host in `address`."""
+        from yarl import URL  # `LLM` runs without it, as the GPU check needs
+
         verb = "is redirected to" if redirected_from else "has"
         try:
             url = URL(address if len(address) <= _MAX_URL_LENGTH else "")
