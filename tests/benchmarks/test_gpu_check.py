@@ -74,7 +74,7 @@ def test_it_runs_to_its_end(gpu_check):
     verdicts = {row["name"]: row["verdict"] for row in finished.rows}
     assert verdicts["graph replay against eager, exact"] == "ok"
     assert verdicts["gloo, tp 2, ep 0, symmetric memory"] == "ok"
-    assert list(verdicts.values()).count("ok") == 211
+    assert list(verdicts.values()).count("ok") == 247
     assert sum("tokens/s" in row["detail"] for row in finished.rows) == 7 * 6 + 4
     assert sum("as fast as torch" in row["detail"] for row in finished.rows) == 25
 

@@ -11,10 +11,11 @@ from safetensors.torch import load_file
 from shoal import LLM, SamplingParams, ShoalError, firing_rank
 from shoal.models.hub import find_model
 from shoal.tools.compare import compare
+from tests.adapters import write_adapter
 from tests.encoders import write_base_model
 from tests.engine.test_model_runner import bits, varied_requests
 from tests.models.packers import FORMATS, quantise_checkpoint
-from tests.models.zoo import build, save, with_mtp
+from tests.models.zoo import build, nearest_reference, save, with_mtp
 from tests.tiny import GRANITE, logit_error, random_tokens, write_fine_tune
 
 # Heads of 16 values, so that a shard boundary can fall within a quantisation group of 32.
@@ -72,6 +73,12 @@ class TestEachShape:
     @classmethod
     def shape(cls, request):
         return dict(zip(("hosts", "tp", "ep"), request.param, strict=True))
+
+    def test_an_adapter_matches_peft(self, spread, shape, tmp_path):
+        folder = save("qwen3_moe", model := build("qwen3_moe"), tmp_path / "model")
+        adapted = write_adapter(model, tmp_path / "a", target_modules="all-linear")
+        ours = spread(folder, lora_modules={"a": tmp_path / "a"}, **shape).logits(PROMPT, lora="a")
+        assert logit_error(ours, nearest_reference(adapted, PROMPT, ours)) < 0.005
 
     @pytest.mark.parametrize("name", MODELS)
     def test_logits_match_a_single_rank(self, spread, folder_of, name, shape):

@@ -119,7 +119,7 @@ class _MessageReader:
     def _read_part(self, index: int, part: Any, *, is_result: bool) -> str:
         if not _is_image(part):
             return _joined([part], has_placeholders=is_result)
-        self.images.append(ImagePart(index, part, is_result))
+        self.images.append(ImagePart(index, part, is_result, len(self.images) + 1))
         return marker(len(self.images) - 1)
 
     def _read_call(self, call: Any) -> dict[str, Any]:

@@ -34,7 +34,7 @@ class MediaDomains:
                 raise ImageError("is redirected to a URL that isn't http or https")
             raise ImageError(
                 f"has neither an http(s) URL of up to {_MAX_URL_LENGTH} characters, nor one of "
-                "the form data:image/png;base64,...; the server reads no files"
+                "the form data:image/png;base64,...; Shoal reads no files"
             )
         if url.raw_user is not None or url.raw_password is not None:
             raise ImageError(f"{verb} a URL with a user name or password, which isn't supported")

@@ -29,6 +29,7 @@ class ImagePart:
     message: int  # the index of the one that has it
     given: Mapping[str, Any] = field(repr=False)
     is_result: bool  # whether a tool made it
+    number: int = 1  # among the conversation's images
 
     @cached_property
     def source(self) -> Any:
@@ -61,7 +62,8 @@ class ImagePart:
             yield
         except ImageError as error:
             problem = f"message {self.message} has an image that {error}"
-            raise RequestError("messages", problem) from None
+            which = f" (it is image {self.number} of the conversation)" * (self.number > 1)
+            raise RequestError("messages", problem + which) from None
 
 
 def marker(index: int) -> str:

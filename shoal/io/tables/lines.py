@@ -8,7 +8,7 @@ from typing import Any
 
 from shoal.io.text_files import NAME_THE_ENCODING, declared_encoding
 
-MAX_ROW_CHARACTERS = 16 << 20  # as many as an HTTP request may have bytes
+MAX_ROW_CHARACTERS = 16 << 20  # as many as an HTTP request of text may have bytes
 # Halves of surrogate pairs, which no decoded text holds.
 _UNDECODABLE, _TOO_LONG = "\udfff", "\udffe"
 

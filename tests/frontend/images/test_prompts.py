@@ -183,7 +183,7 @@ def blanks():
     ("family", "names", "problem"),
     [
         ("qwen", ["huge"], "message 0 has an image that has over 64,000,000 pixels: it is 8001 by"),
-        ("qwen", ["thin"], "one side over 200 times the other"),
+        ("qwen", ["small", "thin"], "one side over 200 times the other.* image 2 of the"),
         ("qwen", ["small"] * 17, "they have 17 images, and max_images is 16"),
         ("gemma", ["large"] * 6, "over 256,000,000 pixels in all"),
         ("qwen", ["large"] * 4, "once resized, their images have over 64,000,000 pixels"),
