@@ -99,9 +99,8 @@ class Prompts:
         body |= {key: record.structured(key) for key in _STRUCTURED if key in body}
         prompt, system = self._prompt(record), record.get("system")
         body |= {key: record.number(key, is_whole=key in _WHOLE_NUMBERS) for key in _NUMBERS}
-        body = {key: value for key, value in body.items() if value is not None} | self._model(
-            record
-        )
+        body = {key: value for key, value in body.items() if value is not None}
+        body |= self._model(record)
         if isinstance(prompt, str) and (self._is_chat or system):
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, str) or isinstance(prompt[0], int):
