@@ -13,6 +13,7 @@ from shoal.models.lora.files import AdapterFiles
 from shoal.tools.doctor import run_checks
 from tests.adapters import write_adapter
 from tests.cli.test_cli import run
+from tests.models.hub_server import NAME, running_hub
 from tests.models.zoo import build, nearest_reference, save, with_mtp
 from tests.tiny import logit_error, random_tokens
 
@@ -123,6 +124,18 @@ def test_an_adapter_has_its_own_pages(llm):
     names = [None, "a", "b", "a", None]
     cached = [llm.generate([PROMPTS[5]], PARAMS, lora=name)[0].cached_tokens for name in names]
     assert cached == [0, 0, 0, 32, 32]
+
+
+def test_an_adapter_on_the_hub_is_downloaded_once(tiny_folder, modules, llm, tmp_path):
+    with running_hub(tmp_path) as hub:
+        hub.push(modules["b"])
+        for _ in range(2):
+            hub.requests.clear()
+            ours = LLM(tiny_folder, lora_modules={"x": NAME}).logits(PROMPTS[0], lora="x")
+            assert torch.equal(ours, llm.logits(PROMPTS[0], lora="b"))
+        assert hub.requests == []
+        with pytest.raises(ShoalError, match="adapter 'no/such' is not a folder, nor on Hugging"):
+            LLM(tiny_folder, lora_modules={"x": "no/such"})
 
 
 def test_wrong_names(llm, tiny):
