@@ -35,7 +35,7 @@ class _Row:
 
     @property
     def pixel_bytes(self) -> int:
-        return sum(len(image.pixels) for image in self.call.answers[0].request.images)
+        return self.call.answers[0].request.pixel_bytes
 
 
 class RowProcessor:

@@ -56,11 +56,6 @@ class EngineSpec:
     step_tokens: int
     is_draft: bool = False  # whether it runs a draft model, which rolls its sequences back
 
-    def __post_init__(self) -> None:
-        if self.is_draft and self.layout.architecture.vision:
-            text = self.layout.architecture.without_vision("it is a draft model")
-            object.__setattr__(self, "layout", replace(self.layout, architecture=text))
-
     @classmethod
     def resolve(cls, config: EngineConfig, index: int = 0, is_tied: bool | None = None) -> Self:
         """Another worker is told whether the head `is_tied`, to spare it reading all of both."""

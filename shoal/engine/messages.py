@@ -106,6 +106,10 @@ class Request:
         return {image.start: image.digest for image in self.images}
 
     @property
+    def pixel_bytes(self) -> int:
+        return sum(len(image.pixels) for image in self.images)
+
+    @property
     def lora_digest(self) -> str:
         return self.lora.digest if self.lora else ""
 

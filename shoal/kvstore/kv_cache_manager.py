@@ -49,12 +49,12 @@ class KVCacheManager:
 
         It has its own pages up to `start`.
         """
-        extend_hashes(table.hashes, tokens, self.page_size, table.root, table.images)
+        self._extend_hashes(table, tokens)
         return self._longest(table.hashes, most, start, self.has_state)
 
     def is_worth_waiting(self, table: PageTable, tokens: list[int], most: int) -> bool:
         """Whether a running sequence is about to leave a snapshot in its first `most` tokens."""
-        extend_hashes(table.hashes, tokens, self.page_size, table.root, table.images)
+        self._extend_hashes(table, tokens)
         return self._states.is_coming(table.hashes, min(most // self.page_size, len(table.hashes)))
 
     def reuse(self, table: PageTable, tokens: list[int], most: int) -> int:
@@ -117,7 +117,7 @@ class KVCacheManager:
 
     def publish(self, table: PageTable, tokens: list[int], end: int) -> None:
         """Let others find its full pages before `end`, as far as their tokens are known."""
-        extend_hashes(table.hashes, tokens, self.page_size, table.root, table.images)
+        self._extend_hashes(table, tokens)
         last = min(end // self.page_size, len(table.hashes))
         for group, pages in enumerate(table.pages):
             first = max(table.published, table.first[group])
@@ -150,6 +150,9 @@ class KVCacheManager:
     def snapshot_keys(self, hashes: list[bytes]) -> list[bytes]:
         """If it `has_state`: for each page, a key that is cached if a snapshot there is."""
         return [next(self._states.keys(each)) for each in hashes]
+
+    def _extend_hashes(self, table: PageTable, tokens: list[int]) -> None:
+        extend_hashes(table.hashes, tokens, self.page_size, table.root, table.images)
 
     def _longest(self, hashes: list[bytes], most: int, start: int, needs_state: bool) -> int:
         size = self.page_size

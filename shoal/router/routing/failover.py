@@ -24,7 +24,7 @@ class ResumableRequest:
 
     def __init__(self, name: str, answers: list[OutputState], router: RequestRouter) -> None:
         self.name, self.unfinished = name, len(answers)
-        self.image_bytes = sum(len(image.pixels) for image in answers[0].request.images)
+        self.image_bytes = answers[0].request.pixel_bytes
         self._answers, self._router = answers, router
         self._inbox = asyncio.Queue[Event]()
         self._placed: dict[str, tuple[int, ReplicaClient]] = {}  # by attempt: its answer, and where
