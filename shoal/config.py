@@ -30,7 +30,7 @@ from shoal.errors import ShoalError
 from shoal.io.text_files import read_text
 
 # vLLM's names for options that mean the same here.
-ALIASES = {"tensor_parallel_size": "tp", "block_size": "page_size"}
+ALIASES = {"tensor_parallel_size": "tp", "pipeline_parallel_size": "pp", "block_size": "page_size"}
 _DTYPE_ALIASES = {
     "bf16": "bfloat16",
     "half": "float16",
@@ -152,6 +152,15 @@ class EngineConfig(BaseModel):
         None, min_length=1, description="Where models are cached. By default, Hugging Face's cache."
     )
     tp: Annotated[int, Field(ge=1, le=1024)] = Field(1, description="Tensor-parallel ranks.")
+    pp: Annotated[int, Field(ge=1, le=256)] = Field(
+        1, description="Pipeline stages, each with tp ranks and a run of the layers."
+    )
+    pp_layers: tuple[PositiveInt, ...] | None = Field(
+        None, description="Each stage's layers, such as 16,14. By default, the work is even."
+    )
+    dp_attention: bool = Field(
+        False, description="Each rank attends to its own requests only. They share the experts."
+    )
     ep: Annotated[int, Field(ge=0, le=1024)] = Field(
         0, description="Expert actors, beside the ranks. With 0, the ranks hold the experts."
     )
@@ -291,7 +300,7 @@ class EngineConfig(BaseModel):
     @property
     def members(self) -> int:
         """The actors that one copy of the model runs on."""
-        return self.tp + self.ep
+        return self.tp * self.pp + self.ep
 
     @property
     def draft_model(self) -> str | None:
@@ -379,10 +388,10 @@ class EngineConfig(BaseModel):
             raise ValueError(f"{given} is not a Jinja template")
         return template
 
-    @field_validator("devices", mode="before")
+    @field_validator("devices", "pp_layers", mode="before")
     @classmethod
-    def _accept_commas(cls, devices: object) -> object:
-        return str(devices).split(",") if isinstance(devices, str | int) else devices
+    def _accept_commas(cls, numbers: object) -> object:
+        return str(numbers).split(",") if isinstance(numbers, str | int) else numbers
 
     @field_validator("devices")
     @classmethod
@@ -409,6 +418,12 @@ class ServeConfig(EngineConfig):
         validate_default=True,
         description="Copies of the model behind the endpoint: N, or MIN:MAX to autoscale.",
     )
+    prefill_replicas: ReplicaRange | None = Field(
+        None, description="Further copies, which only prefill long prompts: N, or MIN:MAX."
+    )
+    prefill_threshold: PositiveInt = Field(
+        256, description="The uncached tokens from which a prompt goes to a prefill replica."
+    )
     scale_up_delay: Seconds = Field(10, description="The seconds of excess work that add replicas.")
     scale_down_delay: Seconds = Field(300, description="The seconds of slack that remove some.")
     gateways: Annotated[int, Field(ge=1, le=256)] = Field(
@@ -430,6 +445,9 @@ class ServeConfig(EngineConfig):
     )
     stall_timeout: Annotated[Seconds, Field(ge=2)] = Field(
         10, description="The seconds without progress after which a replica is given up."
+    )
+    heartbeat_timeout: Annotated[Seconds, Field(ge=1)] = Field(
+        3, description="The seconds of silence after which a process is taken to be frozen."
     )
     failover_timeout: Seconds = Field(
         600, description="The seconds that a request waits while no replica is ready."
@@ -506,9 +524,13 @@ class ServeConfig(EngineConfig):
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"http://{host}:{self.port}"
 
-    @field_validator("replicas", mode="before")
+    @field_validator("replicas", "prefill_replicas", mode="before")
     @classmethod
-    def _accept_a_count_or_a_range(cls, replicas: object) -> ReplicaRange:
+    def _accept_a_count_or_a_range(
+        cls, replicas: object, info: ValidationInfo
+    ) -> ReplicaRange | None:
+        if info.field_name == "prefill_replicas" and replicas in (None, 0, "0"):
+            return None
         ends = replicas if isinstance(replicas, tuple | list) else str(replicas).split(":")
         counts = [int(end) for end in ends if str(end).strip().isdecimal()]
         if not 1 <= len(counts) == len(ends) <= 2 or not 1 <= counts[0] <= counts[-1] <= 1024:

@@ -18,7 +18,7 @@ SHORT_FLAGS = {
     "-dp": "data_parallel_size",
     "-ep": "enable_expert_parallel",
     "-O": "optimization_level",
-    "-pp": "pipeline_parallel_size",
+    "-pp": "pp",
     "-q": "quantization",
     "-sc": "speculative_config",
     "-tp": "tp",
@@ -88,7 +88,6 @@ _USUAL_VALUES = {
     "max_logprobs": (str(MAX_LOGPROBS),),
     "model_impl": ("auto", "vllm"),
     "nnodes": ("1",),
-    "pipeline_parallel_size": ("1",),
     "response_role": ("assistant",),
     "runner": ("auto", "generate", "pooling"),
     "scheduling_policy": ("fcfs",),
@@ -117,7 +116,6 @@ _ADVICE = {
         "use --max-images": ("limit_mm_per_prompt",),
         "use --redundant-experts": ("enable_eplb",),
         "use --speculate, with ngram, mtp or a draft model": ("spec_method", "speculative_config"),
-        "use --tp": ("pipeline_parallel_size",),
     }.items()
     for name in names
 }

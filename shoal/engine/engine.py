@@ -398,6 +398,8 @@ class Engine:
             else:
                 token = update.token_ids[0] if chunk.samples else None
                 update.finish_reason = self._scheduler.commit(chunk, token)
+            if update.token_ids or update.is_last:
+                update.timing = sequence.take_timing()
             if update.token_ids or update.prompt_logprobs or update.is_last:
                 news.append(update)
         return news

@@ -99,6 +99,7 @@ class Request:
     weight_version: int | None = None  # that must answer it; None for whichever is loaded
     images: tuple[Image, ...] = ()  # in the prompt's order
     lora: LoraRequest | None = None
+    priority: int = 0  # lower runs first
 
     @property
     def image_digests(self) -> dict[int, bytes]:
@@ -126,6 +127,17 @@ class TokenLogprob:
     )  # of a prompt's token; the likeliest has 1
 
 
+@dataclass(frozen=True)
+class Timing:
+    """The seconds that a replica spent on a request before its first token, in that order."""
+
+    remote_prefill: float = 0  # on a prefill replica
+    transfer: float = 0  # of its pages. After a remote prefill, of those that were still to come
+    queue: float = 0
+    prefill: float = 0
+    prefill_replica: str = ""  # its id
+
+
 @dataclass
 class Update:
     """What is new for a request since its last update."""
@@ -140,6 +152,8 @@ class Update:
     is_refusal: bool = False  # whether the error is the request's fault, not the engine's
     pooled: bytes = b""  # in fp32
     is_outdated: bool = False  # whether the error is that its version of the weights is gone
+    # With its first token on this replica, or with its embedding.
+    timing: Timing | None = field(default=None, compare=False)
 
     @property
     def is_last(self) -> bool:

@@ -9,6 +9,7 @@ placeholder for each token that is still being sampled.
 """
 
 import math
+import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -265,7 +266,7 @@ class Scheduler:
         if request.lora:
             self._loras.acquire(request.lora.digest)
         if not sequence.furthest:
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens, sequence.admitted = sequence.computed, time.monotonic()
         sequence.is_private |= not shares
         if not sequence.is_private:
             after_images = request.images[-1].end if request.images else 0  # the next question

@@ -1,8 +1,9 @@
 """The scheduler's state for one request."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 
-from shoal.engine.messages import Request
+from shoal.engine.messages import Request, Timing
 from shoal.kvstore.page_table import PageTable
 
 
@@ -21,8 +22,17 @@ class Sequence:
     computed: int = 0
     furthest: int = 0  # the most that `computed` has been; it survives preemption
     cached_tokens: int = 0  # of the prompt, at first admission
+    arrived: float = field(default_factory=time.monotonic)
+    admitted: float | None = None  # likewise, for the first time. None again once it is reported
     is_private: bool = False  # if so, it neither uses nor fills the prefix cache
 
     @property
     def length(self) -> int:
         return len(self.tokens) + self.awaited
+
+    def take_timing(self) -> Timing | None:
+        """Only at the first call, which is for its first token."""
+        admitted, self.admitted = self.admitted, None
+        if admitted is None:
+            return None
+        return Timing(queue=admitted - self.arrived, prefill=time.monotonic() - admitted)
