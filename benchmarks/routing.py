@@ -48,6 +48,9 @@ class Replica:
     work: float = 0
     waits: list[float] = field(default_factory=list)
 
+    def less_urgent(self, priority: int) -> tuple[int, int]:
+        return 0, 0
+
 
 def read_trace(path: Path, copies: int = 1) -> list[Arrival]:
     """Copies start at even offsets, and share only the system prompt, which is block 0."""

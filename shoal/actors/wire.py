@@ -7,6 +7,7 @@ name, so one that has been renamed keeps its first spelling on the wire, for rol
 
 import asyncio
 import struct
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
@@ -120,30 +121,49 @@ class OpenRequests:
     """One gateway's open requests on one replica. Each end keeps its own."""
 
     def __init__(self) -> None:
-        self.ids: set[str] = set()
+        self.ids: dict[str, int] = {}  # with their priorities
         self.prefilling: dict[str, int] = {}  # the tokens that each must prefill, oldest first
         self.backlog = 0  # their sum
         self.coming_loras: dict[str, str] = {}  # the digests of those ones' adapters
+        self._open_by_priority, self._backlog_by_priority = Counter[int](), Counter[int]()
+
+    def less_urgent(self, priority: int) -> tuple[int, int]:
+        """How many requests one of this priority would overtake, and their backlog."""
+        count = backlog = 0
+        for other, requests in self._open_by_priority.items():
+            if other > priority:
+                count, backlog = count + requests, backlog + self._backlog_by_priority[other]
+        return count, backlog
 
     def apply_message(self, message: ReplicaInput) -> None:
         for request, work in zip(message.start, message.work, strict=True):
-            self.ids.add(request.id)
+            self.ids[request.id] = request.priority
+            self._open_by_priority[request.priority] += 1
+            self._backlog_by_priority[request.priority] += work
             self.prefilling[request.id] = work
             self.backlog += work
             if request.lora:
                 self.coming_loras[request.id] = request.lora.digest
         for request_id in message.abort:
-            self._end_prefill(request_id)
-            self.ids.discard(request_id)
+            self._end(request_id)
 
     def apply_update(self, update: Update) -> None:
-        if update.token_ids or update.is_last:
-            self._end_prefill(update.request_id)
         if update.is_last:
-            self.ids.discard(update.request_id)
+            self._end(update.request_id)
+        elif update.token_ids:
+            self._end_prefill(update.request_id)
+
+    def _end(self, request_id: str) -> None:
+        self._end_prefill(request_id)
+        if (priority := self.ids.pop(request_id, None)) is not None:
+            self._open_by_priority[priority] -= 1
+            if not self._open_by_priority[priority]:
+                del self._open_by_priority[priority], self._backlog_by_priority[priority]
 
     def _end_prefill(self, request_id: str) -> None:
-        self.backlog -= self.prefilling.pop(request_id, 0)
+        if work := self.prefilling.pop(request_id, 0):
+            self.backlog -= work
+            self._backlog_by_priority[self.ids[request_id]] -= work
         self.coming_loras.pop(request_id, None)
 
 

@@ -90,7 +90,7 @@ _USUAL_VALUES = {
     "nnodes": ("1",),
     "response_role": ("assistant",),
     "runner": ("auto", "generate", "pooling"),
-    "scheduling_policy": ("fcfs",),
+    "scheduling_policy": ("fcfs", "priority"),
     "task": ("auto", "generate", "embed", "score"),
     "tokenizer_mode": ("auto", "hf"),
 }

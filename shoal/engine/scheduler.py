@@ -18,7 +18,7 @@ from itertools import islice
 from shoal.engine.encoder_cache import EncoderCache
 from shoal.engine.lora_slots import LoraSlots
 from shoal.engine.messages import FinishReason, Request, Stats
-from shoal.engine.request_queue import RequestQueue, by_deadline
+from shoal.engine.request_queue import RequestQueue, by_urgency
 from shoal.engine.sequence import Sequence
 from shoal.engine.step_plan import Chunk
 from shoal.kvstore.kv_cache_manager import KVCacheManager
@@ -32,8 +32,8 @@ _FAIR_SHARE = 0.25  # of the running sequences, that one group may keep while ot
 class Scheduler:
     """Fills each step: decodes first, and then prompts in the order of the `RequestQueue`.
 
-    The sequence that has run longest is never preempted, so all finish. That takes a pool in which
-    any one sequence fits, at its full length.
+    Of the most urgent, the sequence that has run longest is never preempted, so all finish. That
+    takes a pool in which any one sequence fits, at its full length.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class Scheduler:
         table = self._cache.new_table(
             request.salt, origin, request.image_digests, request.lora_digest
         )
-        sequence = Sequence(request, tokens, table, request.group or origin)
+        sequence = Sequence(request, tokens, table, request.group or origin, request.priority)
         self.sequences[request.id] = sequence
         if request.lora:
             self._loras.wanted[request.lora.digest] += 1
@@ -96,7 +96,10 @@ class Scheduler:
         Beside streams, each of a long prompt's tokens counts for at least `slowness`.
         """
         self._allocate_or_preempt()
-        self._preempt_for_fairness(shares)
+        # A static pool's sequences have reserved their pages, and are never preempted.
+        if self._cache.pool.shares_between_requests:
+            self._preempt_for_priority(shares)
+            self._preempt_for_fairness(shares)
         if self._encoder:
             self._encoder.begin_step()
         chunks, prefills, budget = list[Chunk](), list[Sequence](), self._step_tokens
@@ -107,7 +110,7 @@ class Scheduler:
             elif budget:
                 chunks.append(self._next_chunk(sequence, 1))
                 budget -= 1
-        prefills.sort(key=by_deadline, reverse=True)
+        prefills.sort(key=by_urgency, reverse=True)
         while budget and (prefill := self._next_prefill(prefills, shares)):
             if prefill.request.images and not self._has_room(prefill, chunks):
                 break
@@ -185,8 +188,8 @@ class Scheduler:
 
     def _next_prefill(self, begun: list[Sequence], shares: bool) -> Sequence | None:
         """The most urgent that can run. Of those that have `begun`, that is the last."""
-        first = self._first_waiting(shares)
-        is_first = first and (not begun or first.deadline < begun[-1].deadline)
+        first = self._first_waiting(shares) if self._free_rows else None
+        is_first = first and (not begun or by_urgency(first) < by_urgency(begun[-1]))
         if first and is_first and self._admit(first, shares):
             return first
         while begun:
@@ -196,9 +199,7 @@ class Scheduler:
 
     def _first_waiting(self, shares: bool) -> Sequence | None:
         """One whose prefix another is computing lets that finish, instead of repeating it."""
-        for sequence in islice(
-            self._with_lora_slots(), _MOST_PASSED_OVER if self._free_rows else 0
-        ):
+        for sequence in islice(self._with_lora_slots(), _MOST_PASSED_OVER):
             most = self._reusable(sequence, shares)
             if not self._cache.is_worth_waiting(sequence.table, sequence.tokens, most):
                 return sequence
@@ -228,26 +229,44 @@ class Scheduler:
         sequence.furthest = max(end, sequence.furthest)
         return self._cache.allocate(table, end, sequence.length)
 
+    def _preempt_for_priority(self, shares: bool) -> None:
+        """Less urgent sequences make room for the first that waits."""
+        while self._waiting and self._waiting.has_priorities and self._running:
+            first, victim = self._first_waiting(shares), self._victim()
+            if not first or first.priority >= victim.priority:
+                return
+            if not self._admit(first, shares):
+                self._preempt(victim)
+
     def _preempt_for_fairness(self, shares: bool) -> None:
         """While there is no room, a group that has over its share gives some to the others."""
         waiting = self._waiting
-        # A static pool's sequences have reserved their pages, and are never preempted.
-        while waiting and len(waiting.groups) > 1 and self._cache.pool.shares_between_requests:
+        while waiting and len(waiting.groups) > 1:
             is_full = self._is_short_of_pages or not self._free_rows
             if not is_full or not (surplus := self._surplus()):
                 return
             most = waiting.running_beside(surplus) - 2  # so that the two don't just change places
             others = (s for s in self._with_lora_slots() if waiting.running_beside(s) <= most)
-            if not (other := next(others, None)):
+            if not (other := next(others, None)) or other.priority > surplus.priority:
                 return
             if not self._admit(other, shares):
                 self._preempt(surplus, behind=other)
 
+    def _victim(self) -> Sequence:
+        """The running sequence to preempt next."""
+        return self._surplus() or self._least_urgent()[-1]
+
+    def _least_urgent(self) -> list[Sequence]:
+        if not self._waiting.has_priorities:
+            return self._running
+        last = max(each.priority for each in self._running)
+        return [each for each in self._running if each.priority == last]
+
     def _surplus(self) -> Sequence | None:
-        """The youngest of the group that runs the most, if that is over its share."""
+        """The youngest in the largest of the least urgent groups, if that is over its share."""
         if not self._running:
             return None
-        sequence = max(reversed(self._running), key=self._waiting.running_beside)
+        sequence = max(reversed(self._least_urgent()), key=self._waiting.running_beside)
         share = max(_FAIR_SHARE * len(self._running), 1)
         return sequence if self._waiting.running_beside(sequence) > share else None
 
@@ -272,6 +291,8 @@ class Scheduler:
             after_images = request.images[-1].end if request.images else 0  # the next question
             self._cache.plan_snapshots(table, cached, sequence.length, after_images)
         self._waiting.start(sequence)
+        if self._waiting.has_priorities:
+            self._waiting.age(sequence, self.sequences.values())
         self._running.append(sequence)
         return True
 
@@ -288,11 +309,11 @@ class Scheduler:
         return min(cost * slowness if is_long else cost, _MOST_COST)
 
     def _allocate_or_preempt(self) -> None:
-        """Find a page for each new token that needs one, by preempting the youngest."""
+        """Find a page for each new token that needs one, by preempting if need be."""
         allocate = self._cache.allocate
         for each in [s for s in self._running if len(s.tokens) + s.awaited > s.table.capacity]:
             while each.row is not None and not allocate(each.table, each.computed, each.length):
-                self._preempt(self._surplus() or self._running[-1])
+                self._preempt(self._victim())
 
     def _preempt(self, sequence: Sequence, behind: Sequence | None = None) -> None:
         self._stop_running(sequence)

@@ -15,7 +15,8 @@ class Sequence:
     tokens: list[int]  # the prompt, then the answer so far
     table: PageTable
     group: str  # the client's request that it belongs to
-    deadline: tuple[int, int] = (0, 0)  # its place in the `RequestQueue`
+    priority: int = 0  # its request's, until ageing lowers it
+    deadline: tuple[int, int] = (0, 0)  # its place in the `RequestQueue`, within its priority
     row: int | None = None  # of the workers' page tables, while it runs
     awaited: int = 0  # tokens that follow `tokens`, planned but not yet committed
     placeholder: int = -1  # the id that stands for the last of those

@@ -4,7 +4,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import msgspec
@@ -14,7 +14,7 @@ from shoal.frontend.chat.chat import Chat
 from shoal.frontend.output_state import Delta, OutputState
 from shoal.models.pooling import Task
 from shoal.protocols.errors import HttpError, code_of, status_of
-from shoal.protocols.fields import Json
+from shoal.protocols.fields import Json, read_priority
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,9 @@ class ApiCall(ABC):
         except RequestError as error:
             error.field = self.aliases.get(error.field or "", error.field)
             raise
+        if priority := read_priority(fields):
+            for answer in self.answers:
+                answer.request = replace(answer.request, priority=priority)
 
     @classmethod
     def new_id(cls) -> str:

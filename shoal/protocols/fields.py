@@ -48,6 +48,13 @@ def refuse(fields: Json, harmless_values: Mapping[str, tuple[Any, ...]]) -> None
             raise RequestError(key, "is not supported")
 
 
+def read_priority(fields: Json) -> int:
+    priority = fields.get("priority", 0)
+    if type(priority) is not int or abs(priority) >= 1 << 63:
+        raise RequestError("priority", "must be a whole number of up to 64 bits; lower runs first")
+    return priority
+
+
 def sampling_params(fields: Json, **overrides: Any) -> SamplingParams:
     refuse(fields, _UNSUPPORTED)
     settings = {key: fields[key] for key in SamplingParams.model_fields if key in fields}

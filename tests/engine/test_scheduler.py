@@ -155,6 +155,7 @@ arrivals = st.fixed_dictionaries(
         "prompt_logprobs": st.sampled_from([None, None, 0]),
         "origin": st.sampled_from(["", "a", "a"]),
         "group": st.sampled_from(["", "many"]),
+        "priority": st.sampled_from([0, 0, 0, -1, 5]),
     }
 )
 events = st.one_of(arrivals, arrivals, st.just("step"), st.just("step"), st.integers(0, 12))

@@ -21,7 +21,7 @@ from shoal.frontend.images.media_domains import MediaDomains
 from shoal.frontend.output_state import Delta, with_lora
 from shoal.protocols import PROTOCOLS, ApiCall, tokens
 from shoal.protocols.errors import HttpError
-from shoal.protocols.fields import Json
+from shoal.protocols.fields import Json, read_priority
 from shoal.protocols.response_input import not_stored
 from shoal.protocols.responses import ModelResponse
 from shoal.router.config import HttpConfig
@@ -93,7 +93,7 @@ class Api:
         record: RequestRecord = request.scope["record"]
         target, fields = await self._table.read(request)
         model = target.model
-        model.admission.check_room()  # before any more work is spent on it
+        model.admission.check_room(read_priority(fields))  # before any more work is spent on it
         # Tokenising, or compiling a grammar, takes long enough to hold up other streams.
         call = await self._threads.run(
             lambda chat: protocol(fields, chat, target.name, record.id), model.chat

@@ -1,7 +1,7 @@
 """Whether the gateway takes another request: not past the queue's bound, nor while it closes."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from shoal.protocols.errors import HttpError
@@ -28,7 +28,8 @@ class Admission:
         if self._is_closing:
             raise HttpError(503, "the server is shutting down", "shutting_down")
 
-    def check_room(self) -> None:
+    def check_room(self, priority: int) -> None:
+        """Less urgent requests don't keep one out, until there are twice as many as may be."""
         self.check_open()
         ready = self._replicas.ready.values()
         room = sum(
@@ -36,13 +37,14 @@ class Admission:
         )
         if not ready:  # they can wait for a replacement
             room = self._replicas.newest.max_num_seqs + self._max_queue
-        # A request to embed may have more inputs, and mustn't fill the queue alone.
-        if sum(min(request.unfinished, MAX_ANSWERS) for request in self._requests) >= room:
+        total = _sequences(self._requests)
+        ahead = (each for each in self._requests if each.priority <= priority)
+        if total >= 2 * room or (total >= room and _sequences(ahead) >= room):
             raise self._full("the queue is full")
 
     @contextmanager
     def admitting(self, request: ResumableRequest) -> Iterator[None]:
-        self.check_room()
+        self.check_room(request.priority)
         if request.image_bytes:
             held = sum(each.image_bytes for each in self._requests)
             if held and held + request.image_bytes > MOST_IMAGE_BYTES:
@@ -72,3 +74,8 @@ class Admission:
     async def _emptied(self, seconds: float) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._is_empty.wait(), seconds)
+
+
+def _sequences(requests: Iterable[ResumableRequest]) -> int:
+    """A request to embed may have more inputs than it counts for, so as not to fill the queue."""
+    return sum(min(request.unfinished, MAX_ANSWERS) for request in requests)

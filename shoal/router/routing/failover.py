@@ -24,7 +24,8 @@ class ResumableRequest:
 
     def __init__(self, name: str, answers: list[OutputState], router: RequestRouter) -> None:
         self.name, self.unfinished = name, len(answers)
-        self.image_bytes = answers[0].request.pixel_bytes
+        first = answers[0].request
+        self.image_bytes, self.priority = first.pixel_bytes, first.priority
         self._answers, self._router = answers, router
         self._inbox = asyncio.Queue[Event]()
         self._placed: dict[str, tuple[int, ReplicaClient]] = {}  # by attempt: its answer, and where

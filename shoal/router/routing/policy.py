@@ -28,6 +28,7 @@ class Candidate(Protocol):
     def fetch_share(self) -> float: ...  # what fetching a token costs, over computing it
     @property
     def loras(self) -> Container[str]: ...  # the digests of the adapters on its device
+    def less_urgent(self, priority: int) -> tuple[int, int]: ...  # of `open`, and of `backlog`
 
 
 C = TypeVar("C", bound=Candidate)
@@ -41,6 +42,7 @@ class Prompt:
     page_size: int
     pages: PrefixLocations
     lora: str = ""  # its digest
+    priority: int = 0
 
     def work_on(self, replica: Candidate) -> float:
         """What that replica would have to do for it, in tokens of prefill."""
@@ -51,10 +53,13 @@ class Prompt:
 
 def _time_to_first_token(prompt: Prompt, replica: Candidate) -> float:
     """As expected, and in tokens, since replicas are alike."""
-    queued = max(0, replica.open + 1 - replica.max_num_seqs)
-    crowding = replica.open * _RUNNING_TOKENS + queued * _QUEUED_TOKENS
+    overtaken, their_backlog = replica.less_urgent(prompt.priority)
+    ahead, rows = replica.open - overtaken, replica.max_num_seqs
+    running = max(ahead, min(replica.open, rows)) if overtaken else ahead
+    crowding = running * _RUNNING_TOKENS + max(0, ahead + 1 - rows) * _QUEUED_TOKENS
+    backlog = replica.backlog - their_backlog
     loading = _LORA_TOKENS if prompt.lora and prompt.lora not in replica.loras else 0
-    return replica.backlog + crowding + loading + _WORK_WEIGHT * prompt.work_on(replica)
+    return backlog + crowding + loading + _WORK_WEIGHT * prompt.work_on(replica)
 
 
 # For each policy, what it takes a prompt to cost on a replica.

@@ -93,6 +93,9 @@ class ReplicaClient:
     def is_suspect(self) -> bool:
         return self._silence.seconds >= _SUSPECT_SECONDS
 
+    def less_urgent(self, priority: int) -> tuple[int, int]:
+        return self._requests.less_urgent(priority)
+
     def end_if_silent(self, timeout: float) -> None:
         if self._silence.is_stalled(self._messages, timeout):
             seconds = self._silence.seconds

@@ -50,7 +50,7 @@ class RequestRouter:
             ready = [each for each in ready if first.lora in each.info.limits.loras] or ready
 
         length = len(first.prompt) + len(first.answered)
-        prompt = Prompt(length, newest.page_size, pages, first.lora_digest)
+        prompt = Prompt(length, newest.page_size, pages, first.lora_digest, first.priority)
         replica = self._policy.choose(prompt, ready)
         fetch, resident = None, pages.resident.get(replica.id, 0)
         if pages.reach > resident and replica.info.fingerprint == newest.fingerprint:

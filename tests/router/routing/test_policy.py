@@ -23,6 +23,10 @@ class Load:
     backlog: int = 0
     max_num_seqs: int = 64
     fetch_share: float = 1
+    background: tuple = (0, 0)  # of `open` and `backlog`, with a priority of 1
+
+    def less_urgent(self, priority):
+        return self.background if priority < 1 else (0, 0)
 
 
 def prompt(tokens, reach=None, **resident):
@@ -58,6 +62,12 @@ def test_a_popular_prefix_does_not_pile_onto_one_replica():
         chosen.open, chosen.backlog = chosen.open + 1, chosen.backlog + popular.work_on(chosen)
         popular.pages.resident[chosen.id] = 64
     assert max(load.open for load in loads) < 1.25 * 50
+
+
+def test_an_urgent_prompt_goes_where_it_can_overtake():
+    loads = [Load("a", 70, 900), Load("b", 500, 90_000, background=(490, 90_000))]
+    prompts = [Prompt(99, 16, PrefixLocations(), priority=priority) for priority in (0, 1)]
+    assert [Policy("first_token").choose(each, loads).id for each in prompts] == ["b", "a"]
 
 
 def test_the_policies_for_comparison():
