@@ -9,6 +9,7 @@ from shoal.errors import ShoalError, first_line
 from shoal.host import usable_cores
 from shoal.kernels.arguments import (
     Activation,
+    AttendedRows,
     AttentionPattern,
     Batch,
     HeadNorm,
@@ -17,11 +18,13 @@ from shoal.kernels.arguments import (
     LoraStack,
     NgramHash,
     Recurrence,
+    Rotation,
     Routing,
     SamplingRow,
+    StreamRule,
 )
 from shoal.kernels.base import Kernels
-from shoal.kernels.pages import KV_DTYPES, KVPages, StatePages
+from shoal.kernels.pages import KV_DTYPES, KVPages, RowPages, StatePages
 from shoal.kernels.platforms import Platform
 from shoal.kernels.reference import ReferenceKernels
 from shoal.kernels.weights import Format, Packing, Quantised, Weight
@@ -29,6 +32,7 @@ from shoal.kernels.weights import Format, Packing, Quantised, Weight
 __all__ = [
     "KV_DTYPES",
     "Activation",
+    "AttendedRows",
     "AttentionPattern",
     "Batch",
     "Format",
@@ -42,9 +46,12 @@ __all__ = [
     "Packing",
     "Quantised",
     "Recurrence",
+    "Rotation",
     "Routing",
+    "RowPages",
     "SamplingRow",
     "StatePages",
+    "StreamRule",
     "Weight",
     "choose_kernels",
 ]

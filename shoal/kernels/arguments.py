@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from shoal.kernels.pages import RowPages
 from shoal.kernels.weights import Weight
 
 
@@ -94,6 +95,45 @@ class LatentLayer:
 
 
 @dataclass(frozen=True)
+class Rotation:
+    """What `Kernels.rotate` does to each head: any norm, and then RoPE. Tensors are fp32."""
+
+    rope: Tensor  # [positions, rotary]: cosines, then sines
+    first: int = 0  # of the `rotary` dimensions that turn. Each keeps its place
+    is_interleaved: bool = False  # RoPE pairs neighbours, not the two halves
+    is_inverse: bool = False  # it turns the other way
+    lag: int = 0  # a token turns as the position so many before its own does, or as the first
+    gains: Tensor | None = None  # [width], for an RMSNorm
+    biases: Tensor | None = None  # [width], which make that a LayerNorm
+    epsilon: float = 0
+
+
+class AttendedRows(NamedTuple):
+    """Which of a cache's rows each token attends to. By default, all that it can see."""
+
+    pages: RowPages
+    batch: Batch  # with that cache's page table
+    selected: Tensor | None = None  # only these, as `Kernels.select_rows` gives them
+    window: int | None = None  # or only the last so many. Earlier pages may hold anything
+
+
+@dataclass(frozen=True)
+class StreamRule:
+    """The parameters of a manifold-constrained hyper-connection over n streams, in fp32.
+
+    There are n mixes for the way in, n for the way out, and n * n between the streams. After the
+    last layer there are only the first n.
+    """
+
+    weight: Tensor  # [mixes, n * hidden]
+    scales: Tensor  # [3], one for each kind of mix, or [1]
+    biases: Tensor  # [mixes]
+    norm_epsilon: float
+    epsilon: float
+    iterations: int  # of Sinkhorn's normalisation
+
+
+@dataclass(frozen=True)
 class Recurrence:
     """A recurrent layer's own parameters, in fp32. `Kernels.scan` says what each does."""
 
@@ -131,6 +171,7 @@ class Routing:
     normalises: bool = True  # the chosen scores, to a sum of 1
     scale: float = 1
     gains: Tensor | None = None  # [experts] in fp32, which multiply the weights too
+    is_root_softplus: bool = False  # a score is sqrt(softplus(logit)), whatever `is_sigmoid` says
 
 
 class Dispatch(NamedTuple):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shoal.kernels.arguments import (
     Activation,
+    AttendedRows,
     AttentionPattern,
     Batch,
     Dispatch,
@@ -22,10 +23,12 @@ from shoal.kernels.arguments import (
     LoraStack,
     NgramHash,
     Recurrence,
+    Rotation,
     Routing,
     SamplingRow,
+    StreamRule,
 )
-from shoal.kernels.pages import KV_DTYPE, KVPages, StatePages
+from shoal.kernels.pages import KV_DTYPE, KVPages, RowPages, StatePages
 from shoal.kernels.platforms import Platform
 from shoal.kernels.weights import Format, Packing, Quantised, Weight
 
@@ -147,6 +150,11 @@ class Kernels(ABC):
     def new_latent_pages(self, pages: int, page_size: int, latent: int, rotary: int) -> KVPages:
         keys = self._new(self.kv_dtype, pages, 1, page_size, latent + rotary)
         return self._with_scales(KVPages(keys, keys[..., :latent], memory=keys.view(1, pages, -1)))
+
+    def new_row_pages(self, pages: int, page_size: int, values: int) -> KVPages:
+        """For `KVPages.rows_within`. They aren't floats, since a page's rows needn't fill it."""
+        keys = self._new(torch.int16, pages, 1, page_size, values)
+        return KVPages(keys, keys[..., :0], memory=keys.view(1, pages, -1))
 
     def with_index_keys(self, pages: KVPages, width: int) -> KVPages:
         count, _, page_size, _ = pages.keys.shape
@@ -341,6 +349,72 @@ class Kernels(ABC):
         sum over heads of relu(query . key), and the earliest wins a tie.
         """
 
+    def rotate(self, heads: Tensor, rotation: Rotation, positions: Tensor) -> Tensor:
+        """`heads`, a view of [tokens, count, width] in `dtype` or fp32, normalised and rotated."""
+        raise NotImplementedError
+
+    def store_rows(self, rows: Tensor, pages: RowPages, batch: Batch) -> None:
+        """Cache `rows` [tokens, width] in fp16, of the tokens that end a run of `pages.ratio`."""
+        raise NotImplementedError
+
+    def select_rows(
+        self, queries: Tensor, weights: Tensor, keys: RowPages, batch: Batch, count: int
+    ) -> Tensor:
+        """[tokens, count] in int32: the best rows that each token can see, ascending, then -1s.
+
+        `queries` is [tokens, heads, width], `weights` [tokens, heads] in fp32, and `keys` fp16. A
+        row scores the sum over heads of weight * relu(query . key). The earliest wins a tie. Even
+        if scores are NaN, a token gets as many different rows as it can see, up to `count`.
+        """
+        raise NotImplementedError
+
+    def sparse_attention(
+        self,
+        queries: Tensor,
+        caches: Sequence[AttendedRows],
+        value_dim: int,
+        scale: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """One softmax over the rows of one or two caches, as [tokens, heads, value_dim].
+
+        A row is every head's key, and begins with their value. The caches have one type, and the
+        first has a row for every token to attend to. `queries` is [tokens, heads, width], from
+        `rotate` or `store_latent`, and `sinks` is as in an `AttentionPattern`.
+        """
+        raise NotImplementedError
+
+    def compress(self, projected: Tensor, bias: Tensor, state: StatePages, batch: Batch) -> Tensor:
+        """[tokens, width] in fp32: a pooled row where a token ends a run of `ratio`, else zeros.
+
+        `projected` is [tokens, 2, series, width], values and then gates, and `bias` [ratio, series,
+        width] in fp32 adds to the gates by position % ratio. Each channel is the mean of a run's
+        values in the last series, weighted by the softmax of their gates. With two series, the
+        first series of the run before joins that softmax.
+
+        The state has 3 * series * width values, which are enough for a running softmax.
+        """
+        raise NotImplementedError
+
+    def collapse_streams(self, streams: Tensor, rule: StreamRule) -> tuple[Tensor, Tensor]:
+        """A branch's input [tokens, hidden], and the other mixes [tokens, mixes - n], in fp32.
+
+        `streams` is [tokens, n, hidden] in fp32. With e for `rule.epsilon`:
+
+            logits = rms_norm(streams.flatten(1)) @ weight.T * scales + biases
+            input = (sigmoid(logits[:n]) + e) @ streams
+            way out = 2 * sigmoid(logits[n : 2 * n])
+            between = softmax(logits[2 * n :].view(n, n), dim=1) + e
+
+        Then each column of `between` is divided by its sum plus e. Each further iteration does so
+        for the rows, and again for the columns.
+        """
+        raise NotImplementedError
+
+    def expand_streams(self, streams: Tensor, update: Tensor, mixes: Tensor) -> None:
+        """streams = between.T @ streams + outer(way out, update), by `collapse_streams`' mixes."""
+        raise NotImplementedError
+
     @abstractmethod
     def short_conv(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, state: StatePages, batch: Batch
@@ -423,9 +497,19 @@ class Kernels(ABC):
         Both are first held under `limit`, and `up` over its negative too.
         """
 
+    def limited_swiglu(self, gate_up: Tensor, limit: float) -> Tensor:
+        """`swiglu`, with both halves first held under `limit`, and `up` over its negative too."""
+        raise NotImplementedError
+
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each token's experts in int32, in ascending order, and their weights in fp32."""
+
+    def route_by_token(
+        self, logits: Tensor, routing: Routing, token_ids: Tensor, table: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """As `route`, but the experts are table[token_ids], from [vocabulary, chosen] in int32."""
+        raise NotImplementedError
 
     @abstractmethod
     def tally(
@@ -433,7 +517,7 @@ class Kernels(ABC):
     ) -> None:
         """Add to `totals`, [2, experts] in fp32, each expert's choices and its probabilities.
 
-        Only the first `real_tokens[0]` count. Sigmoids are scaled to a sum of 1.
+        Only the first `real_tokens[0]` count. Scores are scaled to a sum of 1.
         """
 
     @abstractmethod

@@ -15,6 +15,30 @@ _MOST_KEY, _MOST_KEY_NORM, _MOST_VALUE = 32767, 46300, 16383
 
 
 @dataclass(frozen=True)
+class RowPages:
+    """A cache of one row for each `ratio` positions, which all heads share.
+
+    Row r is written by position p = (r + 1) * ratio - 1, and only tokens from there on see it. It
+    lies in that position's page, at place p % page_size // ratio. Other places may hold anything.
+    """
+
+    rows: Tensor  # [pages, places, width], with any stride between pages
+    page_size: int  # in positions
+    ratio: int = 1
+    scales: Tensor | None = None  # [pages, places] in fp32, if the rows are fp8 or int8, not fp16
+
+    def locate(self, page_ids: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        """The pages and places of these rows of one sequence."""
+        positions = (numbers + 1) * self.ratio - 1
+        return page_ids[positions // self.page_size], positions % self.page_size // self.ratio
+
+    def read(self, page_ids: Tensor, numbers: Tensor) -> Tensor:
+        """As [rows, width] in fp32."""
+        where = self.locate(page_ids, numbers)
+        return _decode(self.rows[where], None if self.scales is None else self.scales[where])
+
+
+@dataclass(frozen=True)
 class KVPages:
     """One layer's cache. Both are [pages, kv_heads, page_size, head_dim], with any strides.
 
@@ -54,6 +78,23 @@ class KVPages:
         scales = (x if x is None else x[:, heads] for x in (self.key_scales, self.value_scales))
         return KVPages(keys, values, *scales)
 
+    def rows_within(self, offset: int, values: int, width: int, ratio: int) -> RowPages:
+        """A cache of rows in this one's memory, with `values` of each token's from `offset`."""
+        assert self.memory is not None
+        page_size = self.keys.shape[2]
+        own = self.memory[0, :, offset * page_size :][:, : values * page_size // width * width]
+        return RowPages(own.view(KV_DTYPE).unflatten(1, (-1, width)), page_size, ratio)
+
+    @property
+    def latent_rows(self) -> RowPages:
+        scales = None if self.key_scales is None else self.key_scales[:, 0]
+        return RowPages(self.keys[:, 0], self.keys.shape[2], scales=scales)
+
+    @property
+    def index_rows(self) -> RowPages:
+        assert self.index_keys is not None
+        return RowPages(self.index_keys, self.keys.shape[2])
+
     @property
     def page_strides(self) -> tuple[int, int]:
         """Of keys and values, and of scales."""
@@ -62,11 +103,7 @@ class KVPages:
     def read(self, slots: Tensor, *, values: bool = False) -> Tensor:
         """The keys, or else the values, as [slots, kv_heads, width] in fp32."""
         cache, scales, where = self._locate(slots, values)
-        codes = cache[where].flatten(2)
-        if scales is None:
-            return codes.float()
-        levels = codes.view(torch.float8_e4m3fn) if codes.dtype == torch.uint8 else codes
-        return levels.float() * scales[where][..., None]
+        return _decode(cache[where].flatten(2), None if scales is None else scales[where])
 
     def write(self, slots: Tensor, heads: Tensor, *, values: bool = False) -> None:
         cache, scales, where = self._locate(slots, values)
@@ -104,6 +141,13 @@ class StatePages:
 
     def after(self, values: int) -> Self:
         return replace(self, offset=self.offset + values)
+
+
+def _decode(codes: Tensor, scales: Tensor | None) -> Tensor:
+    if scales is None:
+        return codes.float()
+    levels = codes.view(torch.float8_e4m3fn) if codes.dtype == torch.uint8 else codes
+    return levels.float() * scales[..., None]
 
 
 def _units(heads: Tensor, dtype: torch.dtype, are_values: bool) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shoal.kernels.arguments import (
     Activation,
+    AttendedRows,
     AttentionPattern,
     Batch,
     Dispatch,
@@ -18,11 +19,13 @@ from shoal.kernels.arguments import (
     LatentKeys,
     NgramHash,
     Recurrence,
+    Rotation,
     Routing,
     SamplingRow,
+    StreamRule,
 )
 from shoal.kernels.base import Kernels
-from shoal.kernels.pages import KVPages, StatePages, saturate
+from shoal.kernels.pages import KVPages, RowPages, StatePages, saturate
 from shoal.kernels.platforms import CPU, Platform
 from shoal.kernels.weights import BYTE_BLOCK, INT8_COMPUTE_KINDS, Quantised, Weight
 
@@ -218,6 +221,87 @@ class ReferenceKernels(Kernels):
             out[token, : min(len(lasts), count)] = _best(scores, count)[0].sort().values
         return out
 
+    def rotate(self, heads: Tensor, rotation: Rotation, positions: Tensor) -> Tensor:
+        out, width = heads.float().clone(memory_format=torch.contiguous_format), heads.shape[2:]
+        if rotation.biases is not None:
+            out = F.layer_norm(out, width, rotation.gains, rotation.biases, rotation.epsilon)
+        elif rotation.gains is not None:
+            out = F.rms_norm(out, width, rotation.gains, rotation.epsilon)
+        cos, sin = rotation.rope[(positions - rotation.lag).clamp(min=0), None].chunk(2, dim=2)
+        sin = -sin if rotation.is_inverse else sin
+        turning = out[..., rotation.first : rotation.first + rotation.rope.shape[1]]
+        a, b = turning.chunk(2, dim=2)
+        if rotation.is_interleaved:
+            a, b = turning[..., ::2], turning[..., 1::2]
+        a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+        return out.to(self.dtype)
+
+    def store_rows(self, rows: Tensor, pages: RowPages, batch: Batch) -> None:
+        ends_run = (batch.positions + 1) % pages.ratio == 0
+        slots, size = batch.slots[ends_run], pages.page_size
+        pages.rows[slots // size, slots % size // pages.ratio] = saturate(rows[ends_run].float())
+
+    def select_rows(
+        self, queries: Tensor, weights: Tensor, keys: RowPages, batch: Batch, count: int
+    ) -> Tensor:
+        out = batch.positions.new_full((len(queries), count), -1)
+        for token, rows in enumerate(_attended(AttendedRows(keys, batch))):
+            scores = weights[token, :, None] * (queries[token].float() @ rows.T).relu()
+            out[token, : len(rows)] = _best(scores.sum(dim=0)[None], count)[0].sort().values
+        return out
+
+    def sparse_attention(
+        self,
+        queries: Tensor,
+        caches: Sequence[AttendedRows],
+        value_dim: int,
+        scale: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        out = queries.new_empty(*queries.shape[:2], value_dim, dtype=self.dtype)
+        for token, parts in enumerate(zip(*map(_attended, caches), strict=True)):
+            rows = torch.cat(parts)
+            scores = queries[token].float() @ rows.T * scale
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None]], dim=1)
+            out[token] = scores.softmax(dim=1)[:, : len(rows)] @ rows[:, :value_dim]
+        return out
+
+    def compress(self, projected: Tensor, bias: Tensor, state: StatePages, batch: Batch) -> Tensor:
+        (ratio, series, width), positions = bias.shape, batch.positions.tolist()
+        values, gates = projected.float().unbind(1)
+        out = values.new_zeros(len(values), width)
+        for tokens, running in _each_state(state, batch, 3, series, width):
+            peak, total, weighted = running
+            for t in range(tokens.start, tokens.stop):
+                gate = gates[t] + bias[positions[t] % ratio]
+                before = peak.where(total > 0, gate)
+                peak[:] = torch.maximum(before, gate)
+                old, new = (before - peak).exp(), (gate - peak).exp()
+                total[:], weighted[:] = total * old + new, weighted * old + values[t] * new
+                if not (positions[t] + 1) % ratio:
+                    out[t] = weighted[-1] / total[-1]
+                    running[:] = F.pad(running[:, :-1], (0, 0, 1, 0))
+        return out
+
+    def collapse_streams(self, streams: Tensor, rule: StreamRule) -> tuple[Tensor, Tensor]:
+        n, flat = streams.shape[1], streams.flatten(1)
+        products = F.rms_norm(flat, flat.shape[1:], eps=rule.norm_epsilon) @ rule.weight.T
+        kinds = (torch.arange(len(rule.biases), device=self.device) // n).clamp(max=2)
+        logits = products * rule.scales[kinds] + rule.biases
+        collapsed = ((logits[:, :n, None].sigmoid() + rule.epsilon) * streams).sum(dim=1)
+        if len(rule.biases) == n:
+            return collapsed, logits[:, n:]
+        between = logits[:, 2 * n :].unflatten(1, (n, n)).softmax(dim=2) + rule.epsilon
+        for axis in [1, *[2, 1] * (rule.iterations - 1)]:
+            between = between / (between.sum(dim=axis, keepdim=True) + rule.epsilon)
+        return collapsed, torch.cat([2 * logits[:, n : 2 * n].sigmoid(), between.flatten(1)], 1)
+
+    def expand_streams(self, streams: Tensor, update: Tensor, mixes: Tensor) -> None:
+        n = streams.shape[1]
+        between = mixes[:, n:].unflatten(1, (n, n))
+        streams.copy_(between.mT @ streams + mixes[:, :n, None] * update[:, None])
+
     def short_conv(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, state: StatePages, batch: Batch
     ) -> Tensor:
@@ -293,27 +377,30 @@ class ReferenceKernels(Kernels):
         gate, up = gate_up.float().clamp(max=limit).view(len(gate_up), -1, 2).unbind(2)
         return (gate * (gate * alpha).sigmoid() * (up.clamp(min=-limit) + 1)).to(self.dtype)
 
+    def limited_swiglu(self, gate_up: Tensor, limit: float) -> Tensor:
+        gate, up = gate_up.float().clamp(max=limit).chunk(2, dim=-1)
+        return (F.silu(gate) * up.clamp(min=-limit)).to(self.dtype)
+
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-        scores = logits.sigmoid() if routing.is_sigmoid else logits.softmax(dim=1)
+        scores = _router_scores(logits, routing)
         ranks = scores if routing.bias is None else scores + routing.bias
         if routing.groups > 1:
             runs = ranks.unflatten(1, (routing.groups, -1))
             kept = _best(runs.topk(routing.judges).values.sum(dim=2), routing.kept_groups)
             is_out = runs.new_ones(runs.shape[:2], dtype=torch.bool).scatter(1, kept, False)
             ranks = runs.masked_fill(is_out[..., None], -torch.inf).flatten(1)
-        ids = _best(ranks, routing.chosen).sort().values
-        weights = scores.gather(1, ids)
-        if routing.normalises:
-            weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
-        return ids.int(), weights * routing.scale * (
-            1 if routing.gains is None else routing.gains[ids]
-        )
+        return _with_weights(_best(ranks, routing.chosen).sort().values, scores, routing)
+
+    def route_by_token(
+        self, logits: Tensor, routing: Routing, token_ids: Tensor, table: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return _with_weights(table[token_ids].long(), _router_scores(logits, routing), routing)
 
     def tally(
         self, logits: Tensor, ids: Tensor, routing: Routing, real_tokens: Tensor, totals: Tensor
     ) -> None:
         is_real = (torch.arange(len(ids), device=self.device) < real_tokens)[:, None]
-        scores = F.normalize(logits.sigmoid(), p=1) if routing.is_sigmoid else logits.softmax(dim=1)
+        scores = F.normalize(_router_scores(logits, routing), p=1)
         totals[0].index_add_(0, ids.flatten(), is_real.expand_as(ids).flatten().float())
         totals[1] += scores.where(is_real, 0).sum(dim=0)
 
@@ -421,6 +508,17 @@ def _places(batch: Batch) -> Iterator[tuple[int, int]]:
     return zip(sequences.tolist(), batch.positions.tolist(), strict=True)
 
 
+def _attended(cache: AttendedRows) -> Iterator[Tensor]:
+    """Each token's rows, in fp32."""
+    for token, (sequence, position) in enumerate(_places(cache.batch)):
+        seen, page_ids = (position + 1) // cache.pages.ratio, cache.batch.page_table[sequence]
+        if cache.selected is None:
+            first = max(seen - (cache.window or seen), 0)
+            yield cache.pages.read(page_ids, torch.arange(first, seen, device=page_ids.device))
+        else:
+            yield cache.pages.read(page_ids, cache.selected[token, :seen])
+
+
 def _each_state(state: StatePages, batch: Batch, *shape: int) -> Iterator[tuple[slice, Tensor]]:
     """Each sequence's tokens and a copy of its state, which is stored once it has been changed."""
     memory, (parts, _, chunk) = state.memory, state.memory.shape
@@ -434,6 +532,19 @@ def _each_state(state: StatePages, batch: Batch, *shape: int) -> Iterator[tuple[
         yield slice(start, end), own
         if target >= 0:
             memory[part, row[target + page], place] = own
+
+
+def _router_scores(logits: Tensor, routing: Routing) -> Tensor:
+    if routing.is_root_softplus:
+        return F.softplus(logits).sqrt()
+    return logits.sigmoid() if routing.is_sigmoid else logits.softmax(dim=1)
+
+
+def _with_weights(ids: Tensor, scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    weights = scores.gather(1, ids)
+    if routing.normalises:
+        weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+    return ids.int(), weights * routing.scale * (1 if routing.gains is None else routing.gains[ids])
 
 
 def _best(scores: Tensor, count: int) -> Tensor:

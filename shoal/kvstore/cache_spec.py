@@ -2,11 +2,28 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 _MOST_GROUPS = 12  # each adds a page table to every step
+_USUAL_PAGE_SIZE = 16
+
+
+class Rows(NamedTuple):
+    """A cache of one fp16 row for each `ratio` positions. Past 1, it is a compressed one."""
+
+    width: int
+    ratio: int = 1
+
+    @property
+    def spacing(self) -> int:
+        """The positions that have room for a row between them. A page must have a multiple."""
+        return math.gcd(self.ratio, _USUAL_PAGE_SIZE)
+
+    @property
+    def token_values(self) -> int:
+        return math.ceil(self.width / self.spacing)
 
 
 @dataclass(frozen=True)
@@ -18,6 +35,8 @@ class CacheSpec:
     # If set, the shape is (2, heads, width), and the layer may lie within a larger one's buffer. It
     # is how many fit there in the whole model, so that every rank groups its layers alike.
     packs: int = field(default=0, kw_only=True)
+    # If one cache of a model has these, all have. They lie side by side in a single buffer.
+    rows: Rows | None = field(default=None, kw_only=True)
 
     def first_needed(self, position: int) -> int:
         """The earliest position that the layer reads to compute this one."""
@@ -78,28 +97,36 @@ class CacheLayout:
     buffers: list[CacheSpec]  # the shape of a token in each, without a kind
     places: dict[int, Place]  # by layer
     state_values: list[int]  # in each buffer
+    holds_rows: bool = False  # as `CacheSpec.rows` describes
 
     @classmethod
     def of(cls, layers: Mapping[int, CacheSpec | StateSpec]) -> Self:
         attending = {i: layer for i, layer in layers.items() if isinstance(layer, CacheSpec)}
-        kinds = [replace(layer, shape=(), index_width=0) for layer in attending.values()]
+        kinds = [replace(layer, shape=(), index_width=0, rows=None) for layer in attending.values()]
         counts = Counter(sorted(kinds, key=lambda kind: type(kind) is not CacheSpec))
-        size = _group_size(counts)
+        holds_rows = any(layer.rows for layer in attending.values())
+        size = _row_group_size(attending.values()) if holds_rows else _group_size(counts)
         groups = [
-            k for k, count in counts.items() for _ in range(math.ceil(count / _room(k, size)))
+            kind
+            for kind, count in counts.items()
+            for _ in range(
+                1
+                if holds_rows and type(kind) is CacheSpec
+                else math.ceil(count / _room(kind, size))
+            )
         ]
         group_of, seen = {}, Counter[CacheSpec]()
         for kind, number in zip(kinds, attending, strict=True):
             group_of[number] = groups.index(kind) + seen[kind] % groups.count(kind)
             seen[kind] += 1
-        buffers, places = _fill_buffers(attending, group_of)
+        buffers, places = (_fill_rows if holds_rows else _fill_buffers)(attending, group_of)
         filled = [0] * len(buffers)
         for number, state in layers.items():
             if isinstance(state, StateSpec):
                 buffer = filled.index(min(filled))
                 places[number] = Place(len(groups), buffer, filled[buffer])
                 filled[buffer] += state.values
-        return cls(groups, buffers, places, filled)
+        return cls(groups, buffers, places, filled, holds_rows)
 
     @property
     def token_values(self) -> int:
@@ -135,6 +162,25 @@ def _group_size(counts: Mapping[CacheSpec, int]) -> int:
         return max(every, _MOST_GROUPS), full * size, every * size, every
 
     return min(range(1, max(counts.values(), default=1) + 1), key=cost)
+
+
+def _row_group_size(layers: Collection[CacheSpec]) -> int:
+    """The sliding layers in a group: as many as fit in the room that all the others need."""
+    room = sum(layer.shape[0] for layer in layers if type(layer) is CacheSpec)
+    widths = [layer.shape[0] for layer in layers if type(layer) is not CacheSpec]
+    fitting = room // max(widths, default=1) if room else len(widths)
+    return max(fitting, math.ceil(len(widths) / (_MOST_GROUPS - 1)))
+
+
+def _fill_rows(
+    layers: Mapping[int, CacheSpec], group_of: Mapping[int, int]
+) -> tuple[list[CacheSpec], dict[int, Place]]:
+    places, filled = {}, Counter[int]()
+    for number, layer in layers.items():
+        places[number] = Place(group := group_of[number], 0, filled[group])
+        filled[group] += layer.shape[0]
+    most = max(filled.values())
+    return [CacheSpec((most + most % 2,))], places  # a state's values take two each
 
 
 def _fill_buffers(

@@ -24,6 +24,45 @@ class Latent:
 
 
 @dataclass(frozen=True)
+class LightningIndexer:
+    """DeepSeek's indexer, which selects the cached rows that each token attends to."""
+
+    heads: int
+    width: int
+    count: int  # of the rows that it selects
+    is_interleaved: bool = False  # its RoPE
+    shared_layers: frozenset[int] = frozenset()  # these have none, and take the last selection
+
+
+class Compression(NamedTuple):
+    """How one layer compresses its cache."""
+
+    ratio: int  # of positions to rows
+    is_sparse: bool  # if so, its runs overlap, and an indexer selects among them
+
+
+@dataclass(frozen=True)
+class Compressed:
+    """DeepSeek-V4's attention: one shared head in a window, and in most layers compressed rows."""
+
+    window: int
+    query_rank: int
+    output_groups: int  # of heads, each with its own first output projection
+    output_rank: int  # of each group
+    layers: Mapping[int, Compression]
+    rope: Rope  # of those layers
+
+
+@dataclass(frozen=True)
+class Manifold:
+    """Manifold-constrained hyper-connections: a residual of several streams, mixed by Sinkhorn."""
+
+    streams: int
+    iterations: int
+    epsilon: float
+
+
+@dataclass(frozen=True)
 class Recurrent:
     """A hybrid's recurrent layers. Each head's state is [key_dim, value_dim]."""
 
@@ -76,7 +115,13 @@ class Clamp(NamedTuple):
     limit: float
 
 
-Nonlinearity = Literal["silu", "gelu", "relu2", "erf_gelu"] | Clamp
+class Limit(NamedTuple):
+    """The setting of `Kernels.limited_swiglu`."""
+
+    limit: float
+
+
+Nonlinearity = Literal["silu", "gelu", "relu2", "erf_gelu"] | Clamp | Limit
 
 
 @dataclass(frozen=True)
@@ -93,6 +138,7 @@ class Experts:
     has_biases: bool = False  # on the router and on the experts' matmuls
     has_gains: bool = False  # one for each expert's weight
     latent_width: int | None = None  # that tokens are narrowed to, for the experts
+    hash_layers: frozenset[int] = frozenset()  # in which a table chooses by the token's id
     # Names in a checkpoint. The last three are for one that stacks its experts in two tensors.
     block: str = "mlp"
     router: str = "gate"
@@ -142,6 +188,9 @@ class ModelConfig:
     experts: Experts | None = None
     unused_prefixes: tuple[str, ...] = ()  # of tensors that a checkpoint may have, to no effect
     extras: Mapping[str, Any] = field(default_factory=dict)  # for an outside family's own layers
+    indexer: LightningIndexer | None = None
+    compressed: Compressed | None = None
+    manifold: Manifold | None = None
 
     @classmethod
     def read(cls, keys: Keys) -> Self:
@@ -168,6 +217,11 @@ class ModelConfig:
     @property
     def rotary_dim(self) -> int:
         return self.latent.rotary_dim if self.latent else self.rope.width(self.head_dim)
+
+    @property
+    def has_state(self) -> bool:
+        """Whether any layer keeps one for each sequence."""
+        return bool(self.recurrent or (self.compressed and self.compressed.layers))
 
     @property
     def max_positions(self) -> int:

@@ -1,7 +1,7 @@
 """What a forward pass gives every layer, beside its input."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -26,3 +26,5 @@ class ForwardContext:
     images: Sequence[tuple[int, Tensor]] = ()
     # With multimodal RoPE, in int32: [tokens], or in a step that has images [3, tokens].
     rope_positions: Tensor | None = None
+    # The latest indexer's selection, [tokens, count] in int32, for the layers that have none.
+    selected_rows: list[Tensor] = field(default_factory=list)

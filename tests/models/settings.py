@@ -77,6 +77,7 @@ GRANITE4 = SCALES | {"attention_multiplier": 0.2, "shared_intermediate_size": 43
 GRANITE4 |= {"mamba_n_heads": 3, "mamba_d_state": 13, "mamba_chunk_size": 8, "num_hidden_layers": 3}
 GRANITE4["layer_types"] = DELTA_NET["layer_types"]
 GLM_EXPERTS = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 21}
+INDEXER = {"q_lora_rank": 18, "index_n_heads": 19, "index_head_dim": 10, "index_topk": 9}
 
 FAMILIES = {
     "mistral": ("mistral", {"sliding_window": 7}),
@@ -184,6 +185,14 @@ FAMILIES |= {
         GLM_EXPERTS | GROUPS | {"head_dim": 12, "attention_bias": True, "use_qk_norm": True},
     ),
     "glm4_moe_lite": ("glm4_moe_lite", LATENT | {"q_lora_rank": 18}),
+    "deepseek_v32": (
+        "deepseek_v32",
+        LATENT | GROUPS | INDEXER | {"rope_parameters": YARN | {"mscale": 1, "mscale_all_dim": 1}},
+    ),
+    "glm_moe_dsa": (
+        "glm_moe_dsa",
+        LATENT | INDEXER | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
+    ),
     "minimax_m2": ("minimax_m2", EXPERTS | {"head_dim": 14, "rotary_dim": 6}),
 }
 # Other settings, which take no other path through the kernels.

@@ -72,12 +72,13 @@ def with_mtp_layers(keys: Keys, base: ModelConfig) -> ModelConfig:
     return replace(base, has_mtp=count > 0, unused_prefixes=unused)
 
 
-_ROUTED_AS_V3 = ("deepseek_v3", "kimi_k2", "kimi_linear", "glm4_moe_lite")
+_ROUTED_AS_V3 = {"deepseek_v3", "kimi_k2", "kimi_linear", "glm4_moe_lite"}
+_ROUTED_AS_V3 |= {"deepseek_v32", "glm_moe_dsa"}
 _V2 = {"num_local_experts": 64, "n_shared_experts": 2}
-_V3 = {"num_local_experts": 256, "num_experts_per_tok": 8, "routed_scaling_factor": 2.5}
-_V3 |= {"n_shared_experts": 1, "n_group": 8, "topk_group": 4, "first_k_dense_replace": 3}
-_V3 |= {"num_mtp_layers": 1, "max_position_embeddings": 4096}
+V3_DEFAULTS = {"num_local_experts": 256, "num_experts_per_tok": 8, "routed_scaling_factor": 2.5}
+V3_DEFAULTS |= {"n_shared_experts": 1, "n_group": 8, "topk_group": 4, "first_k_dense_replace": 3}
+V3_DEFAULTS |= {"num_mtp_layers": 1, "max_position_embeddings": 4096}
 FAMILIES = {
     "deepseek_v2": Family(deepseek, defaults=_V2),
-    **dict.fromkeys(("deepseek_v3", "kimi_k2"), Family(deepseek, defaults=_V3)),
+    **dict.fromkeys(("deepseek_v3", "kimi_k2"), Family(deepseek, defaults=V3_DEFAULTS)),
 }

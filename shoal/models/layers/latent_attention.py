@@ -1,6 +1,7 @@
 """Multi-head latent attention (MLA)."""
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
@@ -63,24 +64,31 @@ class LatentAttention:
             projected = step(projected)
         inputs = (projected.unflatten(1, (self.heads, -1)), self.compress(x), self.layer)
         if self.loras and self.loras[0].is_active:
-            mixed = self._with_adapters(*inputs[:2], pages, batch)
+            pattern = self.layer.pattern
+            attend = partial(self.kernels.attention, pages=pages, pattern=pattern, batch=batch)
+            mixed = self._absorbed(*inputs[:2], pages, batch, attend)
         else:
             after_rope = points.after_rope if points.queries or points.keys else None
             mixed = self.kernels.latent_attention(*inputs, pages, batch, after_rope)
         return self.output(points.heads(mixed))
 
-    def _with_adapters(
-        self, projected: Tensor, compressed: Tensor, pages: KVPages, batch: Batch
+    def _absorbed(
+        self,
+        projected: Tensor,
+        compressed: Tensor,
+        pages: KVPages,
+        batch: Batch,
+        attend: Callable[[Tensor], Tensor],
     ) -> Tensor:
-        """The absorbed form of `Kernels.latent_attention`, with LoRA on both up-projections."""
-        assert self.loras
-        kernels, layer, (key_lora, value_lora) = self.kernels, self.layer, self.loras
-        plain = projected[..., : self.sizes.plain_dim]
-        absorbed = key_lora(plain, kernels.linear_by_head(projected, layer.key_up))
+        """The absorbed form of `Kernels.latent_attention`, with any LoRA on the up-projections."""
+        kernels, layer = self.kernels, self.layer
+        absorbed = kernels.linear_by_head(projected, layer.key_up)
+        if self.loras:
+            absorbed = self.loras[0](projected[..., : self.sizes.plain_dim], absorbed)
         queries = kernels.store_latent(
             projected, absorbed, compressed, layer.keys, layer.rope, pages, batch
         )
         self.points.after_rope(queries, pages, batch)
-        latents = kernels.attention(queries, pages, layer.pattern, batch)
-        by_head = latents.unflatten(1, (self.heads, -1))
-        return value_lora(by_head, kernels.linear_by_head(by_head, layer.value_up)).flatten(1)
+        by_head = attend(queries).view(len(queries), self.heads, -1)
+        values = kernels.linear_by_head(by_head, layer.value_up)
+        return (self.loras[1](by_head, values) if self.loras else values).flatten(1)
