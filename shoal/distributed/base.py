@@ -3,21 +3,55 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from torch import Tensor
+
+from shoal.config import EngineConfig
 
 
 @dataclass(frozen=True)
 class ParallelRank:
-    """A worker's place among its model's `tp` ranks and, after those, `ep` expert actors."""
+    """A worker's place among its stage's `tp` ranks and, after those, `ep` expert actors."""
 
     tp: int = 1
     ep: int = 0
     index: int = 0
+    pp: int = 1
+    stage: int = 0
+    layers: range | None = None  # its stage's, in a pipeline
+    dp_attention: bool = False
+
+    @classmethod
+    def of(cls, config: EngineConfig, worker: int) -> Self:
+        """Without its `layers`, which depend on the model."""
+        stage, index = divmod(worker, config.tp + config.ep)
+        is_dp = config.dp_attention and config.tp > 1
+        return cls(config.tp, config.ep, index, config.pp, stage, dp_attention=is_dp)
 
     @property
     def world_size(self) -> int:
+        """Of its stage."""
         return self.tp + self.ep
+
+    @property
+    def members(self) -> int:
+        """The workers of all stages."""
+        return self.pp * self.world_size
+
+    @property
+    def worker(self) -> int:
+        """Its place among those."""
+        return self.stage * self.world_size + self.index
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage == self.pp - 1
+
+    @property
+    def dp(self) -> int:
+        """The KV pools that the ranks have among them."""
+        return self.tp if self.dp_attention else 1
 
     @property
     def is_rank(self) -> bool:
@@ -34,6 +68,8 @@ class ParallelRank:
 
     @property
     def name(self) -> str:
+        if self.pp > 1:
+            return f"rank {self.index} of " * (self.tp > 1) + f"stage {self.stage}"
         return f"rank {self.index}" if self.is_rank else f"expert actor {self.holder}"
 
     def blocks(self, tokens: int) -> list[slice]:

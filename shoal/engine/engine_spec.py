@@ -135,6 +135,17 @@ class EngineSpec:
     def caches_prefixes(self) -> bool:
         return self.config.enable_prefix_caching and not self.model.encoder
 
+    @property
+    def shares_pages(self) -> bool:
+        """Whether its pages can go to the KV store and to other replicas."""
+        is_paged = self.config.kv_cache == "paged"
+        return is_paged and self.caches_prefixes and not self.parallel.dp_attention
+
+    @property
+    def page_holders(self) -> int:
+        """The workers that each hold a part of every page. They come before any expert actors."""
+        return self.config.tp * self.config.pp
+
     @cached_property
     def meta_model(self) -> MetaModel:
         """Of the whole model."""

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -22,13 +22,12 @@ from shoal.distributed import ParallelRank
 from shoal.distributed.process_group import Rendezvous
 from shoal.distributed.shm_segment import Segment, can_share_memory
 from shoal.engine.engine_spec import EngineSpec
+from shoal.engine.executor.heartbeats import HEARTBEAT_SECONDS, Heartbeat, HeartbeatMonitor
 from shoal.engine.executor.peer_devices import own_device, show_peers
 from shoal.engine.executor.uniproc import Method, P, T, UniProcExecutor
 from shoal.engine.executor.worker_proc import (
-    HEARTBEAT_SECONDS,
     START_SECONDS,
     Call,
-    Heartbeat,
     WorkerFailure,
     WorkerProc,
     open_calls,
@@ -40,6 +39,7 @@ from shoal.errors import GroupError, ShoalError
 from shoal.stall_detector import StallDetector
 
 _TICK_SECONDS = 0.5
+_SUSPECT_SECONDS = 2  # of silence, that put the blame for a timeout on a worker
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,8 @@ class MultiProcExecutor(UniProcExecutor):
         """Waits for the others to connect. `nodes` names each worker's host."""
         super().__init__(nodes[0])
         self._own = WorkerProc(0, listener.address.host, nodes)
-        self._supervisor, self._parallel = supervisor, ParallelRank(len(nodes))
+        self._supervisor = supervisor
+        self._ranks = [ParallelRank(len(nodes), 0, index) for index in range(len(nodes))]
         self._failure: GroupError | None = None
         self._ended, self._ending = threading.Event(), threading.Lock()
         self._guarded: tuple[float | None, float] = (None, 0)  # when it began, and its deadline
@@ -66,7 +67,7 @@ class MultiProcExecutor(UniProcExecutor):
         self._connections, devices = self._accept_all(listener, len(nodes))
         show_peers(0, nodes, devices)
         self._replies = {index: queue.SimpleQueue[Any]() for index in self._connections}
-        self._heard = dict.fromkeys(self._connections, time.monotonic())
+        self._heartbeats = HeartbeatMonitor(self._connections)
 
         is_one_host = len(set(nodes)) == 1 and can_share_memory()
         self._segment = Segment(0, len(nodes)) if is_one_host else None
@@ -76,7 +77,8 @@ class MultiProcExecutor(UniProcExecutor):
         threading.Thread(target=self._watch, name="executor", daemon=True).start()
 
     def resolve(self, config: EngineConfig) -> EngineSpec:
-        self._parallel, self._config = ParallelRank(config.tp, config.ep), config
+        self._ranks = [ParallelRank.of(config, index) for index in range(config.members)]
+        self._config = config
         with self.guard():
             self.unload()
             self._call(WorkerProc.download, config)  # so that hosts download side by side
@@ -112,9 +114,11 @@ class MultiProcExecutor(UniProcExecutor):
         return self._call(WorkerProc.call, method, args, named)
 
     def hang(self, evidence: str) -> GroupError:
-        index = min(self._heard, key=self._heard.__getitem__)
-        is_silent = time.monotonic() - self._heard[index] > 2 * HEARTBEAT_SECONDS
-        return self._blame(index if is_silent else 0, f"hung: {evidence}")
+        return self._blame(self._heartbeats.silent_for(_SUSPECT_SECONDS) or 0, f"hung: {evidence}")
+
+    def find_frozen(self, seconds: float) -> GroupError | None:
+        index = self._heartbeats.silent_for(seconds, excuses_calls=True)
+        return self._blame(index, f"froze: no heartbeat for {seconds:g} s") if index else None
 
     @contextmanager
     def guard(self, deadline: float | None = None) -> Iterator[None]:
@@ -128,7 +132,7 @@ class MultiProcExecutor(UniProcExecutor):
             # A collective fails as soon as a peer dies. Its connection says which, in a moment.
             self._ended.wait(0 if is_own else _TICK_SECONDS)
             reason = WorkerFailure.of(error).reason
-            raise self.end(GroupError(reason if is_own else f"rank 0 failed: {reason}")) from error
+            raise self.end(GroupError(reason) if is_own else self._failed(0, reason)) from error
         finally:
             self._guarded = outer
 
@@ -190,8 +194,10 @@ class MultiProcExecutor(UniProcExecutor):
     def _watch(self) -> None:
         stall = StallDetector()
         while not self._failure:
-            ready = wait(list(self._connections.values()), _TICK_SECONDS)
-            failures = self._receive([i for i, each in self._connections.items() if each in ready])
+            ready = wait(list(self._connections.values()), HEARTBEAT_SECONDS)
+            heard = [index for index, each in self._connections.items() if each in ready]
+            self._heartbeats.tick(heard)
+            failures = self._receive(heard)
             if stall.is_stalled(*self._guarded):
                 failures.append(self.hang("a step timed out"))
             if (dead := self._supervisor.find_dead()) is not None:
@@ -208,12 +214,18 @@ class MultiProcExecutor(UniProcExecutor):
             except (OSError, EOFError):
                 failures.insert(0, self._blame(index, "died"))
                 continue
-            self._heard[index] = time.monotonic()
+            self._heartbeats.note(index, reply)
             if isinstance(reply, WorkerFailure):
-                failures.append(self._blame(index, f"failed: {reply.reason}"))
+                failures.append(self._failed(index, reply.reason))
             elif not isinstance(reply, Heartbeat):
                 self._replies[index].put(reply)
         return failures
 
+    def _failed(self, index: int, reason: str) -> GroupError:
+        """A worker that is silent has most likely made this one's wait time out."""
+        if silent := self._heartbeats.silent_for(_SUSPECT_SECONDS):
+            return self._blame(silent, f"hung: {reason}")
+        return self._blame(index, f"failed: {reason}")
+
     def _blame(self, index: int, what: str) -> GroupError:
-        return GroupError(f"{replace(self._parallel, index=index).name} {what}", index)
+        return GroupError(f"{self._ranks[index].name} {what}", index)

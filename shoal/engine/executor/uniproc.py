@@ -49,6 +49,10 @@ class UniProcExecutor:
         """The error for a hang. It blames a worker that has stopped altogether, or else rank 0."""
         return GroupError(f"rank 0 hung: {evidence}")
 
+    def find_frozen(self, seconds: float) -> GroupError | None:
+        """From any thread: the error for another worker that has sent no heartbeat for so long."""
+        return None
+
     @contextmanager
     def guard(self, deadline: float | None = None) -> Iterator[None]:
         """Around joint work. If that fails, or outlasts `deadline` seconds, all workers end."""

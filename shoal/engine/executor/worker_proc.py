@@ -20,6 +20,7 @@ from shoal.distributed.process_group import RendezvousInfo, connect, disconnect
 from shoal.distributed.shm_segment import Segment
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.executor.affinity import CorePinning
+from shoal.engine.executor.heartbeats import HEARTBEAT_SECONDS, Heartbeat
 from shoal.engine.executor.peer_devices import own_device, show_peers
 from shoal.engine.kv_cache_size import out_of_memory
 from shoal.engine.step_plan import StepPlan
@@ -38,7 +39,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 START_SECONDS = 1800  # for a part of start-up that may compile kernels, or connect many hosts
-HEARTBEAT_SECONDS = 1
 _CALL_PIECE_BYTES = 1 << 20
 _GRACE_SECONDS = 2  # for whoever started the process to end it, which makes less noise
 
@@ -60,10 +60,6 @@ class WorkerFailure(NamedTuple):
     def of(cls, error: BaseException) -> "WorkerFailure":
         is_memory = isinstance(error, torch.OutOfMemoryError)
         return cls(out_of_memory(error) if is_memory else first_line(error))
-
-
-class Heartbeat:
-    """Says only that the process runs."""
 
 
 class WorkerProc:
@@ -163,6 +159,8 @@ def run_worker(address: Address, index: int, host: str) -> None:
         gc.freeze()  # a full collection of the libraries' objects would stall every worker
         while True:
             call: Call = pickle.loads(next_call())
+            if call.wants_reply:
+                send(Heartbeat(begins_call=True))
             result = call.function(process, *call.arguments)
             if call.wants_reply:
                 send(result)

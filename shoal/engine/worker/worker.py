@@ -151,7 +151,7 @@ class Worker:
     def init_transfer(self, storage: PageStorage) -> None:
         if (parallel := self.spec.parallel).is_rank:
             self.transfer = PageTransfer(
-                self.runner.cache, self.spec.platform, storage, parallel.index
+                self.runner.cache, self.spec.platform, storage, parallel.worker
             )
 
     def transfer_pages(
