@@ -1,11 +1,13 @@
 """From a folder's `config.json` to a model's layers."""
 
+import math
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from shoal.errors import ShoalError
+from shoal.kvstore.cache_spec import Rows
 from shoal.models.config import ModelConfig
 from shoal.models.families import find_family, is_plugged_in
 from shoal.models.family import Family
@@ -96,7 +98,7 @@ class Architecture:
     def spelling(self, names: Container[str] = ()) -> Spelling:
         """As in a checkpoint that has these tensors, or else as its type is published."""
         usual = self.wrapper.root if self.wrapper else self.family.root
-        parts = {**self.family.tensors, **self.config.tensors}
+        parts = {**self._tensors_among(names), **self.config.tensors}
         roots = (usual, *HEADS_BY_ROOT, *([""] if self.pooling else []))
         found = [Spelling(parts, root) for root in roots]
         marks = ("model.embed_tokens.weight", "model.norm.weight")
@@ -109,6 +111,23 @@ class Architecture:
     def unused_prefixes(self, spell: Spelling) -> tuple[str, ...]:
         """Of the tensors that a checkpoint may have, to no effect."""
         return (*map(spell, self.config.unused_prefixes), *(TOWER_PREFIXES if self.wrapper else ()))
+
+    def check_cache(self, page_size: int, kv_cache_dtype: str) -> None:
+        """Refuse the options that this model's cache can't have."""
+        compressed = self.config.compressed
+        if kv_cache_dtype not in ("auto", "float16") and (self.family.attention or compressed):
+            cause = "compressed cache is in fp16" if compressed else "attention is its own"
+            raise ShoalError(f"kv_cache_dtype can't be set for this family, whose {cause}")
+        ratios = [each.ratio for each in compressed.layers.values()] if compressed else []
+        if page_size % (multiple := math.lcm(*(Rows(1, ratio).spacing for ratio in ratios))):
+            raise ShoalError(
+                f"page_size must be a multiple of {multiple}, for this model's compressed cache"
+            )
+
+    def _tensors_among(self, names: Container[str]) -> Mapping[str, str]:
+        mark, family = "model.layers.0.input_layernorm.weight", self.family
+        found = (parts for parts in family.other_tensors if Spelling(parts)(mark) in names)
+        return next(found, family.tensors)
 
 
 def _check_rope(keys: Keys, config: ModelConfig, family: Family) -> None:

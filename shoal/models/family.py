@@ -43,6 +43,8 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict, hash=False)
     root: str = "model"  # that the decoder's tensors are published under
     has_partial_rope: bool = False  # whether transformers heeds its partial_rotary_factor
+    # In place of `tensors`, for checkpoints that aren't spelt as the published ones are.
+    other_tensors: tuple[Mapping[str, str], ...] = field(default=(), hash=False)
 
     def layer_specs(self, keys: Keys, config: ModelConfig) -> list[LayerSpec]:
         own: dict[str, Any] = {"channel_mixer": self.feed_forward} if self.feed_forward else {}

@@ -12,6 +12,7 @@ from shoal.models.keys import Keys
 
 KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 LAYER_TYPES = ("full_attention", "sliding_attention")
+_LABELS = ("main", "compress")  # DeepSeek-V4's
 _SECTIONS = (11, 11, 10)
 _Share = Annotated[float, Field(gt=0, le=1)]
 
@@ -41,11 +42,13 @@ class Rope:
     sections: tuple[int, ...] = _SECTIONS  # of multimodal RoPE: the pairs for time, row and column
 
     @classmethod
-    def read(cls, outer: Keys, positions: int, *, is_sliding: bool = False) -> Self:
-        """A few families give their sliding layers another embedding."""
+    def read(
+        cls, outer: Keys, positions: int, *, is_sliding: bool = False, label: str = ""
+    ) -> Self:
+        """A few families give their sliding layers another embedding, or `label` several."""
         # Before transformers 5, these were split between rope_scaling and the top level.
         keys = outer.within("rope_parameters", *() if is_sliding else ("rope_scaling",))
-        keys = keys.taking(LAYER_TYPES[is_sliding], among=LAYER_TYPES)
+        keys = keys.taking(label or LAYER_TYPES[is_sliding], among=(*LAYER_TYPES, *_LABELS))
         share = outer.read("partial_rotary_factor", _Share, 1)
         share = keys.read("partial_rotary_factor", _Share, share)
         sections = keys.read("mrope_section", tuple[int, ...], _SECTIONS)

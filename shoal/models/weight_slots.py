@@ -20,6 +20,7 @@ class Spec:
     shape: tuple[int, ...]
     dtypes: tuple[torch.dtype, ...] = FLOATS
     part: Window | None = None
+    below: int = 1 << 40  # for integers, which is all that random ones must respect
 
     @property
     def window(self) -> Window:

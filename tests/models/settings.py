@@ -78,6 +78,28 @@ GRANITE4 |= {"mamba_n_heads": 3, "mamba_d_state": 13, "mamba_chunk_size": 8, "nu
 GRANITE4["layer_types"] = DELTA_NET["layer_types"]
 GLM_EXPERTS = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 21}
 INDEXER = {"q_lora_rank": 18, "index_n_heads": 19, "index_head_dim": 10, "index_topk": 9}
+SPARSE, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
+COMPRESSED = INDEXER | {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", SPARSE, HEAVY],
+    "compress_rates": {SPARSE: 3, HEAVY: 7},
+    "mlp_layer_types": ["hash_moe", "moe", "moe"],
+    "num_key_value_heads": 1,
+    "head_dim": 24,
+    "partial_rotary_factor": 0.25,
+    "rope_parameters": YARN,
+    "rope_theta": 20.0,
+    "compress_rope_theta": 100.0,
+    "sliding_window": 6,
+    "index_topk": 3,
+    "o_groups": 3,
+    "o_lora_rank": 13,
+    "hc_mult": 3,
+    "n_routed_experts": 7,
+    "num_experts_per_tok": 3,
+    "intermediate_size": 21,
+    "swiglu_limit": 1.0,
+}
 
 FAMILIES = {
     "mistral": ("mistral", {"sliding_window": 7}),
@@ -193,12 +215,21 @@ FAMILIES |= {
         "glm_moe_dsa",
         LATENT | INDEXER | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
     ),
+    "deepseek_v4": ("deepseek_v4", COMPRESSED),
     "minimax_m2": ("minimax_m2", EXPERTS | {"head_dim": 14, "rotary_dim": 6}),
 }
 # Other settings, which take no other path through the kernels.
 VARIANTS = {
     "qwen2, window off": ("qwen2", {"sliding_window": 5}),
     "granite": ("granite", SCALES | {"attention_multiplier": 0.2, "mlp_bias": True}),
+    "deepseek_v4, usual ratios": (
+        "deepseek_v4",
+        COMPRESSED | {"compress_rates": {SPARSE: 4, HEAVY: 32}, "scoring_func": "sigmoid"},
+    ),
+    "deepseek_v4, only windows": (
+        "deepseek_v4",
+        COMPRESSED | {"layer_types": ["sliding_attention"] * 3, "hc_sinkhorn_iters": 1},
+    ),
     "minicpm": ("minicpm", {}),
     "qwen4_exp": (
         "qwen4_exp_text",

@@ -30,7 +30,12 @@ def build(name, **changes):
         return random_model(
             "granite", **SCALES | {"attention_multiplier": scale} | settings | changes
         )
-    return random_model(model_type, **settings | changes)
+    model = random_model(model_type, **settings | changes)
+    for key, table in model.state_dict().items():
+        if key.endswith("tid2eid"):  # which begins as zeros
+            experts = torch.rand(len(table), model.config.n_routed_experts).argsort()
+            table.copy_(experts[:, : table.shape[1]])
+    return model
 
 
 def save(name, model, folder, **options):
@@ -144,7 +149,7 @@ class NearTies(TorchFunctionMode):
             self.found.append((position, self._calls))
             if self.found[-1] in self._flipped:
                 values[position, -2], ids[position, -2] = values[position, -1], ids[position, -1]
-        return values[:, :k].view_as(result[0]), ids[:, :k].view_as(result[1])
+        return type(result)((values[:, :k].view_as(result[0]), ids[:, :k].view_as(result[1])))
 
 
 def nearest_reference(reference, tokens, ours):

@@ -54,9 +54,13 @@ class Router:
     def __init__(self, config: ModelConfig, build: LayerBuilder, index: int) -> None:
         experts, block = as_stored(config, build, index)
         self.kernels, name = build.kernels, f"{block}.{experts.router}"
-        self.weight = build.matrix(
-            name, experts.count, config.hidden_size, has_bias=experts.has_biases
-        )
+        routing_bias = build.spell(f"{name}.e_score_correction_bias")  # DeepSeek-V4's is its "bias"
+        has_bias = experts.has_biases or routing_bias.endswith(".bias")
+        self.weight = build.matrix(name, experts.count, config.hidden_size, has_bias=has_bias)
+        self.table = None  # of each token's experts
+        if index in experts.hash_layers:
+            shape = (config.vocab_size, experts.routing.chosen)
+            self.table = build.matrices.sorted_ids(f"{name}.tid2eid", shape, below=experts.count)
         self.lora = build.lora(Shard.of(config.hidden_size), {name: Shard.of(experts.count)})
 
         def vector(part: str, is_there: bool) -> Tensor | None:
@@ -65,7 +69,7 @@ class Router:
         self.bias = vector("bias", experts.has_biases)
         self.routing = replace(
             experts.routing,
-            bias=vector("e_score_correction_bias", experts.has_routing_bias),
+            bias=vector("e_score_correction_bias", experts.has_routing_bias and self.table is None),
             gains=vector("per_expert_scale", experts.has_gains),
         )
         self.logits, self.ids = (
@@ -78,14 +82,19 @@ class Router:
                 2, experts.count, device=self.kernels.device
             )
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def __call__(self, x: Tensor, token_ids: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, and the chosen experts' ids and weights."""
         logits = self.kernels.logits(x, self.weight)
         if self.lora:
             self.lora(x, logits)
         if self.bias is not None:
             self.kernels.activate(logits, plus=self.bias, out=logits)
-        ids, weights = self.kernels.route(self.logits(logits), self.routing)
+        rule = (self.logits(logits), self.routing)
+        if self.table is None:
+            ids, weights = self.kernels.route(*rule)
+        else:
+            assert token_ids is not None
+            ids, weights = self.kernels.route_by_token(*rule, token_ids, self.table)
         if self.ids:
             self.ids(ids.clone())  # a copy, since the kernels trust these to be in range
         return logits, ids, weights
@@ -113,8 +122,10 @@ class MixtureOfExperts:
             self.narrow = build.linear(hidden, {f"{name}.fc1_latent_proj": latent}, bias=bias)
             self.widen = build.linear(latent, {f"{name}.fc2_latent_proj": hidden}, bias=bias)
 
-    def __call__(self, x: Tensor, for_router: Tensor | None = None) -> Tensor:
-        logits, ids, weights = self.router(x if for_router is None else for_router)
+    def __call__(
+        self, x: Tensor, for_router: Tensor | None = None, token_ids: Tensor | None = None
+    ) -> Tensor:
+        logits, ids, weights = self.router(x if for_router is None else for_router, token_ids)
         sent = self.host.dispatch(self.narrow(x) if self.narrow else x, ids, weights)
         self.router.tally(logits, ids)
         shared = None

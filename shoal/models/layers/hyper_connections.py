@@ -5,12 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.kernels import Activation
+from shoal.kernels import Activation, Kernels
 from shoal.models.config import ModelConfig
 from shoal.models.forward_context import ForwardContext
 from shoal.models.layers.builder import LayerBuilder
 from shoal.models.layers.decoder_layer import ChannelMixer, DecoderLayer, Entry, Exit, LayerSpec
 from shoal.models.layers.ngram_embedding import NgramEmbedding
+
+
+def repeat_into_streams(kernels: Kernels, count: int) -> Entry:
+    def repeat(embeddings: Tensor, context: ForwardContext) -> tuple[Tensor, ForwardContext]:
+        streams = kernels.empty(torch.float32, len(embeddings), count, embeddings.shape[1])
+        return kernels.activate(embeddings[:, None], out=streams).flatten(1), context
+
+    return repeat
 
 
 class StreamMixer:
@@ -80,13 +88,7 @@ class HyperConnectedLayer(DecoderLayer):
     @staticmethod
     def entry(config: ModelConfig, build: LayerBuilder) -> Entry:
         assert config.streams
-        kernels, shape = build.kernels, (config.streams.count, config.hidden_size)
-
-        def repeat(embeddings: Tensor, context: ForwardContext) -> tuple[Tensor, ForwardContext]:
-            streams = kernels.empty(torch.float32, len(embeddings), *shape)
-            return kernels.activate(embeddings[:, None], out=streams).flatten(1), context
-
-        return repeat
+        return repeat_into_streams(build.kernels, config.streams.count)
 
     @staticmethod
     def exit(config: ModelConfig, build: LayerBuilder) -> Exit:

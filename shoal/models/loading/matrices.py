@@ -179,20 +179,47 @@ class Matrices:
         shapes = [(inputs, widths[0]), (widths[1], inputs)]
         stacks = [self._new(*shape, self._source.dtype, heads.size) for shape in shapes]
 
-        def place(_: int, rows: Tensor | Quantised) -> None:
-            rows = rows.values() if isinstance(rows, Quantised) else rows
+        def place(rows: Tensor) -> None:
             for head, (keys, values) in enumerate(h.split(widths) for h in rows.chunk(heads.size)):
                 self._place(stacks[0], head, 0, 0, keys.T)
                 self._place(stacks[1], head, 0, 0, values)
 
-        stored, outputs = self._source.spell(name), heads * sum(widths)
-        layout = self._layout(stored, precise=False)
-        packing = layout.packing if layout else None
-        self.allow_zero_bias(name, outputs.whole)
-        self._add_matrix(
-            stored, outputs, Shard.of(inputs), layout, packing, place, is_divisible=False
-        )
+        self._add_dequantised(name, heads * sum(widths), inputs, place)
         return stacks
+
+    def block_diagonal(self, name: str, blocks: Shard, outputs: int, inputs: int) -> Weight:
+        """A stack, from a matrix that has one block's rows after another's. It isn't quantised."""
+        weight = self._new(outputs, inputs, self._source.dtype, blocks.size)
+
+        def place(rows: Tensor) -> None:
+            for index, block in enumerate(rows.chunk(blocks.size)):
+                self._place(weight, index, 0, 0, block)
+
+        self._add_dequantised(name, blocks * outputs, inputs, place)
+        return weight
+
+    def floats(self, name: str, *shape: int) -> Tensor:
+        """A whole tensor, in fp32."""
+        values = torch.zeros(shape, dtype=torch.float32, device=self._kernels.device)
+
+        def write(_: int, stored: Tensor) -> None:
+            values.copy_(stored)
+
+        self.slots.append(Slot({self._source.spell(name): Spec(shape)}, write, is_divisible=False))
+        return values
+
+    def sorted_ids(self, name: str, shape: tuple[int, int], below: int) -> Tensor:
+        """A whole table in int32, with each row in ascending order."""
+        ids = torch.zeros(shape, dtype=torch.int32, device=self._kernels.device)
+        specs = {self._source.spell(name): Spec(shape, (torch.int64, torch.int32), below=below)}
+
+        def write(_: int, stored: Tensor) -> None:
+            if stored.min() < 0 or stored.max() >= below:
+                raise ShoalError(f"{next(iter(specs))} has an id that isn't from 0 to {below - 1}")
+            ids.copy_(stored.sort().values)
+
+        self.slots.append(Slot(specs, write, is_divisible=False))
+        return ids
 
     def allow_zero_bias(self, module: str, size: int) -> None:
         """Some quantisers write a bias for every module that they touch."""
@@ -200,6 +227,22 @@ class Matrices:
         if self._source.scheme and self._source.has(name, usually=False):
             problem = "is not zero, and only zero is supported there"
             self._expect(name, Spec((size,)), lambda: torch.zeros(size), problem)
+
+    def _add_dequantised(
+        self, name: str, outputs: Shard, inputs: int, place: Callable[[Tensor], None]
+    ) -> None:
+        """`place` gets all this rank's rows at once, as floats."""
+
+        def decode(_: int, rows: Tensor | Quantised) -> None:
+            place(rows.values() if isinstance(rows, Quantised) else rows)
+
+        stored = self._source.spell(name)
+        layout = self._layout(stored, precise=False)
+        packing = layout.packing if layout else None
+        self.allow_zero_bias(name, outputs.whole)
+        self._add_matrix(
+            stored, outputs, Shard.of(inputs), layout, packing, decode, is_divisible=False
+        )
 
     def _stack_form(self, modules: Sequence[str], inputs: Shard, precise: bool) -> Format:
         """How this rank holds a stack of these modules."""

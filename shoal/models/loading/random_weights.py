@@ -49,10 +49,12 @@ def _random(name: str, spec: Spec, window: Window, generator: torch.Generator) -
         spread = spec.shape[-1] ** -0.5  # a matrix then keeps its input's scale
         return torch.empty(shape, device=device).normal_(mean, spread, generator=generator)
     if dtype == torch.int64:
-        return torch.randint(1 << 40, shape, generator=generator, device=device)
+        return torch.randint(spec.below, shape, generator=generator, device=device)
     if "scale" in name:  # of 4-bit floats: 2 ** -7, as an exponent or in e4m3
         return torch.full(
             shape, 120 if dtype == torch.uint8 else 4, dtype=torch.uint8, device=device
         )
+    if dtype == torch.float8_e4m3fn:  # some of whose codes are NaN
+        return torch.empty(shape, device=device).normal_(0, 0.1, generator=generator).to(dtype)
     words = torch.empty(math.ceil(math.prod(shape) / 8), dtype=torch.int64, device=device)
     return words.random_(generator=generator).view(torch.uint8)[: math.prod(shape)].view(shape)

@@ -13,9 +13,10 @@ from shoal.errors import ShoalError
 from shoal.kernels import Packing, Quantised
 from shoal.kernels.weights import join_nibbles, split_nibbles
 from shoal.models.sharding import Shard
-from shoal.models.weight_slots import Spec
+from shoal.models.weight_slots import FLOATS, Spec
 
 _WORDS = (torch.int32,)
+_POWER_OF_TWO = torch.float8_e8m0fnu
 _AWQ_NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
@@ -118,7 +119,8 @@ class Scaled(Layout):
 
     def tensors(self, outputs: int, inputs: int) -> dict[str, Spec]:
         groups, per_word = self.packing.groups(inputs), 32 // self.packing.bits
-        specs = {self.scale_name: Spec((math.ceil(outputs / (self.block_rows or outputs)), groups))}
+        grid = (math.ceil(outputs / (self.block_rows or outputs)), groups)
+        specs = {self.scale_name: Spec(grid, (*FLOATS, _POWER_OF_TWO))}
         if self.is_in_words:
             specs["weight_packed"] = Spec((outputs, math.ceil(inputs / per_word)), _WORDS)
         else:
@@ -171,17 +173,18 @@ class Fp4(Layout):
 
     codes_name: str = "weight_packed"
     whole_scale_name: str | None = None
+    scale_name: str = "weight_scale"
 
     def tensors(self, outputs: int, inputs: int) -> dict[str, Spec]:
-        scale_type = torch.float8_e4m3fn if self.whole_scale_name else torch.uint8
+        types = (torch.float8_e4m3fn,) if self.whole_scale_name else (torch.uint8, _POWER_OF_TWO)
         return ({self.whole_scale_name: Spec((1, 1))} if self.whole_scale_name else {}) | {
-            self.codes_name: Spec((outputs, math.ceil(inputs / 2)), (torch.uint8,)),
-            "weight_scale": Spec((outputs, self.packing.groups(inputs)), (scale_type,)),
+            self.codes_name: Spec((outputs, math.ceil(inputs / 2)), (torch.uint8, torch.int8)),
+            self.scale_name: Spec((outputs, self.packing.groups(inputs)), types),
         }
 
     def decode(self, stored: Mapping[str, Tensor], outputs: int, inputs: int) -> Quantised:
-        codes = split_nibbles(stored[self.codes_name])[:, :inputs]
-        rows = Quantised(self.packing, codes, stored["weight_scale"].view(torch.uint8))
+        codes = split_nibbles(stored[self.codes_name].view(torch.uint8))[:, :inputs]
+        rows = Quantised(self.packing, codes, stored[self.scale_name].view(torch.uint8))
         if not self.whole_scale_name:
             return rows
         scales = stored[self.whole_scale_name].float().reshape(1).expand(outputs)

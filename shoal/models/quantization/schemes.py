@@ -46,6 +46,7 @@ _FP4_LAYOUTS = {
     "nvfp4-pack-quantized": Fp4(NVFP4, whole_scale_name="weight_global_scale"),
     "mxfp4-pack-quantized": Fp4(MXFP4),
 }
+_FP4_EXPERTS = (r".*\.experts\.\d", Fp4(MXFP4, "weight", scale_name="scale"))  # DeepSeek-V4's
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Scheme:
 
     @property
     def is_fp4(self) -> bool:
-        return self.has_mxfp4_stacks or bool(self.general and self.general.packing.is_fp4)
+        is_general = bool(self.general and self.general.packing.is_fp4)
+        return self.has_mxfp4_stacks or is_general or _FP4_EXPERTS in self.special
 
     def skips(self, module: str) -> bool:
         """For when there are no tensors to go by."""
@@ -103,6 +105,7 @@ def read_scheme(config: Keys, folder: Path | None = None) -> Scheme | None:
     config.skip("quantization_config", "compression_config")
     older = config.raw.get("compression_config")
     keys = config.within("compression_config" if older else "quantization_config")
+    keys.defaults = {"expert_dtype": config.read("expert_dtype", str, "fp8")}
     if not keys.raw:
         return _read_quantisers_file(folder) if folder else None
     if "quant_algo" in keys.raw or str(keys.raw.get("quant_method")).startswith("modelopt"):
@@ -193,8 +196,9 @@ def _fp8(keys: Keys) -> Scheme:
     packing = Packing("fp8", block and _checked_group(keys, "weight_block_size", block[1]))
     # Writers differ in the name. Under either, it multiplies the weights.
     names = ("weight_scale_inv", "weight_scale") if block else ("weight_scale", "weight_scale_inv")
-    usual, other = (Scaled(packing, block and block[0], name) for name in names)
-    return Scheme(usual, variants=(other,))
+    usual, *others = (Scaled(packing, block and block[0], name) for name in (*names, "scale"))
+    has_fp4_experts = keys.choose("expert_dtype", ("fp8", "fp4"), "fp8") == "fp4"
+    return Scheme(usual, (_FP4_EXPERTS,) * has_fp4_experts, tuple(others))
 
 
 def _compressed_tensors(keys: Keys) -> Scheme:
