@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from shoal.config import EngineConfig, ServeConfig
+from shoal.config import EngineConfig, ReplicaRange, ServeConfig
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.kv_cache_size import GIB, LEAST_WORKING_BYTES, MemoryBudget, size_pool
 from shoal.engine.parallel_plan import ParallelPlan
@@ -67,10 +67,10 @@ def share_among_models(configs: Sequence[ServeConfig]) -> list[tuple[ServeConfig
     """Memory goes by the size of their weights. Cores aren't divided, as one may often be idle."""
     sizes = [1]
     if len(configs) > 1:
-        sizes = [c.replicas.most * (_weight_bytes(c) + LEAST_WORKING_BYTES) for c in configs]
+        sizes = [_copies(c).most * (_weight_bytes(c) + LEAST_WORKING_BYTES) for c in configs]
     free = available_memory_bytes()
     return [
-        share_this_machine(config, config.replicas.most, free * size // sum(sizes))
+        share_this_machine(config, _copies(config).most, free * size // sum(sizes))
         for config, size in zip(configs, sizes, strict=True)
     ]
 
@@ -140,7 +140,7 @@ def share_cores(
 
 def least_wanted(configs: Sequence[ServeConfig], each_replica: list[list[Bundle]]) -> list[Bundle]:
     pairs = zip(configs, each_replica, strict=True)
-    return [bundle for config, one in pairs for bundle in one * config.replicas.least]
+    return [bundle for config, one in pairs for bundle in one * _copies(config).least]
 
 
 def accelerator_resource(config: EngineConfig) -> str | None:
@@ -200,6 +200,12 @@ def shortage(
                 + ", ".join(_amount(resource, offer) for offer in offers)
             )
     return None
+
+
+def _copies(config: ServeConfig) -> ReplicaRange:
+    """Its replicas of both kinds."""
+    prefill = config.prefill_replicas or ReplicaRange(0, 0)
+    return ReplicaRange(config.replicas.least + prefill.least, config.replicas.most + prefill.most)
 
 
 def _weight_bytes(config: EngineConfig) -> int:

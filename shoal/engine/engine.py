@@ -3,7 +3,7 @@
 import math
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -33,6 +33,7 @@ from shoal.engine.messages import (
 )
 from shoal.engine.sampling.sampler import Sampled, Sampler, SamplerOutput
 from shoal.engine.scheduler import Scheduler
+from shoal.engine.sequence import Sequence
 from shoal.engine.spec_decode.acceptance import Verification
 from shoal.engine.spec_decode.draft_model import DraftModelProposer, draft_spec
 from shoal.engine.spec_decode.draft_samples import DraftSamples
@@ -102,6 +103,11 @@ class Engine:
     @property
     def has_work(self) -> bool:
         return bool(self._scheduler.sequences)
+
+    @property
+    def sequences(self) -> Mapping[str, Sequence]:
+        """The open ones, by request id, oldest first."""
+        return self._scheduler.sequences
 
     @property
     def hooks(self) -> Hooks:
