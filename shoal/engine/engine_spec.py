@@ -179,7 +179,7 @@ class EngineSpec:
     @cached_property
     def state_pages(self) -> int:
         """That a sequence's recurrent state takes, or 0. Ranks' tables must agree, so the most."""
-        if not self.model.recurrent:
+        if not self.model.has_state:
             return 0
         return max(part.state_pages for part in self.layout.footprints())
 

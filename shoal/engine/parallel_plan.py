@@ -48,7 +48,8 @@ class ParallelPlan:
         if self.config.kv_cache_dtype != "auto":
             return KV_DTYPES[self.config.kv_cache_dtype]
         model = self.architecture.config
-        is_usual = not (model.latent or model.head_dim % 2 or self.architecture.has_own_layers)
+        has_heads = not (model.latent or model.compressed)
+        is_usual = has_heads and not (model.head_dim % 2 or self.architecture.has_own_layers)
         in_integers = self.has_fast_int16 and self.source.dtype != torch.float32
         # W8A8 magnifies any change of rounding, so its checkpoints would no longer answer alike.
         is_w8a8 = "w8a8" in self.source.kinds
@@ -78,10 +79,7 @@ class ParallelPlan:
         folder = model_folder(config, weights=False)
         overrides = config.mm_processor_kwargs if config.max_images else {}  # a draft model has 0
         architecture = Architecture.read(folder, overrides)
-        if config.kv_cache_dtype not in ("auto", "float16") and architecture.family.attention:
-            raise ShoalError(
-                "kv_cache_dtype can't be set for this family, whose attention is its own"
-            )
+        architecture.check_cache(config.page_size, config.kv_cache_dtype)
         if architecture.vision and not config.max_images:
             architecture = architecture.without_vision("max_images is 0")
         if vision := architecture.vision:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shoal.errors import ShoalError
-from shoal.kernels import Activation, KVPages, StatePages
+from shoal.kernels import Activation, KVPages, RowPages, StatePages
 from shoal.kvstore.cache_spec import CacheLayout, StateSpec
 from shoal.models.architecture import Architecture
 from shoal.models.family import Family, usual_attention, usual_feed_forward
@@ -60,19 +60,23 @@ class Model(ABC):
 
     def new_cache(self, pages: int, page_size: int) -> list[KVPages]:
         """The buffers of `cache_layout`."""
+        if (layout := self.cache_layout).holds_rows:
+            return [self.kernels.new_row_pages(pages, page_size, *layout.buffers[0].shape)]
         makers: dict[int, Any] = {}  # the first layer in each is the one that has its shape
-        for layer, place in self.cache_layout.places.items():
+        for layer, place in layout.places.items():
             makers.setdefault(place.buffer, self.mixers[layer])
         return [mixer.new_pages(pages, page_size) for mixer in makers.values()]
 
-    def layer_caches(self, buffers: list[KVPages]) -> list[tuple[int, KVPages | StatePages, int]]:
+    def layer_caches(self, buffers: list[KVPages]) -> list[tuple[int, Any, int]]:
         """Each layer that has a cache, with its part of the buffers and its page table's number."""
         found = []
         for layer, place in self.cache_layout.places.items():
             spec, buffer = self.mixers[layer].cache, buffers[place.buffer]
-            own: KVPages | StatePages = buffer
+            own: KVPages | RowPages | StatePages = buffer
             if isinstance(spec, StateSpec):
                 own = _as_state(buffer).after(place.offset)
+            elif spec.rows:
+                own = buffer.rows_within(place.offset, *spec.shape, *spec.rows)
             elif spec.packs:
                 own = buffer.within(place.offset, place.first_head, *spec.shape[1:])
             found.append((layer, own, place.group))

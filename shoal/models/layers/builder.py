@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shoal.distributed import Collectives
 from shoal.kernels import Activation, Kernels, Weight
-from shoal.models.config import Clamp, Nonlinearity
+from shoal.models.config import Clamp, Limit, Nonlinearity
 from shoal.models.hooks import Hooks, Point
 from shoal.models.layers.linear import (
     AddNorm,
@@ -156,6 +156,8 @@ class LayerBuilder:
         """What an MLP does between its two matmuls."""
         if isinstance(kind, Clamp):
             return partial(self.kernels.clamped_swiglu, alpha=kind.alpha, limit=kind.limit)
+        if isinstance(kind, Limit):
+            return partial(self.kernels.limited_swiglu, limit=kind.limit)
         if kind in UNGATED:
             return partial(self.kernels.activate, function=UNGATED[kind])
         return self.kernels.geglu if kind == "gelu" else self.kernels.swiglu
