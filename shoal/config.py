@@ -10,6 +10,7 @@ from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -59,6 +60,7 @@ _ENDPOINT_OPTIONS = {
     "allowed_media_domains",
     "request_log",
     "log_prompts",
+    "otlp_traces_endpoint",
     "response_store_memory",
     "response_store_seconds",
 }
@@ -473,6 +475,9 @@ class ServeConfig(EngineConfig):
         None, min_length=1, description="A file to append each request's log line to."
     )
     log_prompts: bool = Field(False, description="Put each request's body in its log line.")
+    otlp_traces_endpoint: str | None = Field(
+        None, description="An OpenTelemetry collector, which is sent a trace of each request."
+    )
     response_store_memory: ByteSize = Field(
         "256MiB",
         validate_default=True,
@@ -550,6 +555,18 @@ class ServeConfig(EngineConfig):
             if not re.fullmatch(r"\*|[a-z-]+://[^/*]+", origin):
                 raise ValueError(f"{origin!r} is not * or an origin such as https://example.com")
         return origins
+
+    @field_validator("otlp_traces_endpoint")
+    @classmethod
+    def _require_a_collector(cls, given: str | None) -> str | None:
+        if given is None:
+            return None
+        url = given if "://" in given else f"grpc://{given}"
+        with suppress(ValueError):
+            parts = urlsplit(url)
+            if parts.hostname and parts.scheme in ("grpc", "http", "https") and parts.port != 0:
+                return url
+        raise ValueError("must be a URL such as grpc://HOST:4317 or http://HOST:4318/v1/traces")
 
     @field_validator("kv_store_memory")
     @classmethod

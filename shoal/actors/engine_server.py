@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from shoal.actors import wire
+from shoal.actors.answer_cache import AnswerCache
 from shoal.actors.engine_thread import EngineOutputs, EngineThread
 from shoal.actors.kv_store_client import KVStoreClient, KVStoreConfig
 from shoal.actors.registry import Registry
@@ -26,7 +27,7 @@ from shoal.actors.wire import (
 )
 from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
-from shoal.engine.messages import Update
+from shoal.engine.messages import Request, Update
 from shoal.errors import GroupError, ShoalError, first_line
 from shoal.frontend.grammar.compiler import GrammarCompiler
 from shoal.frontend.input_processor import read_eos_ids
@@ -81,6 +82,7 @@ class EngineServer:
         self._token_ids = list(range(engine.limits.vocab_size))
         self._gateways: set[_Connection] = set()
         self._owners: dict[str, _Connection] = {}  # by request id
+        self._answers = AnswerCache()
         self._starting: set[asyncio.Task[None]] = set()
         self._outputs = deque[EngineOutputs]()  # from the engine's thread, until the next flush
         self._flush_timer: asyncio.TimerHandle | None = None
@@ -226,7 +228,14 @@ class EngineServer:
         if fetching:
             await asyncio.wait([fetching])
         requests = wire.with_images(message.start, message.start[0].images)
-        return self._thread.add([each for each in requests if each.id in self._owners], compiled)
+        wanted = [self._resumed(each) for each in requests if each.id in self._owners]
+        return self._thread.add(wanted, compiled)
+
+    def _resumed(self, request: Request) -> Request:
+        request, tokens = self._answers.resume(request)
+        if tokens:
+            self._owners[request.id].outbox.append(Update(request.id, token_ids=tokens))
+        return request
 
     def _post_outputs(self, outputs: EngineOutputs) -> None:
         """From any thread. Waking the event loop takes a core from the kernels, so most wait."""
@@ -266,6 +275,7 @@ class EngineServer:
         for update in outputs.updates:
             if not (gateway := self._owners.get(update.request_id)):
                 continue  # aborted while its step ran
+            self._answers.record(update)
             gateway.outbox.append(update)
             gateway.requests.apply_update(update)
             if update.is_last:

@@ -114,6 +114,7 @@ _ADVICE = {
         "use --address": ("nnodes",),
         "use --kv-cache-tokens": ("kv_cache_memory_bytes", "num_gpu_blocks_override"),
         "use --max-images": ("limit_mm_per_prompt",),
+        "use --prefill-replicas": ("kv_transfer_config",),
         "use --redundant-experts": ("enable_eplb",),
         "use --speculate, with ngram, mtp or a draft model": ("spec_method", "speculative_config"),
     }.items()

@@ -100,6 +100,7 @@ class Request:
     images: tuple[Image, ...] = ()  # in the prompt's order
     lora: LoraRequest | None = None
     priority: int = 0  # lower runs first
+    stream_key: str = ""  # of a resumable stream's answer: the same each time that it is sent
 
     @property
     def image_digests(self) -> dict[int, bytes]:

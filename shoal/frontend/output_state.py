@@ -45,11 +45,22 @@ class Delta:
     text_offsets: list[int] = field(default_factory=list)  # where in the answer each token begins
     logprobs: list[TokenLogprob] | PackedLogprobs = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    shown: list[int] = field(default_factory=list)  # the characters of `text` that each let out
+
+    def by_token(self) -> Iterator["Delta"]:
+        """The deltas that its tokens would have made one at a time."""
+        start, logprobs, last = 0, list(self.logprobs), max(len(self.token_ids) - 1, 0)
+        for index in range(last + 1):
+            own, is_last = slice(index, index + 1), index == last
+            text = self.text[start : None if is_last else start + self.shown[index]]
+            reason, start = self.finish_reason if is_last else None, start + len(text)
+            yield Delta(text, self.token_ids[own], self.text_offsets[own], logprobs[own], reason)
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
         self.token_ids += later.token_ids
         self.text_offsets += later.text_offsets
+        self.shown += later.shown
         self.logprobs.extend(later.logprobs)
         self.finish_reason = later.finish_reason
 
@@ -132,7 +143,9 @@ class OutputState:
         for token in update.token_ids:
             delta.token_ids.append(token)
             delta.text_offsets.append(self._decoder.length)
+            before = len(delta.text)
             self._release(self._text_of(token), delta)
+            delta.shown.append(len(delta.text) - before)
             if delta.finish_reason:
                 break
         delta.logprobs = update.logprobs[: len(delta.token_ids)]

@@ -87,7 +87,7 @@ class AnthropicMessage(BlocksCall):
             overrides["thinking_token_budget"] = body.thinking["budget_tokens"]
         stop = fields.get("stop_sequences", fields.get("stop"))
         params = sampling_params(fields, stop=stop, **overrides)
-        [self._reply] = chat.open_replies(read_chat(fields), params)
+        [self._reply] = chat.open_replies(read_chat(fields), params, self.id)
         self.is_streamed = body.stream
         self._is_shortened = self._reply.answer.request.max_tokens < (body.max_tokens or 0)
         return [self._reply.answer]

@@ -59,7 +59,7 @@ class ChatCompletion(ChoicesCall):
         top = body.top_logprobs if body.logprobs else None
         params = self._read_shared(body, fields, chat, top, body.prompt_logprobs)
         request = read_chat(fields)
-        self._replies = chat.open_replies(request, params)
+        self._replies = chat.open_replies(request, params, self.id)
         first = self._replies[0].answer.request
         check_prompts(params, [len(first.prompt)])
         check_grammar(first.grammar, params.n)

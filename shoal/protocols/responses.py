@@ -93,7 +93,7 @@ class ModelResponse(BlocksCall):
         )
         if body.truncation == "auto":
             request = chat.truncated(request, params)
-        [self._reply] = chat.open_replies(request, params)
+        [self._reply] = chat.open_replies(request, params, self.id)
         self.is_streamed = body.stream
         self.is_stored = bool(body.store and self._store and self._store.is_on)
         self._input = items if self.is_stored else []

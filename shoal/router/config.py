@@ -18,6 +18,7 @@ class HttpConfig:
     allowed_media_domains: tuple[str, ...]
     request_log: str | None
     log_prompts: bool
+    otlp_traces_endpoint: str | None
     response_store_memory: int
     response_store_seconds: float
 

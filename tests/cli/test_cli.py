@@ -114,7 +114,7 @@ def test_flags_that_are_honoured(serve, caplog, flags, options):
         ("--quantization awq_marlin", None),
         ("--tokenizer m", None),
         ("--mm-processor-cache-gb 0", None),
-        ("-pp 1", "--pipeline-parallel-size"),
+        ("--nnodes 1", "--nnodes"),
         ("-ep", "--enable-expert-parallel"),
         ("-O3", "--optimization-level"),
     ],
@@ -141,7 +141,7 @@ def test_a_mapping_keeps_its_types_in_a_file(serve, tmp_path):
 def test_all_that_is_unsupported_is_named_at_once(tmp_path):
     (tmp_path / "c.yaml").write_text("ssl-keyfile: k\nnovel-key: 1\n")
     result = run(
-        "serve m -pp 2 --enable-eplb --cpu-offload-gb 4 --hf-token hidden "
+        "serve m --nnodes 2 --enable-eplb --cpu-offload-gb 4 --hf-token hidden "
         "--tokenizer other --generation-config vllm --max-modle-len 4 --api-key one hidden "
         """-sc '{"method": "eagle", "model": "e"}' --tool-call-parser pythonic -q hqq """
         f"--config {tmp_path / 'c.yaml'} --swap-space 4"
@@ -149,7 +149,7 @@ def test_all_that_is_unsupported_is_named_at_once(tmp_path):
     assert result.exit_code == 2
     message = result.output.splitlines()[-1]
     for words in (
-        *("--pipeline-parallel-size 2 (use --tp)", "--enable-eplb"),
+        *("--nnodes 2 (use --address)", "--enable-eplb"),
         *("--cpu-offload-gb 4", "--hf-token (set HF_TOKEN)", "--tokenizer", "--ssl-keyfile"),
         *("--generation-config vllm", "--max-modle-len (did you mean --max-model-len?)"),
         *("--api-key with several values", "--speculative-config", "unknown option 'novel_key'"),

@@ -1,5 +1,6 @@
 """The parts of a reply, and what is new in them while it streams."""
 
+import hashlib
 import uuid
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ class Block:
     name: str = ""  # of a call's tool
     text: str = ""  # of a call, its arguments as JSON
     is_cut: bool = False  # whether a call's arguments ended before they were whole
-    id: str = field(default_factory=lambda: uuid.uuid4().hex[:24], compare=False)
+    id: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class BlockDelta:
 class BlockWriter:
     """Collects a parser's output into blocks, and hands over what is new."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "") -> None:
+        """The blocks' ids follow from the reply's `name`, so a resumed stream has the same."""
+        self._name = name or uuid.uuid4().hex
         self.blocks: list[Block] = []
         self._fresh = defaultdict[int, list[str]](list)  # by block, since the last `take`
         self._taken = 0  # blocks
@@ -49,13 +52,13 @@ class BlockWriter:
         return deltas
 
     def open_call(self, name: str) -> None:
-        self.blocks.append(Block("call", name))
+        self._open("call", name)
         self.append("call", "")
         self.drop_spaces()
 
     def append(self, kind: Kind, text: str) -> None:
         if not self.blocks or self.blocks[-1].kind != kind:
-            self.blocks.append(Block(kind))
+            self._open(kind)
         self._fresh[len(self.blocks) - 1].append(text)
 
     def append_words(self, kind: Kind, text: str) -> None:
@@ -73,3 +76,7 @@ class BlockWriter:
     def finish(self) -> None:
         if self._spaces and (not self.blocks or self.blocks[-1].kind != "call"):
             self.append("text", self._spaces)
+
+    def _open(self, kind: Kind, name: str = "") -> None:
+        digest = hashlib.sha256(f"{self._name}/{len(self.blocks)}".encode())
+        self.blocks.append(Block(kind, name, id=digest.hexdigest()[:24]))

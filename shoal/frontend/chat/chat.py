@@ -161,8 +161,13 @@ class Chat:
 
         return truncated(request, fits)
 
-    def open_replies(self, request: ChatRequest, params: SamplingParams) -> list[Reply]:
-        """One reply for each choice. `max_tokens` is cut to what is left of the context."""
+    def open_replies(
+        self, request: ChatRequest, params: SamplingParams, name: str = ""
+    ) -> list[Reply]:
+        """One reply for each choice. `max_tokens` is cut to what is left of the context.
+
+        The blocks' ids follow from `name`, if there is one.
+        """
         processor, (text, with_images) = self.processor, self._render(request)
         prompt, images = (
             with_images.encode(processor, params)
@@ -197,7 +202,10 @@ class Chat:
             new_splitter=partial(_splitter, expected, params.stop),
             images=images,
         )
-        return [Reply(answer, ReplyParser(expected)) for answer in answers]
+        return [
+            Reply(answer, ReplyParser(expected, name and f"{name}/{choice}"))
+            for choice, answer in enumerate(answers)
+        ]
 
     def _encode(self, text: str, params: SamplingParams | None) -> list[int]:
         return self.processor.encode_text("messages", text, params, add_special_tokens=False)

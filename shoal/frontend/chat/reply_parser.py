@@ -31,9 +31,9 @@ class ReplyFormat:
 class ReplyParser:
     """Splits a streamed reply into blocks. A malformed call, or one to no tool, stays text."""
 
-    def __init__(self, expected: ReplyFormat) -> None:
+    def __init__(self, expected: ReplyFormat, name: str = "") -> None:
         self.reasoning_end: float = 0  # in the text; infinite while it goes on
-        self._expected, self._cursor, self._writer = expected, Cursor(), BlockWriter()
+        self._expected, self._cursor, self._writer = expected, Cursor(), BlockWriter(name)
         self._is_cut = False
         self._steps = self._reply()
 

@@ -1,4 +1,4 @@
-"""Gives each request an id, and at its end a line in the log and a count in the metrics."""
+"""Gives each request an id, and at its end a line in the log, its metrics and a trace."""
 
 import time
 from collections.abc import AsyncIterator
@@ -17,6 +17,7 @@ from shoal.router.http.request_log import RequestLog
 from shoal.router.http.transport import route_of
 from shoal.router.metrics.traffic import GatewayMetrics
 from shoal.router.routing.failover import ResumableRequest
+from shoal.router.tracing import Tracing
 
 _CLIENT_LEFT = 499  # as nginx has it
 _MOST_QUOTED = 128  # characters of a client's own text
@@ -62,8 +63,10 @@ class RequestRecord:
 class RequestTrackingMiddleware:
     """Logs and counts each POST. Probes, scrapes and the page's polling would drown them."""
 
-    def __init__(self, app: ASGIApp, log: RequestLog, traffic: GatewayMetrics) -> None:
-        self._app, self._log, self._traffic = app, log, traffic
+    def __init__(
+        self, app: ASGIApp, log: RequestLog, traffic: GatewayMetrics, tracing: Tracing | None
+    ) -> None:
+        self._app, self._log, self._traffic, self._tracing = app, log, traffic, tracing
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] != "POST":
@@ -98,20 +101,27 @@ class RequestTrackingMiddleware:
         failovers = record.resumable.failovers if record.resumable else 0
         if route_of(scope) in PROTOCOLS:
             self._traffic.count(record.model, route_of(scope), status, seconds, failovers)
+        headers, call = Headers(scope=scope), record.call
         line = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "id": record.id,
-            "client_id": Headers(scope=scope).get("x-request-id", "")[:_MOST_QUOTED] or None,
+            "client_id": headers.get("x-request-id", "")[:_MOST_QUOTED] or None,
             "route": route_of(scope)[:_MOST_QUOTED],
             "model": record.model or None,
             "lora": record.lora,
+            "priority": (record.resumable and record.resumable.priority) or None,
+            "resumes": call.id if call and call.id != record.id else None,
             "status": status,
             "code": code_of(error) if error else None,
             "param": error.field if isinstance(error, RequestError) else None,
             "seconds": round(seconds, 3),
             "first_token_seconds": record.first_token_seconds,
-            **(asdict(record.call.usage()) if record.call else {}),
+            **(asdict(call.usage()) if call else {}),
             "failovers": failovers or None,
             "body": record.body,
         }
-        self._log.write({key: value for key, value in line.items() if value is not None})
+        line = {key: value for key, value in line.items() if value is not None}
+        self._log.write(line)
+        if self._tracing:
+            attempts = record.resumable.attempts if record.resumable else []
+            self._tracing.write(line, headers, record.began, attempts)

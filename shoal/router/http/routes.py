@@ -24,6 +24,8 @@ from shoal.protocols.errors import HttpError
 from shoal.protocols.fields import Json, read_priority
 from shoal.protocols.response_input import not_stored
 from shoal.protocols.responses import ModelResponse
+from shoal.protocols.resumable import EventId, ResumableStream, open_stream
+from shoal.protocols.streams import EventStream
 from shoal.router.config import HttpConfig
 from shoal.router.http import transport
 from shoal.router.http.admin_routes import AdminRoutes
@@ -39,6 +41,7 @@ from shoal.router.page import page_routes
 from shoal.router.response_store import SharedResponseStore
 from shoal.router.routing.failover import ResumableRequest
 from shoal.router.served_model import ServedModel
+from shoal.router.tracing import Tracing
 
 _LAST_LINES_SECONDS = 1
 
@@ -53,6 +56,8 @@ class Api:
         self.traffic = GatewayMetrics(list(self.models))
         self._config, self._log = config, RequestLog(config.request_log)
         self._threads = RequestThreads(MediaDomains(config.allowed_media_domains))
+        endpoint = config.otlp_traces_endpoint
+        self._tracing = Tracing(endpoint) if endpoint else None
         self._started = int(time.time())
 
     def asgi_app(self) -> Starlette:
@@ -78,7 +83,7 @@ class Api:
         middleware = [
             Middleware(transport.DiscardUnread),
             *cors(self._config),
-            Middleware(RequestTrackingMiddleware, self._log, self.traffic),
+            Middleware(RequestTrackingMiddleware, self._log, self.traffic, self._tracing),
             Middleware(AuthMiddleware, self._config),
         ]
         handlers = dict.fromkeys((ShoalError, HTTPException, ClientDisconnect), _refuse)
@@ -88,18 +93,26 @@ class Api:
         """Take no more requests. Those that don't finish in time get an error."""
         await asyncio.gather(*(model.admission.close(seconds) for model in self.models.values()))
         await asyncio.to_thread(self._log.flush, _LAST_LINES_SECONDS)
+        if self._tracing:
+            await self._tracing.flush()
 
     async def generate(self, protocol: Callable[..., ApiCall], request: Request) -> Response:
         record: RequestRecord = request.scope["record"]
         target, fields = await self._table.read(request)
         model = target.model
         model.admission.check_room(read_priority(fields))  # before any more work is spent on it
+        after = EventId.of(request.headers)
+
+        def read(chat: Chat) -> tuple[ApiCall, EventStream | None]:
+            call = protocol(
+                fields, chat, target.name, after.call_id(record.id) if after else record.id
+            )
+            with_lora(call.answers, target.lora)
+            return call, open_stream(call, fields, after)
+
         # Tokenising, or compiling a grammar, takes long enough to hold up other streams.
-        call = await self._threads.run(
-            lambda chat: protocol(fields, chat, target.name, record.id), model.chat
-        )
-        with_lora(call.answers, target.lora)
-        return transport.WhileConnected(partial(self._respond, model, call))
+        call, stream = await self._threads.run(read, model.chat)
+        return transport.WhileConnected(partial(self._respond, model, call, stream))
 
     async def stored_response(self, request: Request) -> Response:
         name, store = request.path_params["id"], self.responses
@@ -166,17 +179,27 @@ class Api:
         return json_response({"id": name, "state": "draining"}, 202)
 
     async def _respond(
-        self, model: ServedModel, call: ApiCall, scope: Scope, receive: Receive, send: Send
+        self,
+        model: ServedModel,
+        call: ApiCall,
+        stream: EventStream | None,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
     ) -> None:
         record: RequestRecord = scope["record"]
-        resumable = ResumableRequest(call.id, call.answers, model.router)
+        resumable = ResumableRequest(record.id, call.answers, model.router)
+        if isinstance(stream, ResumableStream):
+            stream.replica = lambda: resumable.last_replica
+            if stream.after:
+                resumable.continue_from(stream.after.weight_version, stream.after.replica)
         with model.admission.admitting(resumable):
             record.call, record.resumable = call, resumable
             progress = record.timed(resumable.progress(), self.traffic)
             if isinstance(call, ModelResponse) and call.is_stored:
                 progress = _then_saving(progress, call)
-            if call.is_streamed:
-                return await transport.send_events(scope, send, call, progress)
+            if stream:
+                return await transport.send_events(scope, send, stream, progress)
             async for _ in progress:
                 pass
             response = await asyncio.to_thread(lambda: json_response(call.whole()))

@@ -15,7 +15,7 @@ from shoal.errors import GenerationError, ShoalError
 from shoal.frontend.output_state import Delta
 from shoal.protocols import PROTOCOLS, ApiCall
 from shoal.protocols.errors import RETRIES_EXHAUSTED, HttpError, status_of
-from shoal.protocols.fields import Json
+from shoal.protocols.streams import EventStream
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BODY_BYTES_WITH_IMAGES = 32 << 20  # if any of the endpoint's models takes them
@@ -101,37 +101,40 @@ def error_response(request: Request, error: ShoalError) -> Response:
 
 
 async def send_events(
-    scope: Scope, send: Send, call: ApiCall, progress: AsyncIterator[dict[int, Delta]]
+    scope: Scope, send: Send, stream: EventStream, progress: AsyncIterator[dict[int, Delta]]
 ) -> None:
     """Stream server-sent events, with one write for each advance, and keep-alives in silences."""
     written = time.monotonic()
 
-    async def write(events: list[Json], tail: bytes = b"", *, is_last: bool = False) -> None:
+    async def write(body: bytes, *, is_last: bool = False) -> None:
         nonlocal written
-        if not (body := b"".join(map(call.frame, events)) + tail) and not is_last:
-            return
+        if not body and not is_last:
+            return await asyncio.sleep(0)  # a resumed stream may have many events to pass over
         written = time.monotonic()
         async with asyncio.timeout(UNREAD_SECONDS):
-            await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+            return await send(
+                {"type": "http.response.body", "body": body, "more_body": not is_last}
+            )
 
     async def keep_alive() -> None:
         while True:
             await asyncio.sleep(written + KEEP_ALIVE_SECONDS - time.monotonic())
             if time.monotonic() >= written + KEEP_ALIVE_SECONDS:
                 with suppress(TimeoutError):
-                    await write(call.idle_events(), b": keep-alive\n\n")
+                    await write(stream.idle())
 
     await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
     keeping_alive = asyncio.create_task(keep_alive())
     try:
         async for deltas in progress:
-            await write(call.events(deltas))
-        last_events = call.last_events()
+            for piece in stream.advance(deltas):
+                await write(piece)
+        last = stream.end()
     except ShoalError as error:  # clients take a stream that just ends for a success
-        scope["error"], last_events = error, call.error_events(error)
+        scope["error"], last = error, stream.fail(error)
     finally:
         keeping_alive.cancel()
-    await write(last_events, call.ending, is_last=True)
+    await write(last, is_last=True)
 
 
 class WhileConnected(Response):

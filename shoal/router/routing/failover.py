@@ -4,12 +4,13 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import replace
-from itertools import count, groupby
+from itertools import groupby
 
 from shoal.engine.messages import Update
 from shoal.errors import ShoalError
 from shoal.frontend.output_state import Delta, OutputState
 from shoal.protocols.errors import RETRIES_EXHAUSTED, HttpError
+from shoal.router.routing.attempt import Attempt
 from shoal.router.routing.replica_client import Interruption, ReplicaClient
 from shoal.router.routing.request_router import OutdatedWeightsError, RequestRouter
 
@@ -28,14 +29,20 @@ class ResumableRequest:
         self.image_bytes, self.priority = first.pixel_bytes, first.priority
         self._answers, self._router = answers, router
         self._inbox = asyncio.Queue[Event]()
-        self._placed: dict[str, tuple[int, ReplicaClient]] = {}  # by attempt: its answer, and where
+        self.attempts: list[Attempt] = []
+        self._placed: dict[str, tuple[Attempt, ReplicaClient]] = {}  # by the engine's request id
+        self.last_replica = self._preferred = ""  # ids
         self._placing: list[asyncio.Task[None]] = []
         self._weight_version, self._has_begun = 0, False
-        self._attempts, self._losses = count(), Counter[int]()
+        self._losses = Counter[int]()
 
     @property
     def failovers(self) -> int:
         return self._losses.total()
+
+    def continue_from(self, weight_version: int, replica: str) -> None:
+        """For a stream that another gateway began. Call it before `progress`."""
+        self._weight_version, self._preferred, self._has_begun = weight_version, replica, True
 
     def receive(self, event: Event) -> None:
         self._inbox.put_nowait(event)
@@ -65,10 +72,11 @@ class ResumableRequest:
             replica.abort(placed)
 
     def _start(self) -> None:
-        """On the newest weights, in place of any attempts so far."""
+        """In place of any attempts so far. Unless it has begun, on the newest weights."""
         self.close()
         self._placed.clear()
-        self._weight_version = self._router.weight_version
+        if not self._has_begun:
+            self._weight_version = self._router.weight_version
         for answer in self._answers:
             answer.weight_version = self._weight_version
         self._place(range(len(self._answers)), None)
@@ -89,18 +97,24 @@ class ResumableRequest:
             self._advance(event, deltas)
 
     def _advance(self, update: Update, deltas: dict[int, Delta]) -> None:
-        index, replica = self._placed[update.request_id]
-        delta = self._answers[index].advance(update)
+        attempt, replica = self._placed[update.request_id]
+        attempt.note(update)
+        delta = self._answers[attempt.index].advance(update)
         if delta.token_ids or delta.finish_reason:
-            deltas.setdefault(index, Delta()).extend(delta)
+            deltas.setdefault(attempt.index, Delta()).extend(delta)
             self._has_begun = True
         if delta.finish_reason:
             self.unfinished -= 1
+            attempt.end()
             del self._placed[update.request_id]
             replica.abort([update.request_id], are_finished=True)
 
     def _resume(self, event: Interruption) -> None:
-        stranded = dict(self._placed.pop(key) for key in event.request_ids if key in self._placed)
+        stranded, self._preferred = dict[int, ReplicaClient](), ""
+        for key in self._placed.keys() & event.request_ids:
+            attempt, lost = self._placed.pop(key)
+            stranded[attempt.index] = lost
+            attempt.end(event.cause)
         if event.cause:
             self._losses.update(stranded.keys())
             if (losses := max(self._losses.values(), default=0)) > self._router.config.max_retries:
@@ -122,12 +136,15 @@ class ResumableRequest:
             self.receive(error)
 
     async def _send(self, indices: list[int], fingerprint: bytes | None) -> None:
-        requests = []
-        for index in indices:
+        requests, attempts = [], list(map(Attempt, indices))
+        for attempt in attempts:
             # A replica that was wrongly given up for dead may still have an earlier attempt.
-            attempt = f"{self.name}/{next(self._attempts)}"
-            requests.append(replace(self._answers[index].remainder(), id=attempt, group=self.name))
-        replica, message = await self._router.route(requests, fingerprint)
-        for index, request in zip(indices, requests, strict=True):
-            self._placed[request.id] = (index, replica)
+            name, answer = f"{self.name}/{len(self.attempts)}", self._answers[attempt.index]
+            requests.append(replace(answer.remainder(), id=name, group=self.name))
+            self.attempts.append(attempt)
+        replica, message = await self._router.route(requests, fingerprint, self._preferred)
+        for attempt, request in zip(attempts, requests, strict=True):
+            attempt.send_to(replica)
+            self._placed[request.id] = (attempt, replica)
+        self.last_replica = replica.id
         replica.start(message, self)

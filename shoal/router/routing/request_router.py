@@ -35,16 +35,18 @@ class RequestRouter:
         return self._replicas.weight_version
 
     async def route(
-        self, requests: Sequence[Request], fingerprint: bytes | None
+        self, requests: Sequence[Request], fingerprint: bytes | None, preferred: str = ""
     ) -> tuple[ReplicaClient, ReplicaInput]:
         """For one prompt's requests. `fingerprint` is that of the replica which began them.
 
+        The `preferred` replica may still have their answers' tokens.
         Send the message before awaiting anything, so that the next choice counts them.
         """
         first, newest = requests[0], self._replicas.newest
         hashes, pages = await self._lookup.locate(newest, first)
         ready = await self._able_replicas(first)
         ready = [replica for replica in ready if not replica.is_suspect] or ready
+        ready = [replica for replica in ready if replica.id == preferred] or ready
         ready = [replica for replica in ready if replica.info.fingerprint == fingerprint] or ready
         if first.lora:  # a replica that started later may have found other files in its folder
             ready = [each for each in ready if first.lora in each.info.limits.loras] or ready

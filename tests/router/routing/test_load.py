@@ -62,6 +62,32 @@ def test_past_the_bound_comes_a_429_on_every_gateway(cluster, release):
     assert cluster.status()["gateway"]["refused"] == 1
 
 
+def test_urgent_requests_get_past_a_full_queue_and_finish_first(cluster, release):
+    [only] = cluster.start(1, max_num_seqs=1, max_queue=1)
+    only.before_step, finished = lambda _: release.wait(), []
+
+    def commit(chunk, token, commit=only.engine._scheduler.commit):
+        priority = only.engine._scheduler.sequences[chunk.request_id].request.priority
+        finished.extend([priority] * chunk.is_last)
+        return commit(chunk, token)
+
+    only.engine._scheduler.commit, sent = commit, []
+    for priority, is_taken in [(5, 1), (5, 1), (5, 0), (0, 1), (-1, 1), (-2, 0)]:
+        body = BODY | {"priority": priority}
+        if is_taken:
+            sent.append(in_background(complete, cluster, priority=priority))
+            eventually(lambda: open_requests(cluster) == {"r0": len(sent)})
+        else:
+            assert cluster.http.post("/v1/completions", json=body).status_code == 429
+    release.set()
+    assert len({str(each.result()) for each in sent}) == 1
+    assert finished == [-1, 0, 5, 5]
+    assert cluster.gateways[0].ready["r0"].less_urgent(-9) == (0, 0)
+    for bad in ("high", 1.5, True, 1 << 63):
+        error = cluster.http.post("/v1/completions", json=BODY | {"priority": bad}).json()["error"]
+        assert error["param"] == "priority"
+
+
 def test_a_gateway_avoids_the_replica_that_another_has_loaded(cluster, release):
     for replica in cluster.start(2):
         replica.before_step = lambda _: release.wait()
