@@ -100,13 +100,16 @@ class CacheLayout:
     holds_rows: bool = False  # as `CacheSpec.rows` describes
 
     @classmethod
-    def of(cls, layers: Mapping[int, CacheSpec | StateSpec]) -> Self:
+    def of(
+        cls, layers: Mapping[int, CacheSpec | StateSpec], groups: list[CacheSpec] | None = None
+    ) -> Self:
+        """A pipeline stage is given the whole model's `groups`, since all share the page tables."""
         attending = {i: layer for i, layer in layers.items() if isinstance(layer, CacheSpec)}
         kinds = [replace(layer, shape=(), index_width=0, rows=None) for layer in attending.values()]
         counts = Counter(sorted(kinds, key=lambda kind: type(kind) is not CacheSpec))
         holds_rows = any(layer.rows for layer in attending.values())
         size = _row_group_size(attending.values()) if holds_rows else _group_size(counts)
-        groups = [
+        groups = groups or [
             kind
             for kind, count in counts.items()
             for _ in range(

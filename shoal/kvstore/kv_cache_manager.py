@@ -151,6 +151,14 @@ class KVCacheManager:
         """If it `has_state`: for each page, a key that is cached if a snapshot there is."""
         return [next(self._states.keys(each)) for each in hashes]
 
+    def checkpoint(self, table: PageTable) -> tuple[int, dict[bytes, int]]:
+        """The most pages of a running sequence after which another engine could go on with it.
+
+        Also, by key, any pages that this takes from outside the prefix cache. A step may
+        overwrite those.
+        """
+        return self._states.checkpoint(table) if self.has_state else (table.published, {})
+
     def _extend_hashes(self, table: PageTable, tokens: list[int]) -> None:
         extend_hashes(table.hashes, tokens, self.page_size, table.root, table.images)
 

@@ -82,6 +82,13 @@ class StateCache:
         state.position = min(end, state.stops[-1]) if state.stops else end
         return state.position
 
+    def checkpoint(self, table: PageTable) -> tuple[int, dict[bytes, int]]:
+        """How many pages precede its latest snapshot, and that snapshot's pages by their keys."""
+        state = table.state
+        if not 0 < (count := state.snapshot // self._page_size) <= table.published:
+            return 0, {}
+        return count, dict(zip(self._keys_at(table, state.snapshot), state.other, strict=True))
+
     def withdraw(self, table: PageTable, first_bad: int) -> None:
         for position in table.snapshots:
             for key in self._keys_at(table, position) if position > first_bad else ():

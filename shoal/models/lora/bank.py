@@ -112,6 +112,7 @@ class LoraBank:
         self.kernels, self.sizes, self._dtype = kernels, sizes, kernels.lora_dtype(dtype)
         self.selected: Tensor | None = None
         self._has_layers = has_layers  # an expert actor has only experts
+        self.elsewhere: set[str] = set()  # the `modules` that other pipeline stages have
         self._stacks: list[LoraStack] = []
         # By each module's common name.
         self._shapes: dict[str, tuple[int, int, int]] = {}
@@ -120,6 +121,10 @@ class LoraBank:
     @property
     def nbytes(self) -> int:
         return sum(stack.a.nbytes + stack.b.nbytes for stack in self._stacks)
+
+    @property
+    def modules(self) -> set[str]:
+        return set(self._shapes)
 
     def add_linear(self, inputs: Shard, outputs: Sequence[tuple[str, Shard]]) -> Lora:
         """For a matmul whose result has these runs of modules' rows, as `Source.stored` gives.
@@ -184,9 +189,9 @@ class LoraBank:
             where, common = f"{files.folder}: {name}", common_name(name)
             if seen.setdefault(common, name) != name:
                 raise ShoalError(f"{where} and {seen[common]} are the same module")
-            if self._has_layers or is_in_experts(name):
+            if common not in self.elsewhere and (self._has_layers or is_in_experts(name)):
                 pieces += self._pieces(where, common, module, tensors[module.a], tensors[module.b])
-        if self._has_layers and not seen.keys() & self._shapes.keys():
+        if self._has_layers and not seen.keys() & (self.modules | self.elsewhere):
             raise ShoalError(f"{files.folder}: the model has none of this adapter's modules")
         return LoraWeights(pieces)
 
