@@ -21,7 +21,7 @@ class Storage:
     def __init__(self, wanted: list[bytes]) -> None:
         self._wanted, self._kept, self.bytes = set(wanted), dict[bytes, np.ndarray](), 0
 
-    def put(self, _rank: int, hashes: list[bytes], rows: np.ndarray) -> None:
+    def put(self, _rank: int, hashes: list[bytes], rows: np.ndarray, _durable: bool = True) -> None:
         self._kept |= {key: rows[i].copy() for i, key in enumerate(hashes) if key in self._wanted}
         self.bytes += rows.nbytes
 

@@ -16,7 +16,7 @@ from shoal.kernels import Kernels
 def check_collectives(spec: EngineSpec, collectives: Collectives) -> None:
     """All workers call it together. A library's algorithm follows the size, so there are two."""
     parallel, hidden = spec.parallel, spec.model.hidden_size
-    ranks, workers = range(parallel.tp), range(parallel.world_size)
+    ranks, workers = range(parallel.tp), range(parallel.members)
 
     def values(worker: int, rows: int) -> Tensor:
         """Small enough that any type holds their sum exactly."""
@@ -31,7 +31,7 @@ def check_collectives(spec: EngineSpec, collectives: Collectives) -> None:
     collectives.broadcast(own := values(parallel.index, 1))
     expect("broadcast", own, values(0, 1))
     ones = [1] * len(workers)
-    received = all_to_all(values(parallel.index, 1).repeat(len(workers), 1), ones, ones)
+    received = all_to_all(values(parallel.worker, 1).repeat(len(workers), 1), ones, ones)
     expect("all-to-all", received, torch.cat([values(worker, 1) for worker in workers]))
     if not parallel.is_rank or parallel.tp == 1:
         return

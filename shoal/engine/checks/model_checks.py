@@ -41,7 +41,7 @@ _CROWD_TOKENS = 12_000  # its longest context times its sequences, which bounds 
 def checks_for(spec: EngineSpec) -> dict[str, list[Check]]:
     """By operation, with graphs last."""
     meta_model = spec.meta_model
-    if spec.parallel.world_size > 1 or spec.config.lora_slot_count:
+    if spec.parallel.members > 1 or spec.config.lora_slot_count:
         meta_model = spec.layout.meta_model(spec.parallel)
     planner, distinct = _Planner(spec), dict[str, dict[str, Check]]()
     for part in _parts(meta_model.model):
@@ -123,7 +123,7 @@ class _Planner:
             case Decoder():
                 return bool(self._model.logit_soft_cap or part.mtp or part.pooler)
             case DecoderLayer():
-                return type(part) is not DecoderLayer
+                return type(part) is not DecoderLayer or self._spec.config.pp > 1
             case Attention():
                 return part.has_gate
             case MixtureOfExperts():
