@@ -35,7 +35,8 @@ class PageIndex:
         bit, pages = 1 << self._replicas.index(replica), self._pages[replica]
         for page_hash in stored:
             pages.add(page_hash)
-            self._holders[page_hash] = self._holders.get(page_hash, 0) | bit
+            others = self._holders.get(page_hash, 0)
+            self._holders[page_hash] = others | bit if others else bit  # most share that one object
         for page_hash in removed:
             pages.discard(page_hash)
             if others := self._holders.pop(page_hash, 0) & ~bit:
