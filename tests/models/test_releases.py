@@ -23,7 +23,9 @@ RELEASES = {
     for path in sorted(Path(__file__).with_name("published").glob("*.json"))
 }
 WITH_MTP = ["Qwen3.5-0.8B", "Qwen3.5-35B-A3B", "Qwen3-Next-80B-A3B-Instruct", "GLM-4.7-Flash"]
-WITH_MTP.append("Qwen3.8-27B-FP8")
+WITH_MTP += ["Qwen3.8-27B-FP8", "GLM-5.2-FP8"]
+WITH_MTP.append(pytest.param("DeepSeek-V3.2", marks=pytest.mark.exhaustive))
+SLOWEST = ("DeepSeek-V4-Pro", "GLM-5.2-FP8")  # other tests cover the same code
 
 
 def expand(pattern):
@@ -65,7 +67,9 @@ def check_tensors(name, architecture):
     return set(listed) - set(specs)
 
 
-@pytest.mark.parametrize("name", RELEASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n in SLOWEST)) for n in RELEASES]
+)
 def test_no_key_is_unknown_and_no_tensor_is_missing_or_left_over(tmp_path, caplog, name):
     architecture = Architecture.read(write_config(name, tmp_path))
     assert not caplog.text

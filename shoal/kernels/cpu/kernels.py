@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shoal.kernels.arguments import (
     Activation,
+    AttendedRows,
     AttentionPattern,
     Batch,
     Dispatch,
@@ -22,13 +23,15 @@ from shoal.kernels.arguments import (
     LoraStack,
     NgramHash,
     Recurrence,
+    Rotation,
     Routing,
     SamplingRow,
+    StreamRule,
 )
 from shoal.kernels.base import Kernels
 from shoal.kernels.cpu._native import Machine, Program, instruction_sets
 from shoal.kernels.cpu.memory import Arena, Workspace, alias
-from shoal.kernels.pages import KVPages, StatePages
+from shoal.kernels.pages import KVPages, RowPages, StatePages
 from shoal.kernels.platforms import CPU, Platform
 from shoal.kernels.weights import BYTE_BLOCK, INT8_COMPUTE_KINDS, Format, Packing, Quantised, Weight
 
@@ -286,6 +289,61 @@ class CpuKernels(Kernels):
         self.call("select_blocks", queries, *index, out, queries.shape[1], count)
         return out
 
+    def rotate(self, heads: Tensor, rotation: Rotation, positions: Tensor) -> Tensor:
+        out, own = self._empty(*heads.shape), (rotation.rope, rotation.gains, rotation.biases)
+        turn = (
+            rotation.first,
+            int(rotation.is_interleaved),
+            int(rotation.is_inverse),
+            rotation.lag,
+        )
+        sizes = (*out.shape, rotation.rope.shape[1], *turn, float(rotation.epsilon))
+        self.call("rotate", *_strided(heads), positions, *own, out, *sizes)
+        return out
+
+    def store_rows(self, rows: Tensor, pages: RowPages, batch: Batch) -> None:
+        self.call("store_rows", rows, batch.slots, *_rows(pages, batch))
+
+    def select_rows(
+        self, queries: Tensor, weights: Tensor, keys: RowPages, batch: Batch, count: int
+    ) -> Tensor:
+        out = self.empty(torch.int32, len(queries), count)
+        self.call(
+            "select_rows", queries, weights, *_rows(keys, batch), out, weights.shape[1], count
+        )
+        return out
+
+    def sparse_attention(
+        self,
+        queries: Tensor,
+        caches: Sequence[AttendedRows],
+        value_dim: int,
+        scale: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        out, (first, *others) = self._empty(*queries.shape[:2], value_dim), map(_attended, caches)
+        [second] = others or [(None,) * len(first)]
+        kernel = f"sparse_attention_{_CACHE_KINDS[caches[0].pages.rows.dtype]}"
+        self.call(kernel, queries, *first, *second, sinks, out, *out.shape[1:], float(scale))
+        return out
+
+    def compress(self, projected: Tensor, bias: Tensor, state: StatePages, batch: Batch) -> Tensor:
+        out = self._empty(len(projected), bias.shape[2])
+        self.call("compress", projected, bias, *_states(state, batch), out, *bias.shape)
+        return out
+
+    def collapse_streams(self, streams: Tensor, rule: StreamRule) -> tuple[Tensor, Tensor]:
+        (tokens, n, hidden), count = streams.shape, len(rule.biases)
+        out, mixes = self._empty(tokens, hidden), self._empty(tokens, count - n)
+        inputs = (streams, rule.weight, rule.scales, rule.biases)
+        settings = (count, rule.iterations, float(rule.norm_epsilon), float(rule.epsilon))
+        written = (out, mixes if count > n else None)
+        self.call("collapse_streams", *inputs, *written, *streams.shape, *settings)
+        return out, mixes
+
+    def expand_streams(self, streams: Tensor, update: Tensor, mixes: Tensor) -> None:
+        self.call("expand_streams", streams, update, mixes, *streams.shape)
+
     def short_conv(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, state: StatePages, batch: Batch
     ) -> Tensor:
@@ -332,6 +390,9 @@ class CpuKernels(Kernels):
     def clamped_swiglu(self, gate_up: Tensor, alpha: float, limit: float) -> Tensor:
         return self._gated("clamped_swiglu", gate_up, float(alpha), float(limit))
 
+    def limited_swiglu(self, gate_up: Tensor, limit: float) -> Tensor:
+        return self._gated("limited_swiglu", gate_up, float(limit))
+
     def _gated(self, kernel: str, gate_up: Tensor, *settings: float) -> Tensor:
         out = self._empty(gate_up.shape[0], gate_up.shape[1] // 2)
         self.call(kernel, gate_up, out, *out.shape, *settings)
@@ -341,15 +402,25 @@ class CpuKernels(Kernels):
         shape = (logits.shape[0], routing.chosen)
         ids, weights = self.empty(torch.int32, *shape), self._empty(*shape)
         groups = (routing.groups, routing.kept_groups, routing.judges)
-        rule = (int(routing.is_sigmoid), *groups, int(routing.normalises), float(routing.scale))
+        rule = (_scoring(routing), *groups, int(routing.normalises), float(routing.scale))
         inputs = (logits, routing.bias, routing.gains)
         self.call("route", *inputs, ids, weights, *logits.shape, shape[1], *rule)
+        return ids, weights
+
+    def route_by_token(
+        self, logits: Tensor, routing: Routing, token_ids: Tensor, table: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        shape = (logits.shape[0], routing.chosen)
+        ids, weights = self.empty(torch.int32, *shape), self._empty(*shape)
+        rule = (_scoring(routing), int(routing.normalises), float(routing.scale))
+        inputs = (logits, token_ids, table, routing.gains)
+        self.call("route_by_token", *inputs, ids, weights, *logits.shape, shape[1], *rule)
         return ids, weights
 
     def tally(
         self, logits: Tensor, ids: Tensor, routing: Routing, real_tokens: Tensor, totals: Tensor
     ) -> None:
-        sizes = (*logits.shape, ids.shape[1], int(routing.is_sigmoid))
+        sizes = (*logits.shape, ids.shape[1], _scoring(routing))
         self.call("tally", logits, ids, real_tokens, totals, *sizes)
 
     def look_up(self, ids: Tensor, table: Tensor) -> Tensor:
@@ -474,7 +545,12 @@ def _for(kernel: str, pages: KVPages) -> str:
     return f"{kernel}_{_CACHE_KINDS[pages.keys.dtype]}"
 
 
-# Each of the next four gives the fields of a struct in csrc/: Strided, Pages, IndexKeys and States.
+def _scoring(routing: Routing) -> int:
+    """As `RouterScoring` in csrc/experts.h."""
+    return 2 if routing.is_root_softplus else int(routing.is_sigmoid)
+
+
+# Each of the next six gives the fields of the struct in csrc/ that has its name.
 def _strided(*views: Tensor | None) -> Iterator[Argument]:
     for view in views:
         yield from (None, 0, 0) if view is None else (_span(view), view.stride(0), view.stride(1))
@@ -489,6 +565,17 @@ def _pages(pages: KVPages) -> tuple[Argument, ...]:
 def _index_keys(pages: KVPages, batch: Batch, block: int) -> tuple[Argument, ...]:
     assert pages.index_keys is not None
     return pages.index_keys, *_sequences(batch), *pages.index_keys.shape[1:], block
+
+
+def _rows(pages: RowPages, batch: Batch) -> tuple[Argument, ...]:
+    rows, scales = pages.rows, pages.scales
+    sizes = (rows.stride(0), 0 if scales is None else scales.stride(0), rows.shape[2])
+    return _span(rows), scales, *sizes, pages.page_size, pages.ratio, *_sequences(batch)
+
+
+def _attended(cache: AttendedRows) -> tuple[Argument, ...]:
+    most = cache.window if cache.selected is None else cache.selected.shape[1]
+    return *_rows(cache.pages, cache.batch), cache.selected, most
 
 
 def _states(state: StatePages, batch: Batch) -> tuple[Argument, ...]:

@@ -23,7 +23,8 @@ _KIND_BY_RATIO = {0: _SLIDING, 4: _SPARSE, 128: _HEAVY}
 
 def deepseek_v4(keys: Keys, base: ModelConfig) -> ModelConfig:
     keys.choose("num_key_value_heads", (1,), 1)
-    keys.skip("num_nextn_predict_layers")  # its MTP layer has a form of its own
+    # Its MTP and DSpark layers have forms of their own.
+    keys.skip("num_nextn_predict_layers", *(key for key in keys.raw if key.startswith("dspark_")))
     groups = keys.read("o_groups", PositiveInt, 8)
     if base.num_attention_heads % groups:
         raise keys.error("o_groups", "must divide num_attention_heads")

@@ -10,6 +10,7 @@ inline Vec sigmoid(Vec x) {
   return (x < splat(0) ? decay : splat(1)) / (splat(1) + decay);
 }
 
+inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 inline Vec silu(Vec x) { return x * sigmoid(x); }
 inline Vec tanh(Vec x) { return fma(sigmoid(x + x), splat(2), splat(-1)); }
 
@@ -43,6 +44,18 @@ void gated(Pool& pool, const float* gate_up, float* out, int64_t rows, int64_t w
     for (int64_t i = 0; i < width; i += kLanes) {
       const Vec gate = Function(load_some(gates + i, width - i));
       store_some(out + row * width + i, width - i, gate * load_some(ups + i, width - i));
+    }
+  });
+}
+
+inline void limited_swiglu(Pool& pool, const float* gate_up, float* out, int64_t rows,
+                           int64_t width, float limit) {
+  each_row(pool, rows, width, [&](int64_t row) {
+    const float *gates = gate_up + row * 2 * width, *ups = gates + width;
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec gate = silu(min(splat(limit), load_some(gates + i, width - i)));
+      const Vec up = max(splat(-limit), min(splat(limit), load_some(ups + i, width - i)));
+      store_some(out + row * width + i, width - i, gate * up);
     }
   });
 }

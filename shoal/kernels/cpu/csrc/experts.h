@@ -1,7 +1,7 @@
 // A mixture of experts, apart from its matmuls: choosing, sorting tokens by expert, and adding up.
 #pragma once
 
-#include "simd.h"
+#include "activations.h"
 
 namespace shoal::SHOAL_ISA {
 
@@ -36,17 +36,41 @@ inline void keep_best_groups(float* ranks, int64_t experts, int64_t groups, int6
   std::copy_n(copy, experts, ranks);
 }
 
+enum RouterScoring { kSoftmaxScores, kSigmoidScores, kRootSoftplusScores };
+
+// Writes each expert's score, and returns their sum. A softmax's are yet to be divided by that.
+inline float score_experts(const float* logits, int64_t experts, int64_t scoring, float* scores) {
+  if (scoring == kSoftmaxScores) {
+    return exponentiate(logits, experts, largest(logits, experts), 1, scores);
+  }
+  float sum = 0;
+  for (int64_t e = 0; e < experts; ++e) {
+    const float x = logits[e];
+    sum += scores[e] = scoring == kSigmoidScores ? sigmoid(x) : std::sqrt(softplus(x));
+  }
+  return sum;
+}
+
+// Writes the weights of one token's `chosen` experts. `gains` may be null.
+inline void weigh_experts(const float* scores, const int32_t* ids, const float* gains, int64_t chosen,
+                          bool normalises, float scale, float* weights) {
+  float sum = 1e-20f;
+  for (int64_t i = 0; i < chosen; ++i) sum += scores[ids[i]];
+  for (int64_t i = 0; i < chosen; ++i) {
+    weights[i] = scores[ids[i]] / (normalises ? sum : 1) * (gains ? gains[ids[i]] * scale : scale);
+  }
+}
+
 // Each token's `chosen` experts in ascending order, and their weights.
 inline void route(Pool& pool, const float* logits, const float* bias, const float* gains,
                   int32_t* ids, float* weights, int64_t tokens, int64_t experts, int64_t chosen,
-                  bool is_sigmoid, int64_t groups, int64_t kept_groups, int64_t judges,
+                  int64_t scoring, int64_t groups, int64_t kept_groups, int64_t judges,
                   bool normalises, float scale) {
   pool.run(tokens, [&](int64_t token) {
-    const float* row = logits + token * experts;
     float *scores = scratch(4 * experts), *ranks = scores + experts;
-    const float total = exponentiate(row, experts, largest(row, experts), 1, scores);
+    const float total = score_experts(logits + token * experts, experts, scoring, scores);
     for (int64_t e = 0; e < experts; ++e) {
-      scores[e] = is_sigmoid ? sigmoid(row[e]) : scores[e] / total;
+      if (scoring == kSoftmaxScores) scores[e] /= total;
       ranks[e] = scores[e] + (bias ? bias[e] : 0);
     }
     if (groups > 1) keep_best_groups(ranks, experts, groups, kept_groups, judges, ranks + experts);
@@ -54,23 +78,31 @@ inline void route(Pool& pool, const float* logits, const float* bias, const floa
     int32_t* own = ids + token * chosen;
     for (int64_t i = 0; i < chosen; ++i) own[i] = take_best(ranks, experts);
     std::sort(own, own + chosen);
-    float sum = 1e-20f;
-    for (int64_t i = 0; i < chosen; ++i) sum += scores[own[i]];
-    for (int64_t i = 0; i < chosen; ++i) {
-      const float gain = gains ? gains[own[i]] * scale : scale;
-      weights[token * chosen + i] = scores[own[i]] / (normalises ? sum : 1) * gain;
-    }
+    weigh_experts(scores, own, gains, chosen, normalises, scale, weights + token * chosen);
+  });
+}
+
+// The same, where a token's experts are its row of table[vocabulary, chosen].
+inline void route_by_token(Pool& pool, const float* logits, const int32_t* token_ids,
+                           const int32_t* table, const float* gains, int32_t* ids, float* weights,
+                           int64_t tokens, int64_t experts, int64_t chosen, int64_t scoring,
+                           bool normalises, float scale) {
+  pool.run(tokens, [&](int64_t token) {
+    float* scores = scratch(experts);
+    const float total = score_experts(logits + token * experts, experts, scoring, scores);
+    for (int64_t e = 0; scoring == kSoftmaxScores && e < experts; ++e) scores[e] /= total;
+    int32_t* own = ids + token * chosen;
+    std::copy_n(table + token_ids[token] * chosen, chosen, own);
+    weigh_experts(scores, own, gains, chosen, normalises, scale, weights + token * chosen);
   });
 }
 
 // Adds the real tokens to totals[2, experts]: how often each expert is chosen, and its probability.
 inline void tally(Pool&, const float* logits, const int32_t* ids, const int32_t* real_tokens,
-                  float* totals, int64_t tokens, int64_t experts, int64_t chosen, bool is_sigmoid) {
+                  float* totals, int64_t tokens, int64_t experts, int64_t chosen, int64_t scoring) {
   float* scores = scratch(experts);
   for (int64_t token = 0; token < std::min<int64_t>(tokens, *real_tokens); ++token) {
-    const float* row = logits + token * experts;
-    float sum = is_sigmoid ? 0 : exponentiate(row, experts, largest(row, experts), 1, scores);
-    for (int64_t e = 0; is_sigmoid && e < experts; ++e) sum += scores[e] = sigmoid(row[e]);
+    const float sum = score_experts(logits + token * experts, experts, scoring, scores);
     for (int64_t e = 0; e < experts; ++e) totals[experts + e] += scores[e] / sum;
     for (int64_t i = 0; i < chosen; ++i) ++totals[ids[token * chosen + i]];
   }

@@ -44,6 +44,8 @@
 #include "norm.h"
 #include "recurrent.h"
 #include "sample.h"
+#include "sparse.h"
+#include "streams.h"
 #ifdef SHOAL_HAS_MATRIX_UNIT
 #include "planes.h"
 #endif
@@ -132,11 +134,19 @@ constexpr Op kOps[] = {
     SHOAL_FOR_EACH_CACHE(latent_attention),
     op<store_index_keys>("store_index_keys"),
     op<select_blocks>("select_blocks"),
+    op<rotate_heads>("rotate"),
+    op<store_rows>("store_rows"),
+    op<select_rows>("select_rows"),
+    SHOAL_FOR_EACH_CACHE(sparse_attention),
+    op<compress>("compress"),
+    op<collapse_streams>("collapse_streams"),
+    op<expand_streams>("expand_streams"),
     op<short_conv>("short_conv"),
     op<hash_ngrams>("hash_ngrams"),
     op<scan<true>>("delta_rule"),
     op<scan<false>>("selective_scan"),
     op<route>("route"),
+    op<route_by_token>("route_by_token"),
     op<tally>("tally"),
     op<look_up>("look_up"),
     op<dispatch>("dispatch"),
@@ -144,6 +154,7 @@ constexpr Op kOps[] = {
     op<gated<silu>>("swiglu"),
     op<gated<gelu>>("geglu"),
     op<clamped_swiglu>("clamped_swiglu"),
+    op<limited_swiglu>("limited_swiglu"),
     op<activate>("activate"),
     op<log_softmax>("log_softmax"),
     op<top_k>("top_k"),

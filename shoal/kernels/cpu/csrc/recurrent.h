@@ -99,8 +99,6 @@ inline void hash_ngrams(Pool& pool, const int32_t* ids, const uint64_t* multipli
   });
 }
 
-inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
-
 inline void unit_length(const float* from, int64_t size, float gain, float* out) {
   const Vec scale = splat(gain / std::sqrt(sum_of_squares(from, size) + 1e-6f));
   for (int64_t i = 0; i < size; i += kLanes) {
