@@ -85,7 +85,10 @@ class KVCacheManager:
         """
         wanted = []
         for group, kind in enumerate(self.groups):
-            self._free_before(table, group, self._first_page(group, computed))
+            needed = self._first_page(group, computed)
+            if self.has_state and needed > table.first[group]:
+                self._withdraw_unusable(table, group, needed)
+            self._free_before(table, group, needed)
             now = self._pages_for(kind.tokens_to_reserve(length, computed, self._step_tokens))
             total = self.pool.pages_to_hold(now, self._pages_for(max(longest, length)))
             wanted.append(max(total - len(table.pages[group]), 0))
@@ -168,6 +171,8 @@ class KVCacheManager:
         while start // size < end != last_end:  # one group's miss moves what the others need
             last_end = end
             for group in range(len(self.groups)):
+                if self.has_state and not needs_state and self._first_page(group, end * size):
+                    continue  # a window is cached only before a snapshot
                 first = max(self._first_page(group, end * size), start // size)
                 end = min(end, first + len(self.pool.match(_keys(group, hashes, first, end))))
             if needs_state:
@@ -176,6 +181,23 @@ class KVCacheManager:
 
     def _first_page(self, group: int, position: int) -> int:
         return self.groups[group].first_needed(position) // self.page_size
+
+    def _withdraw_unusable(self, table: PageTable, group: int, needed: int) -> None:
+        """Of the pages that leave a window, uncache those that no snapshot could go on from.
+
+        They would evict useful ones. The latest stays, as the next snapshot may begin there.
+        """
+        size, count = self.page_size, len(table.hashes)
+        first, end = max(table.first[group] - 1, 0), min(needed - 1, count)
+        unusable, stop = set(range(first, end)), first + 1
+        while stop <= count and (start := self._first_page(group, stop * size)) < end:
+            if stop * size == table.state.snapshot or self._states.is_cached(
+                table.hashes[stop - 1]
+            ):
+                unusable.difference_update(range(start, stop))
+            stop += 1
+        for index in unusable:
+            self.pool.withdraw(_key(group, table.hashes[index]))
 
     def _free_before(self, table: PageTable, group: int, index: int) -> None:
         if index > table.first[group]:

@@ -25,10 +25,13 @@ class StateCache:
         """Of the snapshot at the end of that page."""
         return (page_hash + b"s" + index.to_bytes(3) for index in range(self.size))
 
+    def is_cached(self, page_hash: bytes) -> bool:
+        return len(self._pool.match(self.keys(page_hash))) == self.size
+
     def latest(self, hashes: list[bytes], first: int, end: int) -> int:
         """The most pages, up to `end`, after which there is a snapshot. Failing that, `first`."""
         for count in range(end, first, -1):
-            if len(self._pool.match(self.keys(hashes[count - 1]))) == self.size:
+            if self.is_cached(hashes[count - 1]):
                 return count
         return min(first, end)
 

@@ -33,7 +33,8 @@ from shoal.terminal import progress_bar
 from shoal.tools.int4_calibration import Rescaling, calibrate
 
 SHARD_BYTES = 2 << 30
-_PRECISE = re.compile(r"scale|e_score|A_log|dt_bias")  # tensors that keep their own type
+# Tensors that keep their own type. Those from `hc_` on are DeepSeek-V4's.
+_PRECISE = re.compile(r"scale|e_score|A_log|dt_bias|hc_(attn|ffn|head)|\.ape$|attn_sink|gate\.bias")
 _WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".index.json")
 
 

@@ -14,7 +14,7 @@ def greedy(tokens, **others):
     return SamplingParams(max_tokens=tokens, temperature=0, logprobs=1, ignore_eos=True, **others)
 
 
-@pytest.fixture(scope="module", params=["qwen3_5", "nemotron_h"])
+@pytest.fixture(scope="module", params=["qwen3_5", "nemotron_h", "deepseek_v4"])
 def folder(request, tmp_path_factory):
     model = build(request.param, max_position_embeddings=2048)
     return save(request.param, model, tmp_path_factory.mktemp("model"))
@@ -65,7 +65,10 @@ def test_a_state_takes_the_same_room_at_any_length(folder):
     def counting_step():
         updates = step()
         for sequence in engine._scheduler.sequences.values():
-            held[sequence.computed] = llm.stats().kv_pages_used - len(sequence.table.pages[0])
+            held[sequence.computed] = llm.stats().kv_pages_used - sum(
+                len(pages) - first
+                for pages, first in zip(sequence.table.pages, sequence.table.first, strict=True)
+            )
         return updates
 
     engine.step = counting_step
@@ -75,7 +78,7 @@ def test_a_state_takes_the_same_room_at_any_length(folder):
 
 def test_a_pool_too_small_for_a_state_is_refused(folder):
     with pytest.raises(ShoalError, match=r"kv_cache_tokens must be at least \d+"):
-        LLM(folder, kv_cache_tokens=32)
+        LLM(folder, kv_cache_tokens=16)
 
 
 def test_a_hybrid_is_refused_as_a_draft_model(folder):

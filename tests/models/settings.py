@@ -213,7 +213,7 @@ FAMILIES |= {
     ),
     "glm_moe_dsa": (
         "glm_moe_dsa",
-        LATENT | INDEXER | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
+        LATENT | INDEXER | {"num_hidden_layers": 4, "index_topk_pattern": "FSFS"},
     ),
     "deepseek_v4": ("deepseek_v4", COMPRESSED),
     "minimax_m2": ("minimax_m2", EXPERTS | {"head_dim": 14, "rotary_dim": 6}),

@@ -43,7 +43,9 @@ def test_in_16_bits_too(tmp_path, name):
     assert max(errors(save(name, model, tmp_path), model, "cpu", dtype="bfloat16")) < 0.005
 
 
-@pytest.mark.parametrize("name", ["mixtral", "granitemoe", "qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "name", ["mixtral", "granitemoe", "qwen3_moe", "deepseek_v3", "deepseek_v4"]
+)
 def test_experts_under_the_names_that_transformers_uses_in_memory(tmp_path, name):
     model = build(name)
     assert (
@@ -126,6 +128,15 @@ def test_early_phi3s_names_for_longrope(tmp_path, kind):
         ("gemma3", "hidden_activation", "relu"),
         ("mistral", "partial_rotary_factor", 0.8),
         ("smollm3", "no_rope_layers", [1]),
+        ("deepseek_v32", "index_head_dim", 4),
+        ("deepseek_v32", "q_lora_rank", None),
+        ("glm_moe_dsa", "indexer_types", ["shared"] * 4),
+        ("glm_moe_dsa", "indexer_types", ["full"]),
+        ("glm_moe_dsa", "indexer_rope_interleave", False),
+        ("deepseek_v4", "layer_types", ["sliding_attention"]),
+        ("deepseek_v4", "compress_ratios", [0, 2, 4]),
+        ("deepseek_v4", "o_groups", 4),
+        ("deepseek_v4", "scoring_func", "softmax"),
     ],
 )
 def test_a_setting_that_isnt_computed_is_refused_by_name(tmp_path, name, key, value):
@@ -161,7 +172,16 @@ def test_a_wrapped_checkpoint_loads_as_its_text_model(tmp_path, name, outer, roo
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3_5", "qwen4_moe", "gemma4, experts", "gpt_oss", "nemotron_h", "granitemoehybrid"]
+    "name",
+    [
+        "qwen3_5",
+        "qwen4_moe",
+        "gemma4, experts",
+        "gpt_oss",
+        "nemotron_h",
+        "granitemoehybrid",
+        "deepseek_v4",
+    ],
 )
 def test_quantising_at_load_equals_converting(tmp_path, name):
     folder, prompt = save(name, build(name), tmp_path / "plain"), random_tokens(20)
@@ -207,7 +227,8 @@ def test_longropes_answer_does_not_depend_on_the_pools_size(tmp_path):
         *("deepseek_v2", "deepseek_v3", "smollm3", "phi3", "ministral3", "gemma3_text"),
         *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_text", "qwen4_moe_text"),
         *("gemma2", "gemma4_text", "gpt_oss", "kimi_linear", "glm4_moe", "glm4_moe_lite"),
-        *("minimax_m2", "nemotron_h", "granitemoehybrid"),
+        *("minimax_m2", "nemotron_h", "granitemoehybrid", "deepseek_v32", "glm_moe_dsa"),
+        "deepseek_v4",
     ],
 )
 def test_absent_keys_mean_what_they_do_in_transformers(tmp_path, model_type):
@@ -264,6 +285,9 @@ def test_a_latent_page_holds_only_the_latent_and_the_rotary_key(tmp_path):
         ("nemotron_h", {}),
         ("granitemoehybrid", {"kv_cache_dtype": "fp8"}),
         ("kimi_linear", {}),
+        ("deepseek_v32", {"kv_cache_dtype": "fp8"}),
+        ("glm_moe_dsa", {}),
+        ("deepseek_v4", {"dtype": "bfloat16"}),
         # These have an int16 cache.
         ("gemma4", {"dtype": "bfloat16"}),
         ("gpt_oss", {"dtype": "bfloat16"}),
@@ -281,6 +305,7 @@ def test_answers_are_exact(tmp_path, name, options):
         assert bits(again := llm.generate(prompts, params)) == bits(alone)
     assert sum(result.cached_tokens for result in again) > 50
     room = 24 if name in ("mistral", "phi3") else 45 + 3 * state_tokens(folder, 3, **options)
+    room = 36 if name == "deepseek_v4" else room  # its three groups share the pool
     cramped = LLM(
         folder, kv_cache_tokens=room, page_size=3, max_num_batched_tokens=5, threads=3, **options
     )
@@ -299,7 +324,7 @@ def test_8_bit_caches_are_smaller_and_int8_is_the_closer(tmp_path):
     assert len({llm._engine.fingerprint for llm in (plain, *narrow)}) == 3
 
 
-@pytest.mark.parametrize("name", ["qwen4_moe", "granitemoehybrid", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen4_moe", "granitemoehybrid", "gemma4", "glm_moe_dsa"])
 def test_a_step_ahead_and_in_padded_graphs(padded_cpp, tmp_path, name):
     folder, (prompts, params) = save(name, build(name), tmp_path), varied_requests(12)
     llm = padded_cpp(folder, page_size=4, max_num_seqs=8, max_num_batched_tokens=16)
@@ -317,7 +342,7 @@ def test_a_hybrid_is_profiled_on_its_largest_step(padded_cpp, tmp_path, monkeypa
     assert len(steps[0].token_ids) > 512 - len(steps[0].rows)
 
 
-@pytest.mark.parametrize("name", ["kimi_linear", "gpt_oss", "gemma4", "nemotron_h"])
+@pytest.mark.parametrize("name", ["kimi_linear", "gpt_oss", "gemma4", "nemotron_h", "deepseek_v32"])
 def test_calibration_refuses_layers_that_it_would_spoil(tmp_path, name):
     folder = save(name, build(name, hidden_size=96), tmp_path / "model")
     with pytest.raises(ShoalError, match="calibration doesn't know"):

@@ -17,6 +17,7 @@ from tests.tiny import edit_json, logit_error, random_model, random_tokens, refe
 
 KERNELS = ["cpu", "reference", *["triton"] * (sys.platform == "linux")]
 MTP_FAMILIES = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "deepseek_v3", "glm4_moe", "glm4_moe_lite"]
+MTP_FAMILIES += ["deepseek_v32", "glm_moe_dsa"]
 
 
 def build(name, **changes):

@@ -69,6 +69,8 @@ class CompressedAttention:
         assert config.compressed
         sizes, hidden, width = config.compressed, config.hidden_size, config.head_dim
         self.kernels, self.index, name = build.kernels, index, f"model.layers.{index}.self_attn"
+        if build.adapters:
+            raise ShoalError("LoRA adapters can't be used with DeepSeek-V4's layers")
         if (tp := build.parallel.tp) > sizes.output_groups:
             raise ShoalError(
                 f"tp is {tp}, but the model has only {sizes.output_groups} groups of heads"

@@ -9,6 +9,7 @@ from shoal.models.config import ModelConfig
 from shoal.models.forward_context import ForwardContext
 from shoal.models.layers.builder import LayerBuilder
 from shoal.models.layers.latent_attention import LatentAttention
+from shoal.models.sharding import Shard
 
 _KEY_EPSILON = 1e-6
 
@@ -29,11 +30,16 @@ class RowSelector:
         self.queries = build.linear(query_rank, {names[0]: self.sizes.heads * self.sizes.width})
         # The published scales of these weights and of the products would change no choice.
         self.weights = build.matrix(names[1], self.sizes.heads, config.hidden_size)
+        self._lora = build.lora(
+            Shard.of(config.hidden_size), {names[1]: Shard.of(self.sizes.heads)}
+        )
 
     def __call__(self, x: Tensor, query_latent: Tensor, keys: RowPages, batch: Batch) -> Tensor:
         kernels, heads = self.kernels, self.queries(query_latent).view(len(x), self.sizes.heads, -1)
         queries = kernels.rotate(heads, self.rotation, batch.positions)
         weights = kernels.logits(x, self.weights)
+        if self._lora:
+            self._lora(x, weights)
         return kernels.select_rows(queries, weights, keys, batch, self.sizes.count)
 
 

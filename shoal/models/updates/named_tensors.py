@@ -135,9 +135,10 @@ class TensorMatcher:
                 return
         for name in names:
             parts = _unstacked(name, tensor, experts) if experts else []
-            if parts and parts[0][0] in self._specs:
-                yield from (HostTensor.of(*part) for part in parts)
-                return
+            for rename in (str, spell) if parts else ():
+                if rename(parts[0][0]) in self._specs:
+                    yield from (HostTensor.of(rename(each), part) for each, part in parts)
+                    return
         yield tensor if tensor.name != "lm_head.weight" else replace(tensor, name=self._pair[1])
 
 
