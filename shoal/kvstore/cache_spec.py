@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
@@ -146,6 +146,14 @@ class CacheLayout:
         rooms = (math.prod(buffer.shape) * page_size * value_bytes for buffer in self.buffers)
         pairs = zip(self.state_values, rooms, strict=True)
         return max((math.ceil(4 * values / room) for values, room in pairs), default=0)
+
+
+def pages_to_run(
+    groups: Sequence[CacheSpec], state_pages: int, length: int, page_size: int, step_tokens: int
+) -> int:
+    """The most that one sequence of this length holds at once, in the average group."""
+    pages = sum(kind.most_pages(length, page_size, step_tokens) for kind in groups)
+    return math.ceil((pages + 2 * state_pages) / max(len(groups), 1))
 
 
 def _room(kind: CacheSpec, buffers: int) -> int:
