@@ -47,7 +47,8 @@ def test_the_autoscaler_has_room_for_every_replica_and_the_head_for_none(name):
     scarce = "GPU" if config.device == "nvidia" else "CPU"
     pods = sum(bundle[scarce] for bundle in bundles) / workers["resources"][scarce]
     sizes = (workers["min_workers"], workers["max_workers"])
-    assert sizes == tuple(pods * count for count in config.replicas)
+    pools = zip(config.replicas, config.prefill_replicas or (0, 0), strict=True)
+    assert sizes == tuple(pods * sum(counts) for counts in pools)
 
 
 @pytest.mark.parametrize("name", SERVICES)

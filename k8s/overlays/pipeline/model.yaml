@@ -1,0 +1,22 @@
+# Written by `make manifests` from configs/pipeline.yaml.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: shoal
+spec:
+  serveConfigV2: |
+    applications:
+    - name: shoal
+      import_path: shoal.cluster.app:build
+      args:
+        model: deepseek-ai/DeepSeek-V3.2
+        device: nvidia
+        exact: 'true'
+        tp: '8'
+        pp: '2'
+        replicas: '1:2'
+        max_model_len: '131072'
+        kv_store_memory: 8GiB
+        stall_timeout: '30'
+        failover_timeout: '1800'
+        drain_timeout: '1800'
