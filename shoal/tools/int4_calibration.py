@@ -64,7 +64,7 @@ def calibrate(spec: EngineSpec, text_file: Path, encoding: str | None = None) ->
     is_unusual = (
         model.norm_offset or model.recurrent or (model.experts and model.experts.has_biases)
     )
-    if spec.architecture.has_own_layers or is_renamed or is_unusual:
+    if spec.architecture.has_own_layers or is_renamed or is_unusual or model.indexer:
         raise ShoalError("calibration doesn't know this family's own layers; leave it out")
     groups = list(_scale_groups(spec, checkpoint))
     activations = _observe(spec, _windows(spec, text_file, encoding), groups)
