@@ -40,7 +40,9 @@ class ModelTable:
     async def targets(self) -> dict[str, Target]:
         """By name, with what other gateways have only just loaded or unloaded."""
         await asyncio.gather(*(model.loras.refresh() for model in self.models.values()))
-        return self._known_targets()
+        models = self.models.values()
+        adapted = (Target(each, lora) for each in models for lora in each.loras.adapters.values())
+        return {target.name: target for target in (*map(Target, models), *adapted)}
 
     async def read(self, request: Request) -> tuple[Target, Json]:
         """Its target, and its body."""
@@ -64,16 +66,12 @@ class ModelTable:
             raise RequestError("model", "must be text")
         if name in self.models:
             return Target(self.models[name])
-        if name not in (targets := self._known_targets()):
-            targets = await self.targets()
-        if name not in targets:
+        for model in self.models.values():
+            if lora := model.loras.adapters.get(name):
+                return Target(model, lora)
+        if name not in (targets := await self.targets()):
             known = ", ".join(map(repr, list(targets)[:_MOST_SUGGESTED]))
             more = ", or another in /v1/models" * (len(targets) > _MOST_SUGGESTED)
             message = f"model: {name[:200]!r} is not served here; use {known}{more}"
             raise HttpError(404, message, "model_not_found")
         return targets[name]
-
-    def _known_targets(self) -> dict[str, Target]:
-        models = self.models.values()
-        adapted = (Target(each, lora) for each in models for lora in each.loras.adapters.values())
-        return {target.name: target for target in (*map(Target, models), *adapted)}
