@@ -25,6 +25,7 @@ from shoal.kernels.triton.indexer import sequence_of
 from shoal.kernels.triton.softmax import (
     attend_span,
     empty_state,
+    keep,
     mean,
     merge,
     split_of,
@@ -103,16 +104,6 @@ def attention(
     if few != many and batch.decodes < len(batch.page_table):
         launch_for(many, few_rows + 1, 1 << 30)
     return None
-
-
-@triton.jit
-def _keep(
-    cells: tl.tensor, is_real: tl.tensor, peak: tl.tensor, total: tl.tensor, mixed: tl.tensor
-) -> None:
-    """A partial result's row is its mixed values, then its peak and its total."""
-    tl.store(cells[:, None] + tl.arange(0, mixed.shape[1]), mixed, is_real[:, None])
-    tl.store(cells + mixed.shape[1], peak, is_real)
-    tl.store(cells + mixed.shape[1] + 1, total, is_real)
 
 
 @triton.jit(do_not_specialize=["sequences", "table_width"])
@@ -217,7 +208,7 @@ def _attend(
                 IS_EXACT,
             )
             if lanes > 1:
-                _keep(partials + split * PARTIAL, is_real, span_peak, span_total, span_mixed)
+                keep(partials + split * PARTIAL, is_real, span_peak, span_total, span_mixed)
             else:
                 peak, total, mixed = merge(peak, total, mixed, span_peak, span_total, span_mixed)
     else:
@@ -233,7 +224,7 @@ def _attend(
     # fmt: on
     if partials is not None and lanes > 1:
         if not IS_EXACT:
-            _keep(partials + lane * PARTIAL, is_real, peak, total, mixed)
+            keep(partials + lane * PARTIAL, is_real, peak, total, mixed)
         if not is_last_of(counters + first_partial * KV_HEADS + kv_head, lanes):
             return
         peak, total, mixed = empty_state(ROWS, PADDED_DIM)

@@ -44,6 +44,15 @@ def clamped_swiglu(gate_up: Tensor, alpha: float, limit: float) -> Tensor:
     return out
 
 
+def limited_swiglu(gate_up: Tensor, limit: float) -> Tensor:
+    rows, width = len(gate_up), gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, width)
+    _limited_swiglu[rows, triton.cdiv(width, _BLOCK)](
+        gate_up, out, limit, width, _BLOCK, **early_launch()
+    )
+    return out
+
+
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     decay = tl.exp(-tl.abs(x))
@@ -125,3 +134,16 @@ def _clamped_swiglu(
     gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
     up = tl.clamp(up, -limit, limit, tl.PropagateNan.ALL)
     tl.store(out + offsets, gate * sigmoid(gate * alpha) * (up + 1), inside)
+
+
+@triton.jit
+def _limited_swiglu(
+    gate_up: tl.tensor, out: tl.tensor, limit: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    wait_for_inputs()
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gates, inside = gate_up + row * (2 * WIDTH) + columns, columns < WIDTH
+    gate = tl.minimum(tl.load(gates, inside, other=0.0).to(tl.float32), limit, tl.PropagateNan.ALL)
+    up = tl.load(gates + WIDTH, inside, other=0.0).to(tl.float32)
+    up = tl.clamp(up, -limit, limit, tl.PropagateNan.ALL)
+    tl.store(out + row * WIDTH + columns, gate * sigmoid(gate) * up, inside)

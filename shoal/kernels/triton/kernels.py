@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shoal.kernels.arguments import (
     Activation,
+    AttendedRows,
     AttentionPattern,
     Batch,
     Dispatch,
@@ -21,12 +22,14 @@ from shoal.kernels.arguments import (
     LoraStack,
     NgramHash,
     Recurrence,
+    Rotation,
     Routing,
     SamplingRow,
+    StreamRule,
 )
 from shoal.kernels.base import Kernels
 from shoal.kernels.graphs import GraphRecorder
-from shoal.kernels.pages import KVPages, StatePages
+from shoal.kernels.pages import KVPages, RowPages, StatePages
 from shoal.kernels.platforms import Platform
 from shoal.kernels.transfers import upload
 from shoal.kernels.triton import (
@@ -37,19 +40,24 @@ from shoal.kernels.triton import (
     indexer,
     moe,
     ngrams,
+    row_cache,
     rowwise,
     sample,
 )
 from shoal.kernels.triton import logits as over_logits
 from shoal.kernels.triton.attention_schedule import Share, schedule
 from shoal.kernels.triton.chip import Chip
+from shoal.kernels.triton.compressor import compress
 from shoal.kernels.triton.encoder_attention import encoder_attention
 from shoal.kernels.triton.expanded_attention import expanded_attention, is_worth_expanding
 from shoal.kernels.triton.expansion_plan import Plan, Rounds, plan_expansion
 from shoal.kernels.triton.lora import add_lora
 from shoal.kernels.triton.matmul import matmul
+from shoal.kernels.triton.row_selection import select_rows
 from shoal.kernels.triton.scan import scan
 from shoal.kernels.triton.short_conv import short_conv
+from shoal.kernels.triton.sparse_attention import sparse_attention
+from shoal.kernels.triton.streams import collapse_streams, expand_streams
 from shoal.kernels.triton.tile_table import TileTable
 from shoal.kernels.triton.tiles import matmul_tile, prefers_vendor
 from shoal.kernels.weights import Packing, Weight
@@ -248,6 +256,39 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         return indexer.select_blocks(queries, pages, batch, block, count)
 
+    def rotate(self, heads: Tensor, rotation: Rotation, positions: Tensor) -> Tensor:
+        return row_cache.rotate(heads, rotation, positions, self.dtype)
+
+    def store_rows(self, rows: Tensor, pages: RowPages, batch: Batch) -> None:
+        row_cache.store_rows(rows, pages, batch)
+
+    def select_rows(
+        self, queries: Tensor, weights: Tensor, keys: RowPages, batch: Batch, count: int
+    ) -> Tensor:
+        return select_rows(queries, weights, keys, batch, count, self.chip)
+
+    def sparse_attention(
+        self,
+        queries: Tensor,
+        caches: Sequence[AttendedRows],
+        value_dim: int,
+        scale: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        out = queries.new_empty(*queries.shape[:2], value_dim, dtype=self.dtype)
+        inputs = (queries, caches, scale, sinks, out, self.chip, self._counters)
+        sparse_attention(*inputs, exact=self.is_exact)
+        return out
+
+    def compress(self, projected: Tensor, bias: Tensor, state: StatePages, batch: Batch) -> Tensor:
+        return compress(projected, bias, state, batch)
+
+    def collapse_streams(self, streams: Tensor, rule: StreamRule) -> tuple[Tensor, Tensor]:
+        return collapse_streams(streams, rule, self.chip)
+
+    def expand_streams(self, streams: Tensor, update: Tensor, mixes: Tensor) -> None:
+        expand_streams(streams, update, mixes)
+
     def short_conv(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, state: StatePages, batch: Batch
     ) -> Tensor:
@@ -283,8 +324,16 @@ class TritonKernels(Kernels):
     def clamped_swiglu(self, gate_up: Tensor, alpha: float, limit: float) -> Tensor:
         return elementwise.clamped_swiglu(gate_up, float(alpha), float(limit))
 
+    def limited_swiglu(self, gate_up: Tensor, limit: float) -> Tensor:
+        return elementwise.limited_swiglu(gate_up, float(limit))
+
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         return moe.route(logits, routing)
+
+    def route_by_token(
+        self, logits: Tensor, routing: Routing, token_ids: Tensor, table: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return moe.route_by_token(logits, routing, token_ids, table)
 
     def tally(
         self, logits: Tensor, ids: Tensor, routing: Routing, real_tokens: Tensor, totals: Tensor

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shoal.kernels.arguments import Dispatch, Routing
 from shoal.kernels.triton.chip import early_launch, wait_for_inputs
+from shoal.kernels.triton.states import softplus
 
 _BLOCK = 1024
 
@@ -19,7 +20,7 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     _route[(tokens,)](
         *(logits, routing.bias, routing.gains, ids, weights, float(routing.scale)),
         CHOSEN=routing.chosen,
-        IS_SIGMOID=routing.is_sigmoid,
+        SCORING=_scoring(routing),
         NORMALISES=routing.normalises,
         GROUPS=routing.groups,
         KEPT_GROUPS=routing.kept_groups,
@@ -33,13 +34,35 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     return ids, weights
 
 
+def route_by_token(
+    logits: Tensor, routing: Routing, token_ids: Tensor, table: Tensor
+) -> tuple[Tensor, Tensor]:
+    tokens, experts = logits.shape
+    weights = logits.new_empty(tokens, routing.chosen)
+    ids = torch.empty_like(weights, dtype=torch.int32)
+    _route_by_token[(tokens,)](
+        *(logits, token_ids, table, routing.gains, ids, weights, float(routing.scale)),
+        *(_scoring(routing), routing.normalises, experts, routing.chosen),
+        *map(triton.next_power_of_2, (experts, routing.chosen)),
+        num_warps=1,
+        **early_launch(),
+    )
+    return ids, weights
+
+
+def _scoring(routing: Routing) -> str:
+    if routing.is_root_softplus:
+        return "root softplus"
+    return "sigmoid" if routing.is_sigmoid else "softmax"
+
+
 def tally(
     logits: Tensor, ids: Tensor, routing: Routing, real_tokens: Tensor, totals: Tensor
 ) -> None:
     tokens, experts = logits.shape
     sizes = (experts, routing.chosen, triton.next_power_of_2(experts))
     _tally[(tokens,)](
-        logits, ids, real_tokens, totals, routing.is_sigmoid, *sizes, num_warps=1, **early_launch()
+        logits, ids, real_tokens, totals, _scoring(routing), *sizes, num_warps=1, **early_launch()
     )
 
 
@@ -88,6 +111,18 @@ def _best(values: tl.tensor, ids: tl.tensor, is_open: tl.tensor, COUNT: tl.const
 
 
 @triton.jit
+def _scores(x: tl.tensor, every: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
+    """Of some of a token's logits. A softmax's have yet to be divided by the sum of `every`'s."""
+    if SCORING == "sigmoid":
+        scores = tl.sigmoid(x)
+    elif SCORING == "root softplus":
+        scores = tl.sqrt(softplus(x))
+    else:
+        scores = tl.exp(x - tl.max(every))
+    return scores
+
+
+@triton.jit
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,
@@ -96,7 +131,7 @@ def _route(
     weights: tl.tensor,
     scale: tl.tensor,
     CHOSEN: tl.constexpr,
-    IS_SIGMOID: tl.constexpr,
+    SCORING: tl.constexpr,
     NORMALISES: tl.constexpr,
     GROUPS: tl.constexpr,
     KEPT_GROUPS: tl.constexpr,
@@ -110,10 +145,8 @@ def _route(
     expert = place // PADDED_SIZE * SIZE + place % PADDED_SIZE
     is_open = (place // PADDED_SIZE < GROUPS) & (place % PADDED_SIZE < SIZE)
     x = tl.load(logits + token * (GROUPS * SIZE) + expert, is_open, other=float("-inf"))
-    if IS_SIGMOID:
-        scores = tl.sigmoid(x)
-    else:
-        scores = tl.exp(x - tl.max(x))
+    scores = _scores(x, x, SCORING)
+    if SCORING == "softmax":
         scores /= tl.sum(scores)
     ranks = scores
     if bias is not None:
@@ -142,12 +175,44 @@ def _route(
 
 
 @triton.jit
+def _route_by_token(
+    logits: tl.tensor,
+    token_ids: tl.tensor,
+    table: tl.tensor,
+    gains: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    scale: tl.tensor,
+    SCORING: tl.constexpr,
+    NORMALISES: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    PADDED_CHOSEN: tl.constexpr,
+) -> None:
+    wait_for_inputs()
+    token, each = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_EXPERTS)
+    own, choice = logits + token * EXPERTS, tl.arange(0, PADDED_CHOSEN)
+    every, is_chosen = tl.load(own + each, each < EXPERTS, other=float("-inf")), choice < CHOSEN
+    expert = tl.load(table + tl.load(token_ids + token) * CHOSEN + choice, is_chosen, other=0)
+    scores = tl.where(is_chosen, _scores(tl.load(own + expert), every, SCORING), 0.0)
+    if SCORING == "softmax":
+        scores /= tl.sum(_scores(every, every, SCORING))
+    if NORMALISES:
+        scores /= tl.sum(scores) + 1e-20
+    if gains is not None:
+        scores *= tl.load(gains + expert)
+    tl.store(ids + token * CHOSEN + choice, expert, is_chosen)
+    tl.store(weights + token * CHOSEN + choice, scores * scale, is_chosen)
+
+
+@triton.jit
 def _tally(
     logits: tl.tensor,
     ids: tl.tensor,
     real_tokens: tl.tensor,
     totals: tl.tensor,
-    IS_SIGMOID: tl.constexpr,
+    SCORING: tl.constexpr,
     EXPERTS: tl.constexpr,
     CHOSEN: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -156,7 +221,7 @@ def _tally(
     token, each = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     if token < tl.load(real_tokens):
         x = tl.load(logits + token * EXPERTS + each, each < EXPERTS, other=float("-inf"))
-        scores = tl.sigmoid(x) if IS_SIGMOID else tl.exp(x - tl.max(x))
+        scores = _scores(x, x, SCORING)
         tl.atomic_add(totals + EXPERTS + each, scores / tl.sum(scores), each < EXPERTS, "relaxed")
         chosen = tl.load(ids + token * CHOSEN + each, each < CHOSEN, other=0)
         tl.atomic_add(totals + chosen, 1.0, each < CHOSEN, "relaxed")

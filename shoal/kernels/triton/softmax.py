@@ -57,6 +57,16 @@ def merge(
 
 
 @triton.jit
+def keep(
+    cells: tl.tensor, is_real: tl.tensor, peak: tl.tensor, total: tl.tensor, mixed: tl.tensor
+) -> None:
+    """A partial result's row is its mixed values, then its peak and its total."""
+    tl.store(cells[:, None] + tl.arange(0, mixed.shape[1]), mixed, is_real[:, None])
+    tl.store(cells + mixed.shape[1], peak, is_real)
+    tl.store(cells + mixed.shape[1] + 1, total, is_real)
+
+
+@triton.jit
 def mean(
     peak: tl.tensor, total: tl.tensor, mixed: tl.tensor, sinks: tl.tensor, head: tl.tensor
 ) -> tl.tensor:
