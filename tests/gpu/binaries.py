@@ -40,8 +40,10 @@ def describe(binary):
             )
             is_ordered = reductions and not any("arith.addf" in each for each in reductions)
             summation = is_ordered and [sorted(alike), constants["BLOCK"]]
-    elif binary.name in ("_expand", "_attend_expanded"):
+    elif binary.name in ("_expand", "_attend_expanded", "_score_rows", "_project_streams"):
         is_hot = True
+    elif binary.name == "_attend_to_rows":
+        is_hot = not constants["IS_EXACT"]
     widens = binary.name == "_matmul" and constants["PER_WORD"] > 1
     return {
         "name": binary.name,

@@ -10,6 +10,7 @@ import random
 import sys
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 from unittest import mock
 
 import torch
@@ -20,6 +21,7 @@ from shoal.engine.spec_decode.spec_decoder import StepCosts
 from shoal.engine.worker.model_runner import ModelRunner
 from shoal.kernels import (
     Activation,
+    AttendedRows,
     AttentionPattern,
     Batch,
     HeadNorm,
@@ -28,8 +30,11 @@ from shoal.kernels import (
     NgramHash,
     Packing,
     Recurrence,
+    Rotation,
     Routing,
+    RowPages,
     StatePages,
+    StreamRule,
 )
 from shoal.kernels.triton.kernels import Chip, TritonKernels
 from shoal.kernels.weights import MXFP4, NVFP4
@@ -195,6 +200,64 @@ def launch_latent_prefills(kernels):
         kernels.latent_attention(*inputs, layer, kernels.new_latent_pages(99, 16, 512, 64), batch)
 
 
+def launch_indexed(kernels, heads, index_heads, kv_dtype=torch.float16):
+    """At the sizes of DeepSeek-V3.2 and GLM-5, with room for a million positions."""
+    batch = Batch(empty(99), empty(99), empty(99), empty(4), empty(3, 1 << 16), decodes=2)
+    kernels.kv_dtype, norm = kv_dtype, empty(128, dtype=torch.float32)
+    pages = kernels.with_index_keys(kernels.new_latent_pages(99, 16, 512, 64), 128)
+    rotation = Rotation(empty(99, 64, dtype=torch.float32), gains=norm, biases=norm)
+    keys = kernels.rotate(empty(99, 1, 128, dtype=kernels.dtype), rotation, batch.positions)
+    kernels.store_rows(keys[:, 0], pages.index_rows, batch)
+    asking = empty(99, index_heads, 128, dtype=kernels.dtype)
+    weights = empty(99, index_heads, dtype=torch.float32)
+    selected = kernels.select_rows(asking, weights, pages.index_rows, batch, 2048)
+    caches = [AttendedRows(pages.latent_rows, batch, selected)]
+    kernels.sparse_attention(empty(99, heads, 576, dtype=torch.float16), caches, 512, 1)
+
+
+def launch_compressed(kernels, heads, ratio):
+    """At the sizes of DeepSeek-V4-Pro."""
+
+    def floats(*shape):
+        return empty(*shape, dtype=torch.float32)
+
+    def attended(ratio, **which):
+        return AttendedRows(
+            RowPages(empty(99, 16, 512, dtype=torch.half), 16, ratio), batch, **which
+        )
+
+    batch = Batch(empty(99), empty(99), empty(99), empty(4), empty(3, 1 << 16), decodes=2)
+    series, dtype = 1 + (ratio == 4), kernels.dtype
+    inputs = (empty(99, 2, series, 512, dtype=dtype), floats(ratio, series, 512))
+    kernels.compress(*inputs, StatePages(floats(1, 99, 4096)), batch)
+    rotation = Rotation(floats(99, 64), 448, is_interleaved=True, gains=floats(512))
+    queries = kernels.rotate(empty(99, heads, 512, dtype=dtype), rotation, batch.positions)
+    selected = empty(99, 1024) if ratio == 4 else None
+    caches = [attended(1, window=128), attended(ratio, selected=selected)]
+    kernels.sparse_attention(queries, caches, 512, 1, floats(heads))
+
+    rule = StreamRule(floats(24, 4 * 7168), floats(3), floats(24), 1e-6, 1e-6, 20)
+    _, mixes = kernels.collapse_streams(floats(99, 4, 7168), rule)
+    kernels.expand_streams(floats(99, 4, 7168), empty(99, 7168, dtype=dtype), mixes)
+    kernels.limited_swiglu(empty(99, 6144, dtype=dtype), 10)
+    routing = Routing(6, is_root_softplus=True)
+    kernels.route_by_token(floats(99, 384), routing, batch.token_ids, empty(129_280, 6))
+
+
+def launch_sparse(kernels):
+    """`kernels` makes a set. The heads are those of one rank, and of one in two, four or eight."""
+    launch_indexed(kernels(torch.bfloat16, False), 128, 64)
+    launch_compressed(kernels(torch.bfloat16, False), 16, 4)
+    if not os.environ.get("EXHAUSTIVE"):
+        return
+    for exact, heads in product((False, True), (16, 32, 64)):
+        for kv_dtype in (torch.float16, torch.uint8):
+            launch_indexed(kernels(torch.bfloat16, exact), heads, 32, kv_dtype)
+        launch_compressed(kernels(torch.bfloat16, exact), heads, 128)
+    launch_indexed(kernels(torch.float32, True), 16, 64, torch.int8)
+    launch_compressed(kernels(torch.float32, True), 128, 4)
+
+
 def launch_gguf(kernels):
     """Q5_K needs the most registers."""
     names = GGUF_PACKINGS if os.environ.get("EXHAUSTIVE") else ["Q5_K"]
@@ -245,6 +308,7 @@ def launch_the_rest(platform):
     launch_other_attention(kernels(torch.float32, True), [(32, 4, 128)])
     launch_hybrids(kernels(torch.bfloat16, False))
     launch_latent_prefills(kernels(torch.bfloat16, False))
+    launch_sparse(kernels)
     for dtype in (torch.float16, torch.float32):
         launch_encoder(kernels(dtype, True))
     for dtype in (torch.bfloat16, torch.float32):

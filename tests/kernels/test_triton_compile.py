@@ -49,6 +49,7 @@ def test_attention_and_matmul_use_the_tensor_cores(report):
         )
         multiplies |= kernel["name"] in ("_project_absorbed", "_expand", "_attend_expanded")
         multiplies |= kernel["name"] in ("_lora_shrink", "_lora_expand")
+        multiplies |= kernel["name"] in ("_score_rows", "_attend_to_rows", "_project_streams")
         assert bool(kernel["matrix_instructions"]) == multiplies
 
 

@@ -105,7 +105,8 @@ def _locate(
     RATIO: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     rows = skipped + place if selected is None else tl.load(selected + place, place < end, other=0)
-    return locate_rows(page_ids, rows, place < end, PAGE, RATIO)
+    page, within = locate_rows(page_ids, rows, place < end, PAGE, RATIO)
+    return page, within
 
 
 @triton.jit

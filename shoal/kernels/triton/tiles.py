@@ -182,6 +182,4 @@ def sparse_attention_tile(chip: Chip, pages: RowPages, heads: int, *, exact: boo
     positions = 32 if is_plain else 16
     if not exact and heads <= 16:
         return AttentionTile(16, positions, 4, stages, 2)
-    if not exact and heads >= 64 and is_plain and chip.is_hopper:
-        return AttentionTile(64, 64, 8, 2, 1)
     return AttentionTile(32, positions, 8, stages, 1)
