@@ -7,6 +7,7 @@ import asyncio
 import os
 import threading
 import time
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
@@ -14,8 +15,10 @@ from types import SimpleNamespace
 from unittest import mock
 
 import httpx
+from ray.exceptions import RayActorError, RayError
 
 from shoal.actors.engine_server import EngineServer
+from shoal.actors.kv_store import KVStore
 from shoal.actors.registry import Registry
 from shoal.actors.wire import Shutdown
 from shoal.cluster.app import http_config, pool_names, replica_config, served_model_config
@@ -59,9 +62,11 @@ class Replica:
 
         self.engine._sampler.grammar_masks.apply = apply
 
+        store = "store" if cluster.store and config.role == "decode" else None
+
         async def start():
-            self.server = EngineServer(config, name, self.engine, store=None)
-            return await self.server.start("127.0.0.1", Registry("test", config.pool))
+            self.server = EngineServer(config, name, self.engine, store, lambda: "127.0.0.1")
+            return await self.server.start(Registry("test", config.pool))
 
         self.info = cluster.run(start())
 
@@ -95,14 +100,68 @@ class Replica:
 
         self.before_step = before_step
 
+    def hold_at(self, position):
+        """Past the step that gets there, its engine only runs commands.
+
+        Returns an event that says so, and one that lets it go on.
+        """
+        is_held, release, engine = threading.Event(), threading.Event(), self.engine
+
+        def step():
+            if any(each.computed >= position for each in engine.sequences.values()):
+                is_held.set()
+            return Engine.step(engine) if not is_held.is_set() or release.wait(0.005) else []
+
+        engine.step = step
+        return is_held, release
+
     def slow_down(self, seconds):
         self.before_step = lambda plan: time.sleep(seconds)
+
+
+class StoreActor:
+    """A real `KVStore`, behind as much of an actor's handle as Shoal uses."""
+
+    def __init__(self, cluster, state):
+        self._cluster, self.state, self.is_dead = cluster, state, False
+
+    def __getattr__(self, name):
+        async def call(*arguments):
+            if self.is_dead:
+                raise RayActorError
+            try:
+                return await getattr(self.state, name)(*arguments)
+            except LookupError as error:
+                raise RayError(error) from error
+
+        return SimpleNamespace(remote=lambda *given: Reference(self._cluster.spawn(call(*given))))
+
+
+class Reference:
+    """Stands in for Ray's reference to an object, or to a call's result."""
+
+    def __init__(self, future):
+        self._future = future
+
+    def __await__(self):
+        return asyncio.wrap_future(self._future).__await__()
+
+    @classmethod
+    def put(cls, value):
+        (future := Future()).set_result(value)
+        return cls(future)
+
+    @classmethod
+    def get(cls, given, timeout):
+        if isinstance(given, list):
+            return [cls.get(each, timeout) for each in given]
+        return given._future.result(timeout)
 
 
 class InProcessCluster:
     def __init__(self, folder):
         self.folder, self.gateways = folder, []
-        self.replicas, self._names = [], count()
+        self.replicas, self._names, self.store = [], count(), None
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
@@ -112,21 +171,34 @@ class InProcessCluster:
     def spawn(self, work):
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def start(self, replicas=2, **options):
-        """With `models`, each has that many replicas."""
+    def start(self, replicas=2, store=False, **options):
+        """With `models`, each has that many replicas. Any prefill replicas come after the others.
+
+        Only with `store` is there a KV store, which all share.
+        """
         named = {} if "models" in options else {"model": str(self.folder)}
         defaults = {"threads": 1, "kv_cache_tokens": 4096, "request_log": os.devnull}
         self.configs = ServeConfig.parse_all(named | defaults | options | {"replicas": replicas})
         self.registries = [Registry("test", name) for name in pool_names(self.configs)]
+        if store:
+            self.replace_store()
         for index in list(range(len(self.configs))) * replicas:
             self.add_replica(index=index)
+        for index, config in enumerate(self.configs):
+            for _ in range(config.prefill_replicas.least if config.prefill_replicas else 0):
+                self.add_replica(index=index, role="prefill")
         self.http = self.add_gateway()
         return self.replicas[:]
 
-    def add_replica(self, before_step=None, index=0, **changes):
+    def replace_store(self):
+        if self.store:
+            self.store.is_dead = True
+        self.store = StoreActor(self, KVStore(int(self.configs[0].kv_store_memory)))
+
+    def add_replica(self, before_step=None, index=0, role="decode", **changes):
         config = ServeConfig.parse(self.configs[index].model_dump() | changes)
         pool = pool_names([*self.configs[:index], config])[-1]
-        replica = Replica(self, f"r{next(self._names)}", replica_config(config, pool), index)
+        replica = Replica(self, f"r{next(self._names)}", replica_config(config, pool, role), index)
         replica.before_step = before_step or replica.before_step
         self.replicas.append(replica)
         Registry("test", pool).register(replica.info)
@@ -193,7 +265,12 @@ def in_process_cluster(folder=None):
             key.encode() for key in list(stored) if key.startswith(prefix)
         ],
     )
-    with mock.patch("shoal.ray_compat.internal_kv", key_value_store):
+    ray = SimpleNamespace(put=Reference.put, get=Reference.get, get_actor=lambda *_: cluster.store)
+    with (
+        mock.patch("shoal.ray_compat.internal_kv", key_value_store),
+        mock.patch("shoal.actors.store_handle.ray", ray),
+        mock.patch("shoal.actors.kv_store.ray", ray),
+    ):
         cluster = InProcessCluster(folder)
         try:
             yield cluster

@@ -22,6 +22,7 @@ class Failure:
     cause: str
     requests: list[str]  # that were open on it, by the ids that their clients see
     finished: int  # the answers that the replica had finished
+    role: str = "decode"
 
 
 def merged(reports: Iterable[Failure]) -> list[Failure]:

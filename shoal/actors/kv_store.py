@@ -1,22 +1,28 @@
 """The KV block store: an index of every replica's pages, and the cold tier.
 
-It holds references to page bytes, never the bytes. Nothing waits on it for long, and all that it
-knows can be lost: replicas then register again.
+Page bytes are in Ray's object store. Ray frees an object with the process that made it, so this
+actor makes its own copy of any that must outlive their replica. Nothing waits on it for long, and
+all that it knows can be lost: replicas then register again.
 """
 
 import asyncio
 import os
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress, count
 from typing import Any
+
+import ray
 
 from shoal.kvstore.cold_tier import ColdTier, PageBundle
 from shoal.kvstore.index import PageIndex, PrefixLocations
 
 _POLL_SECONDS = 5
 _ABSENCE_SECONDS = 15  # after which a replica is taken for dead
+_CLAIM_SECONDS = 5  # for which a replica's backups keep their share of the tier
+_MOST_COPIES = 2  # at once
+_COPY_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,8 @@ class _Replica:
 
     seen: float
     exports: asyncio.Queue[tuple[int, list[bytes]]] = field(default_factory=asyncio.Queue)
+    backup_bytes: int = 0
+    claimed: float = 0  # when it last said so
 
 
 class KVStore:
@@ -46,6 +54,7 @@ class KVStore:
         self._awaited: dict[int, list[bytes]] = {}  # what each open export may still bring
         self._last_export = 0
         self._changed = asyncio.Event()
+        self._copies, self._weight_version = asyncio.Semaphore(_MOST_COPIES), 0
 
     async def status(self) -> StoreStatus:
         await self._forget_absent()
@@ -64,11 +73,18 @@ class KVStore:
     async def forget(self, replica: str) -> None:
         self._replicas.pop(replica, None)
         self._index.forget(replica)
-        self._tier.forget(replica)  # Ray frees an object with the process that made it
-
-    async def drop_cold(self, replica: str) -> None:
-        """The pages that it sent, whose weights it has replaced."""
         self._tier.forget(replica)
+        self._notify()
+
+    async def drop_cold(self, replica: str, version: int) -> None:
+        """The pages that it sent, whose weights it has replaced with this version.
+
+        The first to have the version also speaks for the replicas that have gone.
+        """
+        self._tier.drop(lambda bundle: bundle.replica == replica)
+        if version > self._weight_version:
+            self._weight_version = version
+            self._tier.drop(lambda bundle: bundle.replica not in self._replicas)
 
     async def locate(self, hashes: list[bytes]) -> PrefixLocations:
         resident = self._index.prefixes(hashes)
@@ -83,9 +99,30 @@ class KVStore:
 
     async def shelve(self, bundle: PageBundle[Any]) -> None:
         """Put pages in the cold tier."""
-        if bundle.replica in self._replicas:
+        if bundle.is_durable:
+            async with self._copies:
+                bundle = replace(bundle, contents=await asyncio.to_thread(_own, bundle.contents))
+        if bundle.is_durable or bundle.replica in self._replicas:
             self._tier.add(bundle)
             self._notify()
+
+    async def protect(
+        self, replica: str, keys: list[bytes], size: int
+    ) -> tuple[int, list[bytes] | None]:
+        """Keep the backups of a replica's running sequences, which take `size` bytes.
+
+        Returns the bytes that it may have, and the keys to send, or None if they don't fit. All
+        backups together get half the tier, so that they never evict one another.
+        """
+        own, now = self._replicas[replica], time.monotonic()
+        own.backup_bytes, own.claimed = 0, now
+        recent = (each for each in self._replicas.values() if each.claimed > now - _CLAIM_SECONDS)
+        room = self._tier.most_bytes // 2 - sum(each.backup_bytes for each in recent)
+        if size > room:
+            return room, None
+        own.backup_bytes = size
+        self._tier.keep(keys)
+        return room, [key for key in keys if not self._tier.is_durable(key)]
 
     async def find(self, hashes: list[bytes], rank: int) -> list[tuple[Any, list[int]]]:
         return self._tier.find(hashes, rank)
@@ -100,7 +137,7 @@ class KVStore:
             self._replicas[peer].exports.put_nowait((export_id, lacking))
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    while not all(each in self._tier for each in self._awaited[export_id]):
+                    while peer in self._replicas and self._lacks(self._awaited[export_id]):
                         await self._changed.wait()
             del self._awaited[export_id]
         return self._tier.run_length(hashes)
@@ -123,6 +160,9 @@ class KVStore:
             self._awaited[export_id] = self._awaited[export_id][:pages]
             self._notify()
 
+    def _lacks(self, hashes: list[bytes]) -> bool:
+        return not all(each in self._tier for each in hashes)
+
     def _notify(self) -> None:
         self._changed.set()
         self._changed.clear()
@@ -131,3 +171,8 @@ class KVStore:
         since = time.monotonic() - _ABSENCE_SECONDS
         for replica in [name for name, known in self._replicas.items() if known.seen < since]:
             await self.forget(replica)
+
+
+def _own(reference: Any) -> Any:
+    """A copy that belongs to this process, and lies on its node."""
+    return ray.put(ray.get(reference, timeout=_COPY_SECONDS))

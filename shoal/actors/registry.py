@@ -27,6 +27,8 @@ T = TypeVar("T")
 VERSION = 1
 
 _KEPT_FAILURES, _KEPT_VERSIONS = 50, 16
+# The first release's gateways know no roles, and list only the first of these.
+_FOLDERS = {"decode": "card/", "prefill": "card_of_prefill/"}
 _ABSENCE_SECONDS = 120  # after which a gateway is taken for gone
 
 
@@ -111,26 +113,28 @@ class LoraChange:
 
 
 class Registry(_RecordStore):
-    """Lists one pool's replicas, each under `card/ID`, and their failures, weights and adapters."""
+    """Lists one pool's replicas of both roles, and their failures, weights and adapters."""
 
     def __init__(self, application: str, pool: str) -> None:
         super().__init__(application, pool)
         self._loras: dict[str, list[LoraChange]] = {}  # by key. A key's record never changes
 
     def register(self, info: ReplicaInfo) -> None:
-        self._put(f"card/{info.id}", info)
-        self._put("latest", info)
+        self._put(f"{_FOLDERS[info.role]}{info.id}", info)
+        if info.role == "decode":
+            self._put("latest", info)
 
     def latest(self) -> list[ReplicaInfo]:
-        """The last that was registered, if any, though its replica may be gone."""
+        """The last decoding replica that was registered, if any, though it may be gone."""
         return self._get(["latest"], ReplicaInfo)
 
     def deregister(self, replica: str) -> None:
-        self._delete(f"card/{replica}")
+        for folder in _FOLDERS.values():
+            self._delete(folder + replica)
 
     def discover(self, known: Container[str]) -> list[ReplicaInfo]:
         """The replicas that aren't `known`. Some may be dead, and none is too old to use."""
-        keys = [key for key in self._keys("card/") if key.removeprefix("card/") not in known]
+        keys = [key for key in self._keys("card") if key.partition("/")[2] not in known]
         return self._get([key for key in keys if key not in self._skipped], ReplicaInfo)
 
     def record(self, failure: Failure) -> None:

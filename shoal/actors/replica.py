@@ -10,7 +10,7 @@ from functools import partial
 import ray
 from ray import serve
 
-from shoal.actors.autoscaling_policy import DEMAND, demand
+from shoal.actors.autoscaling_policy import DEMAND
 from shoal.actors.engine_server import EngineServer, ReplicaConfig
 from shoal.actors.failures import Failure, backoff_seconds
 from shoal.actors.malloc_trim import keep_heap_trimmed
@@ -39,7 +39,7 @@ class Replica:
         context = serve.get_replica_context()
         self._startup = StartupStatus(context.app_name)
         self._registry = Registry(context.app_name, config.pool)
-        self._name = context.replica_id.unique_id
+        self._name, self._role = context.replica_id.unique_id, config.role
         self._server: EngineServer | None = None
         await self._back_off()
         try:
@@ -50,8 +50,9 @@ class Replica:
             raise
         finish_startup()
 
-        server = EngineServer(config, self._name, engine, deployment_actor_name(context, STORE))
-        self._info = await server.start(ray.util.get_node_ip_address(), self._registry)
+        store = deployment_actor_name(context, STORE) if config.role == "decode" else None
+        server = EngineServer(config, self._name, engine, store, _node_address)
+        self._info = await server.start(self._registry)
         self._server, self._ending = server, asyncio.create_task(self._end_after(server))
         self._trimming = asyncio.create_task(keep_heap_trimmed(_REUSED_BYTES))
         await self.check_health()
@@ -65,7 +66,7 @@ class Replica:
             await asyncio.to_thread(self._registry.register, self._info)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {DEMAND: demand(self._server.stats, self._info.max_num_seqs) if self._server else 0}
+        return {DEMAND: self._server.demand if self._server else 0}
 
     async def __del__(self) -> None:
         """Serve calls it when it scales down, or updates."""
@@ -77,14 +78,16 @@ class Replica:
 
     async def _back_off(self) -> None:
         failures = await asyncio.to_thread(self._registry.failures)
-        if seconds := backoff_seconds(failures, time.time()):
+        own = [failure for failure in failures if failure.role == self._role]
+        if seconds := backoff_seconds(own, time.time()):
             logger.warning("Replicas keep failing, so this one waits %.0f s to start", seconds)
             await asyncio.sleep(seconds)
 
     def _load(self, config: ReplicaConfig) -> Engine:
         executor = start_executor(config.engine, self._on_loss)
         spec, progress = executor.resolve(config.engine), partial(self._startup.publish, "loaded")
-        return Engine(spec, progress, executor, transfers_pages=config.kv_store.memory_bytes > 0)
+        transfers_pages = config.kv_store.memory_bytes > 0 or config.splits_prefill
+        return Engine(spec, progress, executor, transfers_pages=transfers_pages)
 
     def _on_loss(self, failure: GroupError) -> None:
         if self._server:
@@ -105,6 +108,7 @@ class Replica:
             cause=f"it failed to start: {cause}",
             requests=[],
             finished=0,
+            role=self._role,
         )
         self._registry.record(failure)
 
@@ -120,3 +124,7 @@ class Replica:
         threading.Timer(_KILL_SECONDS, os._exit, [1]).start()  # Ray's head may be away
         ray.kill(ray.get_runtime_context().current_actor)
         threading.Event().wait()
+
+
+def _node_address() -> str:
+    return str(ray.util.get_node_ip_address())

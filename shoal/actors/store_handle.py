@@ -64,8 +64,9 @@ class ObjectStorage:
     replica: str
     ranks: int
 
-    def put(self, rank: int, hashes: list[bytes], rows: np.ndarray) -> None:
-        bundle = PageBundle(ray.put(rows), rows.nbytes, hashes, self.replica, rank, self.ranks)
+    def put(self, rank: int, hashes: list[bytes], rows: np.ndarray, is_durable: bool) -> None:
+        sender = (self.replica, rank, self.ranks)
+        bundle = PageBundle(ray.put(rows), rows.nbytes, hashes, *sender, is_durable)
         self.store.call_and_block("shelve", bundle)
 
     def get(self, rank: int, hashes: list[bytes]) -> list[np.ndarray]:

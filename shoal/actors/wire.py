@@ -15,11 +15,15 @@ from typing import Literal, TypeVar
 import msgspec
 
 from shoal.engine.messages import ExpertLoad, Image, Limits, Request, Stats, Update, WorkerInfo
+from shoal.engine.tcp_connections import Address
 
 HEARTBEAT_SECONDS = 0.5  # a replica reports at least this often
+LOOK_SECONDS = 0.25  # between two looks at whether one has
 
 _LENGTH = struct.Struct("<I")
 T = TypeVar("T")
+
+Role = Literal["decode", "prefill"]  # a decoding replica also prefills, if no other does it
 
 
 class ReplicaInfo(msgspec.Struct, frozen=True, rename={"max_num_seqs": "seats"}):
@@ -40,6 +44,7 @@ class ReplicaInfo(msgspec.Struct, frozen=True, rename={"max_num_seqs": "seats"})
     ranks: list[WorkerInfo]
     experts: list[WorkerInfo]
     revision: str | None = None  # of the model
+    role: Role = "decode"
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,36 @@ class Fetch:
     hashes: list[bytes]
     first: int
     peer: str | None
+
+
+@dataclass(frozen=True)
+class PrefillOffer:
+    """A prefill replica, to which a decoding replica may leave a prompt."""
+
+    replica: str
+    host: str
+    port: int
+    secret: bytes
+    least_tokens: int  # with fewer that are uncached, the prompt stays where it is
+    work: int  # these two are for the message to the prefill replica
+    fetch: Fetch | None
+
+
+@dataclass(frozen=True)
+class Export:
+    """Has a prefill replica stream a prompt's pages, from `first` on, to the replica that asks."""
+
+    first: int
+    addresses: list[Address]  # by rank
+    store: str | None  # that replica's
+
+
+@dataclass(frozen=True)
+class PagesSent:
+    """The keys of the pages that a prefill replica's ranks have begun to stream, by piece."""
+
+    pieces: list[list[bytes]]
+    is_last: bool
 
 
 @dataclass(frozen=True)
@@ -92,6 +127,8 @@ class ReplicaInput:
     are_finished: bool = False  # whether those met a stop string, and so count as answered
     drain: bool = False
     weights: WeightCommand | None = None
+    prefill: PrefillOffer | None = None
+    export: Export | None = None  # only from a decoding replica
 
 
 @dataclass(frozen=True)
@@ -115,6 +152,9 @@ class ReplicaOutput(msgspec.Struct, frozen=True, rename={"shutdown": "farewell"}
     shutdown: Shutdown | None = None
     weight_replies: tuple[WeightReply, ...] = ()
     weights_error: str | None = None  # why it isn't on the newest version
+    remote_prefills: int = 0  # since the start: prompts whose pages came from a prefill replica
+    prefill_fallbacks: int = 0  # and those of which it had to compute some itself, after all
+    pages_sent: PagesSent | None = None
 
 
 class OpenRequests:

@@ -62,18 +62,23 @@ def _describe(state: dict[str, Any]) -> Iterator[str]:
 
 def _describe_model(model: dict[str, Any], replicas: list[dict[str, Any]]) -> Iterator[str]:
     yield f"{model['name']}\n"
-    row = "{:<10}{:<8}{:>8}{:>9}{:>8}{:>8}{:>16}  {}".format
-    yield row("replica", "state", "running", "waiting", "served", "errors", "KV pages", "pids")
+    row = "{:<10}{:<9}{:<9}{:>8}{:>9}{:>8}{:>8}{:>16}  {}".format
+    heads = ("running", "waiting", "served", "errors")
+    yield row("replica", "role", "state", *heads, "KV pages", "pids")
     for each in replicas:
         counts = (each["running"], each["waiting"], each["served"], sum(each["errors"].values()))
         pages = f"{each['kv_pages_used']}/{each['kv_pages_total']}"
         pids = " ".join(str(worker["pid"]) for worker in each["ranks"] + each["experts"])
-        yield row(each["id"], each["state"], *counts, pages, pids)
+        yield row(each["id"], each.get("role", "decode"), each["state"], *counts, pages, pids)
     for each in replicas:
         if error := each.get("weights_error"):
             yield f"{each['id']} takes no new requests, since {error}"
     if not replicas:
         yield "none is ready"
+    if model.get("least_prefill_replicas"):
+        remote = sum(each["remote_prefills"] for each in replicas)
+        fallbacks = sum(each["prefill_fallbacks"] for each in replicas)
+        yield f"\nRemote prefills: {remote}, and {fallbacks} that fell back"
 
     store = model["kv_store"]
     cold = f"{store['cold_pages']} in the cold tier ({store['cold_bytes'] >> 20} MiB)"

@@ -15,8 +15,9 @@ from shoal.actors.kv_store import KVStore
 from shoal.actors.kv_store_client import KVStoreConfig
 from shoal.actors.ray_workers import actor_options
 from shoal.actors.replica import STORE, Replica
+from shoal.actors.wire import Role
 from shoal.cluster import placement
-from shoal.config import ServeConfig, key_from_environment
+from shoal.config import ReplicaRange, ServeConfig, key_from_environment
 from shoal.models.hub import pin_if_reachable
 from shoal.ray_compat import HEAD_NODE_RESOURCE
 from shoal.router.config import HttpConfig, RoutingConfig, ServedModelConfig
@@ -44,9 +45,12 @@ def assemble(
     configs: list[ServeConfig], bundles: list[list[placement.Bundle]], *, listen: bool
 ) -> Application:
     """With `listen`, the gateway opens the configured port itself, in place of Serve's proxy."""
-    names = ["Replica", *(f"Replica{number}" for number in range(2, len(configs) + 1))]
-    pools = pool_names(configs)
-    replicas = map(_replicas, configs, bundles, names, pools)
+    pools, replicas = pool_names(configs), []
+    for index, (config, own, pool) in enumerate(zip(configs, bundles, pools, strict=True)):
+        number = index + 1 if index else ""
+        replicas.append(_replicas(config, own, f"Replica{number}", pool, "decode"))
+        if config.prefill_replicas:
+            replicas.append(_replicas(config, own, f"PrefillReplica{number}", pool, "prefill"))
     models = list(map(served_model_config, configs, pools))
     count = configs[0].gateways
     where = _ON_THE_HEAD if count == 1 else {}
@@ -80,9 +84,11 @@ def served_model_config(config: ServeConfig, pool: str) -> ServedModelConfig:
         policy=config.routing,
         revision=config.revision,
         min_replicas=config.replicas.least,
+        min_prefill_replicas=config.prefill_replicas.least if config.prefill_replicas else 0,
+        prefill_threshold=config.prefill_threshold,
         max_queue=config.max_queue,
         max_retries=config.max_retries,
-        stall_timeout=config.stall_timeout,
+        heartbeat_timeout=config.heartbeat_timeout,
         failover_timeout=config.failover_timeout,
         drain_timeout=config.drain_timeout,
         enable_admin=config.enable_admin,
@@ -90,13 +96,22 @@ def served_model_config(config: ServeConfig, pool: str) -> ServedModelConfig:
     return ServedModelConfig(config.public_name, pool, config.engine, routing)
 
 
-def replica_config(config: ServeConfig, pool: str) -> ReplicaConfig:
-    kv_store = KVStoreConfig(int(config.kv_store_memory), config.kv_fetch == "always")
-    return ReplicaConfig(pool, config.engine, kv_store, config.stall_timeout, config.enable_admin)
+def replica_config(config: ServeConfig, pool: str, role: Role = "decode") -> ReplicaConfig:
+    backs_up = role == "decode" and config.replicas.most > 1
+    return ReplicaConfig(
+        pool=pool,
+        engine=config.engine,
+        kv_store=KVStoreConfig(int(config.kv_store_memory), config.kv_fetch == "always", backs_up),
+        stall_timeout=config.stall_timeout,
+        heartbeat_timeout=config.heartbeat_timeout,
+        follows_weights=config.enable_admin,
+        role=role,
+        splits_prefill=bool(config.prefill_replicas),
+    )
 
 
 def _replicas(
-    config: ServeConfig, bundles: list[placement.Bundle], name: str, pool: str
+    config: ServeConfig, bundles: list[placement.Bundle], name: str, pool: str, role: Role
 ) -> Application:
     group: dict[str, Any] = {"placement_group_bundles": bundles} if len(bundles) > 1 else {}
     store = DeploymentActorConfig(
@@ -105,23 +120,25 @@ def _replicas(
         init_args=(int(config.kv_store_memory),),
         actor_options={"num_cpus": 0, "resources": _ON_THE_HEAD, "max_concurrency": _MAX_REQUESTS},
     )
+    counts = config.replicas if role == "decode" else config.prefill_replicas
+    assert counts
     replicas = serve.deployment(
         Replica,
         name=name,
         ray_actor_options=actor_options(bundles[0]),
-        deployment_actors=[store],
+        deployment_actors=[store] if role == "decode" else None,
         health_check_period_s=_HEALTH_SECONDS,
         health_check_timeout_s=config.stall_timeout,
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=_SHUTDOWN_SECONDS,
-        **_scaling(config),
+        **_scaling(config, counts),
         **group,
     )
-    return replicas.bind(replica_config(config, pool))
+    return replicas.bind(replica_config(config, pool, role))
 
 
-def _scaling(config: ServeConfig) -> dict[str, Any]:
-    least, most = config.replicas
+def _scaling(config: ServeConfig, counts: ReplicaRange) -> dict[str, Any]:
+    least, most = counts
     if least == most:
         return {"num_replicas": least}
     autoscaling = AutoscalingConfig(

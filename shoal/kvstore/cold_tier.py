@@ -1,7 +1,7 @@
 """The cold tier's accounts: which bundle has each rank's part of a page, within a budget."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, takewhile
 from typing import Generic, TypeVar
@@ -19,6 +19,7 @@ class PageBundle(Generic[T]):
     replica: str  # that sent it
     rank: int
     ranks: int
+    is_durable: bool = False  # whether its bytes outlive that replica
 
 
 class ColdTier(Generic[T]):
@@ -38,15 +39,21 @@ class ColdTier(Generic[T]):
         return parts is not None and len(parts) == next(iter(parts.values()))[0].ranks
 
     def add(self, bundle: PageBundle[T]) -> None:
-        is_new = any(bundle.rank not in self._parts.get(each, ()) for each in bundle.hashes)
+        is_new = any(self._gains(each, bundle) for each in bundle.hashes)
         if not is_new or bundle.size > self.most_bytes:
             return
         self._bundles[bundle] = None
         self.bytes += bundle.size
         for row, page_hash in enumerate(bundle.hashes):
-            self._parts.setdefault(page_hash, {})[bundle.rank] = (bundle, row)
+            if bundle.is_durable or not self._is_durable(page_hash, bundle.rank):
+                self._parts.setdefault(page_hash, {})[bundle.rank] = (bundle, row)
         while self.bytes > self.most_bytes:
             self._remove(next(iter(self._bundles)))
+
+    def is_durable(self, page_hash: bytes) -> bool:
+        """Whether every part is here, and would outlive its sender."""
+        parts = self._parts.get(page_hash, {}).values()
+        return page_hash in self and all(bundle.is_durable for bundle, _ in parts)
 
     def run_length(self, hashes: Iterable[bytes]) -> int:
         return len(list(takewhile(self.__contains__, hashes)))
@@ -64,8 +71,21 @@ class ColdTier(Generic[T]):
         return [(bundle.contents, [row for _, row in run]) for bundle, run in runs]
 
     def forget(self, replica: str) -> None:
-        for bundle in [each for each in self._bundles if each.replica == replica]:
+        """What went with that replica."""
+        self.drop(lambda bundle: bundle.replica == replica and not bundle.is_durable)
+
+    def drop(self, is_useless: Callable[[PageBundle[T]], bool]) -> None:
+        for bundle in list(filter(is_useless, self._bundles)):
             self._remove(bundle)
+
+    def _is_durable(self, page_hash: bytes, rank: int) -> bool:
+        part = self._parts.get(page_hash, {}).get(rank)
+        return part is not None and part[0].is_durable
+
+    def _gains(self, page_hash: bytes, bundle: PageBundle[T]) -> bool:
+        if bundle.is_durable:
+            return not self._is_durable(page_hash, bundle.rank)
+        return bundle.rank not in self._parts.get(page_hash, ())
 
     def _remove(self, bundle: PageBundle[T]) -> None:
         del self._bundles[bundle]

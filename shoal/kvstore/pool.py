@@ -35,9 +35,9 @@ class PagePool(ABC):
         """The pages of the longest known prefix."""
         pages = []
         for page_hash in hashes:
-            if page_hash not in self._page_of:
+            if (page := self._page_of.get(page_hash)) is None:  # one look, as any thread may ask
                 break
-            pages.append(self._page_of[page_hash])
+            pages.append(page)
         return pages
 
     def fork(self, shared: list[int], new: int) -> list[int] | None:

@@ -30,9 +30,11 @@ class RoutingConfig:
     policy: str
     revision: str | None
     min_replicas: int
+    min_prefill_replicas: int
+    prefill_threshold: int
     max_queue: int
     max_retries: int
-    stall_timeout: float
+    heartbeat_timeout: float
     failover_timeout: float
     drain_timeout: float
     enable_admin: bool

@@ -61,9 +61,10 @@ class ServedModel:
             "takes_images": replicas.limits.takes_images,
             "loras": list(self.loras.adapters),
             "least_replicas": self.config.min_replicas,
+            "least_prefill_replicas": self.config.min_prefill_replicas,
             "weight_version": replicas.weight_version,
             "kv_store": store,
-            "replicas": [self._replica_status(replica) for replica in replicas.ready.values()],
+            "replicas": [self._replica_status(replica) for replica in replicas.connected.values()],
             "failures": [{"model": self.name} | asdict(failure) for failure in failures],
         }
 
@@ -74,6 +75,9 @@ class ServedModel:
             "id": info.id,
             "model": self.name,
             "state": "ready" if is_current else "outdated",
+            "role": info.role,
+            "remote_prefills": replica.remote_prefills,
+            "prefill_fallbacks": replica.prefill_fallbacks,
             "weights_error": replica.weights_error,
             **asdict(replica.stats),
             "loras": [

@@ -17,7 +17,7 @@ PARAMS = SamplingParams(max_tokens=8, seed=1, logprobs=3, ignore_eos=True)
 
 
 class Storage(dict):
-    def put(self, rank, hashes, rows):
+    def put(self, rank, hashes, rows, is_durable):
         self.update(zip(hashes, rows, strict=True))
 
     def get(self, rank, hashes):
@@ -34,7 +34,7 @@ def start(folder, storage, **options):
 def fetch(connector, hashes, first=0):
     connector.fetch(wanted := PageFetch(0, hashes, first))
     eventually(lambda: not connector.land(wanted))
-    connector.discard(wanted)
+    connector.discard(wanted.ticket)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_a_snapshot_travels_with_its_prefix(tmp_path, family, dtype):
         start(folder, storage, **options) for _ in "ab"
     )
     expected, stored = source.generate(PROMPT, PARAMS), set(sending.changes()[0])
-    assert [key in stored for key in sending.snapshot_keys(hashes)] == [False] * 8 + [True, False]
+    assert [key in stored for key in sending.last_keys(hashes)] == [False] * 8 + [True, False]
     keys = receiving.plan_fetch(0, hashes[:9]).keys
     assert sending.export(keys) == len(keys) > 10
     eventually(lambda: storage.keys() == set(keys))

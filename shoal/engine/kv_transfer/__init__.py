@@ -1,1 +1,1 @@
-"""Moving KV pages between this engine and the cluster's KV store."""
+"""Moving KV pages between this engine and the cluster's KV store, or another engine."""

@@ -50,7 +50,7 @@ class ClusterMetrics:
     def collect(self) -> Iterator[Metric]:
         yield from self.traffic.collect()
         yield from self._of_models()
-        ready = [(m.name, each) for m in self.models for each in m.replicas.ready.values()]
+        ready = [(m.name, each) for m in self.models for each in m.replicas.connected.values()]
         departed = [(m.name, each) for m in self.models for each in m.replicas.departed.values()]
         yield from _of_replicas(ready, departed)
         yield from self._of_experts(ready, departed)
@@ -58,10 +58,13 @@ class ClusterMetrics:
     def _of_models(self) -> list[Metric]:
         ready = GaugeMetricFamily("shoal_replicas_ready", "Replicas in use.", labels=["model"])
         least = GaugeMetricFamily("shoal_replicas_least", "The fewest wanted.", labels=["model"])
+        meaning = "Prefill replicas in use."
+        prefill = GaugeMetricFamily("shoal_prefill_replicas_ready", meaning, labels=["model"])
         for model in self.models:
+            prefill.add_metric([model.name], len(model.replicas.prefill))
             ready.add_metric([model.name], len(model.replicas.usable))
             least.add_metric([model.name], model.config.min_replicas)
-        return [ready, least]
+        return [ready, least, prefill]
 
     def _of_experts(self, ready: _Replicas, departed: _Replicas) -> list[Metric]:
         skew = _gauge("expert_balance_loss", "How unevenly tokens are routed. 1 is even.", "layer")
@@ -93,11 +96,18 @@ def _of_replicas(ready: _Replicas, departed: _Replicas) -> Iterator[Metric]:
             yield family
     errors = _counter("engine_errors", "Answers that failed.", "kind")
     start = _gauge("replica_start_time_seconds", "When its counters were zero.")
+    role = _gauge("replica_info", "Always 1. Its role is decode or prefill.", "role")
+    remote = _counter("remote_prefills", "Prompts whose pages came from a prefill replica.")
+    fallbacks = _counter("prefill_fallbacks", "Prompts that a prefill replica didn't deliver.")
+    for model, replica in ready:
+        role.add_metric([model, replica.id, replica.info.role], 1)
     for model, replica in counted:
+        remote.add_metric([model, replica.id], replica.remote_prefills)
+        fallbacks.add_metric([model, replica.id], replica.prefill_fallbacks)
         start.add_metric([model, replica.id], replica.info.started)
         for error, count in (_NO_ERRORS | replica.stats.errors).items():
             errors.add_metric([model, replica.id, error], count)
-    yield from (errors, start)
+    yield from (errors, start, role, remote, fallbacks)
 
 
 def _family(kind: Any, name: str, meaning: str, *labels: str) -> Any:

@@ -19,12 +19,12 @@ export function showCluster() {
   const model = latest?.models.find((each) => each.name === byId("model").value);
   if (!model) return;
   const replicas = latest.replicas.filter((replica) => replica.model === model.name);
-  const usable = replicas.filter((replica) => !replica.weights_error);
+  const usable = replicas.filter((replica) => !replica.weights_error && replica.role !== "prefill");
   const [ready, least] = [usable.length, model.least_replicas];
   const noun = least === 1 && ready <= 1 ? "replica" : "replicas";
   if (ready >= least) showHealth("good", `${ready} ${noun} ready`);
   else showHealth(ready ? "poor" : "bad", `${ready} of ${least} ${noun} ready`);
-  showTotals(model.traffic, replicas);
+  showTotals(model, replicas);
   showPlots(model.name);
   showReplicas(replicas, model.kv_store);
   showExperts(replicas.map((replica) => replica.expert_load).filter(Boolean));
@@ -37,7 +37,7 @@ export function showHealth(level, words) {
   if (pill.textContent !== words) pill.textContent = words; // or it would be read out again
 }
 
-function showTotals(traffic, replicas) {
+function showTotals({ traffic, least_prefill_replicas: isSplit }, replicas) {
   const sum = (key) => replicas.reduce((total, replica) => total + replica[key], 0);
   const totals = {
     Running: count(sum("running")),
@@ -46,6 +46,7 @@ function showTotals(traffic, replicas) {
     "Prefix hits": percent(traffic.cached_tokens, traffic.prompt_tokens),
     Preemptions: count(sum("preemptions")),
     Failovers: count(traffic.failovers),
+    ...(isSplit && { "Remote prefills": count(sum("remote_prefills")), Fallbacks: count(sum("prefill_fallbacks")) }),
   };
   const tile = ([name, value]) => element("div", "card", element("dt", "", name), element("dd", "", value));
   byId("totals").replaceChildren(...Object.entries(totals).map(tile));
@@ -81,7 +82,7 @@ function replicaRow(replica) {
   fill.style.width = `${(100 * used) / (total || 1)}%`;
   const chip = ({ name, pid, node }) =>
     element("span", "chip", element("b", "", name), ` pid ${pid} · node ${node.slice(0, 6)}`);
-  const kind = `${replica.device}, ${size(replica.weight_bytes)} of weights`;
+  const kind = `${replica.role}, ${replica.device}, ${size(replica.weight_bytes)} of weights`;
   return element(
     "div",
     "replica",

@@ -58,7 +58,7 @@ class LoraCatalog:
         """Returns once every replica that is ready has read it, and found that it fits."""
         if name not in self.adapters and len(self.adapters) >= MOST_LORAS:
             raise RequestError("lora_name", f"{MOST_LORAS:,} adapters are loaded; unload one")
-        if not (ready := list(self._replicas.ready.values())):
+        if not (ready := list(self._replicas.connected.values())):
             raise HttpError(503, "no replica is ready to check the adapter", "no_replica")
         command = WeightCommand(uuid.uuid4().hex, "load_lora", path, lora_name=name)
         lora = LoraRequest(name, path, await ask_all(ready, command, "lora_path"))

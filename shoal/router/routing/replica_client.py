@@ -22,7 +22,8 @@ from shoal.engine.messages import ExpertLoad, Update
 from shoal.stall_detector import StallDetector
 
 _CONNECT_SECONDS = 5
-_SUSPECT_SECONDS = 2  # of silence, after which it is chosen only if there is no other
+_REPORT_SECONDS = 1  # by when a prefill replica has reported a prompt that was offered to it
+_SUSPECT_SECONDS = 1.5  # of silence, after which it is chosen only if there is no other
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class ReplicaClient:
         self._messages, self._silence = 0, StallDetector()
         self._writer, self._requests = writer, OpenRequests()
         self._owners: dict[str, RequestOwner] = {}  # by request id
+        self._offered: dict[Callable[[], bool], int] = {}  # tokens, by whether they still count
         self._on_end: Callable[[ReplicaClient, Failure | None], None] | None = None
         self._listener: asyncio.Task[None] | None = None
         self._asked: dict[str, asyncio.Future[WeightReply | None]] = {}  # by update
@@ -82,7 +84,7 @@ class ReplicaClient:
 
     @property
     def backlog(self) -> int:
-        return self._others_backlog + self._requests.backlog
+        return max(self._others_backlog + self._requests.backlog, self._offered_tokens())
 
     @property
     def loras(self) -> set[str]:
@@ -95,6 +97,12 @@ class ReplicaClient:
 
     def less_urgent(self, priority: int) -> tuple[int, int]:
         return self._requests.less_urgent(priority)
+
+    def expect(self, request_id: str, decoding: "ReplicaClient", tokens: int) -> None:
+        """A prefill replica hears of a prompt only from the decoding one, so it is counted here."""
+        due = time.monotonic() + _REPORT_SECONDS
+        prefilling = decoding._requests.prefilling
+        self._offered[lambda: request_id in prefilling and time.monotonic() < due] = tokens
 
     def end_if_silent(self, timeout: float) -> None:
         if self._silence.is_stalled(self._messages, timeout):
@@ -139,6 +147,10 @@ class ReplicaClient:
             for update in list(self._asked):
                 self._settle(update, None)
 
+    def _offered_tokens(self) -> int:
+        self._offered = {counts: tokens for counts, tokens in self._offered.items() if counts()}
+        return sum(self._offered.values())
+
     def _settle(self, update: str, reply: WeightReply | None) -> None:
         if (asked := self._asked.pop(update, None)) and not asked.done():
             asked.set_result(reply)
@@ -158,6 +170,8 @@ class ReplicaClient:
         self.stats, self.fetch_share = message.stats, message.fetch_share
         self.others_open, self._others_backlog = message.others_open, message.others_backlog
         self.expert_load = message.expert_load or self.expert_load
+        self.remote_prefills = message.remote_prefills
+        self.prefill_fallbacks = message.prefill_fallbacks
         self._messages += 1
         for update in message.updates:
             if owner := self._owners.get(update.request_id):
@@ -195,4 +209,5 @@ class ReplicaClient:
             cause=shutdown.cause,
             requests=names[:MOST_LISTED_REQUESTS],
             finished=self.stats.finished,
+            role=self.info.role,
         )

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from shoal.actors.failures import Failure
 from shoal.actors.registry import Registry
-from shoal.actors.wire import HEARTBEAT_SECONDS, ReplicaInfo, WeightVersion
+from shoal.actors.wire import HEARTBEAT_SECONDS, LOOK_SECONDS, ReplicaInfo, WeightVersion
 from shoal.engine.messages import Limits
 from shoal.errors import first_line
 from shoal.protocols.errors import HttpError
@@ -35,7 +35,8 @@ class ReplicaSet:
     newest: ReplicaInfo
 
     def __init__(self, config: RoutingConfig, registry: Registry) -> None:
-        self.ready: dict[str, ReplicaClient] = {}
+        self.ready: dict[str, ReplicaClient] = {}  # those that decode
+        self.prefill: dict[str, ReplicaClient] = {}  # those that only prefill
         self.departed: dict[str, ReplicaClient] = {}  # lately
         self.on_departure: Callable[[ReplicaClient], None] = lambda _: None
         self._config, self.registry = config, registry
@@ -45,9 +46,14 @@ class ReplicaSet:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @property
+    def connected(self) -> dict[str, ReplicaClient]:
+        """Of both roles."""
+        return self.ready | self.prefill
+
+    @property
     def weight_version(self) -> int:
         """The newest, which new requests take. A replica may tell of it before the registry."""
-        return max([self._recorded_version, *(r.weight_version for r in self.ready.values())])
+        return max([self._recorded_version, *(r.weight_version for r in self.connected.values())])
 
     @property
     def usable(self) -> list[ReplicaClient]:
@@ -65,7 +71,7 @@ class ReplicaSet:
             await self._wait_for(1)
             if not self.ready and (departed := await ask_ray(self.registry.latest)):
                 return self._update_limits(departed)
-        return await self._wait_for(self._config.min_replicas)
+        return await self._wait_for(self._config.min_replicas, self._config.min_prefill_replicas)
 
     async def failures(self) -> list[Failure]:
         return await ask_ray(self.registry.failures) or []
@@ -90,10 +96,10 @@ class ReplicaSet:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
 
-    async def _wait_for(self, replicas: int) -> None:
+    async def _wait_for(self, replicas: int, prefill_replicas: int = 0) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_STRAGGLER_SECONDS):
-                while len(self.ready) < replicas:
+                while len(self.ready) < replicas or len(self.prefill) < prefill_replicas:
                     await self.arrival.wait()
 
     async def _discover(self) -> None:
@@ -101,7 +107,7 @@ class ReplicaSet:
         while True:
             if self._config.enable_admin:
                 await self._read_weight_version()
-            known = foreign | self._connecting | self.ready.keys()
+            known = foreign | self._connecting | self.connected.keys()
             for info in await ask_ray(self.registry.discover, known) or []:
                 if info.revision != self._config.revision:
                     foreign.add(info.id)
@@ -112,9 +118,9 @@ class ReplicaSet:
 
     async def _check_heartbeats(self) -> None:
         while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            for replica in list(self.ready.values()):
-                replica.end_if_silent(self._config.stall_timeout)
+            await asyncio.sleep(LOOK_SECONDS)
+            for replica in self.connected.values():
+                replica.end_if_silent(self._config.heartbeat_timeout)
 
     async def _connect(self, info: ReplicaInfo) -> None:
         try:
@@ -123,16 +129,19 @@ class ReplicaSet:
             logger.info("Can't reach replica %s: %s", info.id, first_line(error))
             await ask_ray(self.registry.deregister, info.id)
         else:
-            self.ready[replica.id], replica.on_weights = replica, self._offer
+            self._pool_of(replica)[replica.id], replica.on_weights = replica, self._offer
             self.departed.pop(replica.id, None)  # it may have been given up wrongly
             self._update_limits()
             self._offer(replica)
         finally:
             self._connecting.remove(info.id)
 
+    def _pool_of(self, replica: ReplicaClient) -> dict[str, ReplicaClient]:
+        return self.prefill if replica.info.role == "prefill" else self.ready
+
     def _offer(self, replica: ReplicaClient) -> None:
         """A replica is new, or has new weights. Requests that wait for those may go to it."""
-        for other in self.ready.values():
+        for other in self._pool_of(replica).values():
             if other is not replica and other.weight_version == replica.weight_version:
                 other.reroute_waiting()
         self._wake_waiters()
@@ -152,7 +161,7 @@ class ReplicaSet:
 
     def _remove(self, replica: ReplicaClient, failure: Failure | None) -> None:
         name = replica.id
-        self.departed[name] = self.ready.pop(name)
+        self.departed[name] = self._pool_of(replica).pop(name)
         asyncio.get_running_loop().call_later(_DEPARTED_SECONDS, self.departed.pop, name, None)
         self._update_limits()
         self._wake_waiters()

@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import Sequence
 
-from shoal.actors.wire import Fetch, ReplicaInput, with_images
+from msgspec.structs import replace
+
+from shoal.actors.wire import Fetch, PrefillOffer, ReplicaInput, with_images
 from shoal.engine.messages import Request
 from shoal.protocols.errors import HttpError
 from shoal.router.config import RoutingConfig
@@ -11,6 +13,10 @@ from shoal.router.routing.policy import Policy, Prompt
 from shoal.router.routing.prefix_lookup import PrefixLookup
 from shoal.router.routing.replica_client import ReplicaClient
 from shoal.router.routing.replica_set import ReplicaSet
+
+# Beside streams a prompt goes more slowly, and slows them. So a prefill replica is passed over only
+# if it has this many times as much to do.
+_LOCAL_COST = 4
 
 
 class OutdatedWeightsError(HttpError):
@@ -54,13 +60,41 @@ class RequestRouter:
         length = len(first.prompt) + len(first.answered)
         prompt = Prompt(length, newest.page_size, pages, first.lora_digest, first.priority)
         replica = self._policy.choose(prompt, ready)
-        fetch, resident = None, pages.resident.get(replica.id, 0)
-        if pages.reach > resident and replica.info.fingerprint == newest.fingerprint:
-            holders = [name for name in pages.resident if name in self._replicas.ready]
-            peer = max(holders, key=pages.resident.__getitem__, default=None)
-            fetch = Fetch(hashes[: pages.reach], resident, None if peer == replica.id else peer)
-        work = (round(prompt.work_on(replica)), *(len(each.answered) for each in requests[1:]))
-        return replica, ReplicaInput(with_images(requests), work, fetch)
+        if replica.info.fingerprint != newest.fingerprint:
+            hashes = []
+        own_work = round(prompt.work_on(replica))
+        offer = self._prefill_offer(first, prompt, hashes, replica)
+        if offer and own_work >= offer.least_tokens:
+            self._replicas.prefill[offer.replica].expect(first.id, replica, offer.work)
+            own_work = min(own_work, prompt.page_size)
+        work = (own_work, *(len(each.answered) for each in requests[1:]))
+        fetch = self._fetch(prompt, hashes, replica)
+        return replica, ReplicaInput(with_images(requests), work, fetch, prefill=offer)
+
+    def _fetch(self, prompt: Prompt, hashes: list[bytes], replica: ReplicaClient) -> Fetch | None:
+        pages = prompt.pages
+        if not hashes or pages.reach <= (resident := pages.resident.get(replica.id, 0)):
+            return None
+        connected = self._replicas.connected
+        holders = [n for n in pages.resident if n in connected and not connected[n].is_suspect]
+        peer = max(holders, key=pages.resident.__getitem__, default=None)
+        return Fetch(hashes[: pages.reach], resident, None if peer == replica.id else peer)
+
+    def _prefill_offer(
+        self, request: Request, prompt: Prompt, hashes: list[bytes], decoding: ReplicaClient
+    ) -> PrefillOffer | None:
+        """The decoding replica decides, since only it knows what it lacks after its fetch."""
+        if request.pools or request.prompt_logprobs is not None:
+            return None
+        able = [each for each in self._replicas.prefill.values() if _can(each, request, decoding)]
+        if not able or prompt.tokens < self.config.prefill_threshold:
+            return None
+        replica = self._policy.choose(prompt, able)
+        work, info = round(prompt.work_on(replica)), replica.info
+        there, here = (r.backlog - r.less_urgent(request.priority)[1] for r in (replica, decoding))
+        least = max(self.config.prefill_threshold, (there + work) // _LOCAL_COST - here)
+        fetch = self._fetch(prompt, hashes, replica)
+        return PrefillOffer(info.id, info.host, info.port, info.secret, least, work, fetch)
 
     async def _able_replicas(self, request: Request) -> list[ReplicaClient]:
         seconds = self.config.failover_timeout
@@ -88,4 +122,16 @@ class RequestRouter:
 
     def _forget(self, replica: ReplicaClient) -> None:
         self._policy.forget(replica.id)
-        self._replicas.spawn(self._lookup.forget(replica.info))
+        info = replica.info
+        if info.role == "prefill" and self._replicas.ready:  # it has used their store
+            info = replace(info, store=self._replicas.newest.store)
+        self._replicas.spawn(self._lookup.forget(info))
+
+
+def _can(replica: ReplicaClient, request: Request, decoding: ReplicaClient) -> bool:
+    """Whether a prefill replica would give that decoding replica the very pages that it needs."""
+    info, own = replica.info, decoding.info
+    is_alike = info.fingerprint == own.fingerprint and len(info.ranks) == len(own.ranks)
+    is_current = replica.weight_version == decoding.weight_version
+    is_able = info.shares_pages and own.shares_pages and info.limits.allow(request)
+    return is_alike and is_current and is_able and not replica.is_suspect

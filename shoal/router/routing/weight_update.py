@@ -16,8 +16,8 @@ async def update_weights(
 ) -> tuple[WeightVersion, list[str]]:
     """Returns once they have swapped: the new version, and the replicas that run it."""
     # Every gateway reserves in one order, so two updates can't each wait for the other.
-    chosen, update = [replicas.ready[name] for name in sorted(replicas.ready)], uuid.uuid4().hex
-    if not chosen:
+    chosen, update = [each for _, each in sorted(replicas.connected.items())], uuid.uuid4().hex
+    if not replicas.ready:
         raise HttpError(503, "no replica is ready to check the weights", "no_replica")
     try:
         for replica in chosen:

@@ -171,7 +171,7 @@ def test_a_hung_engine_is_given_up(cluster):
 
 
 def test_a_silent_replica_is_given_up_and_taken_back(cluster):
-    [only] = cluster.start(1, stall_timeout=2)
+    [only] = cluster.start(1, heartbeat_timeout=1)
     expected = complete(cluster)
     only.server._flush = lambda: None
     resumed = in_background(complete, cluster)
@@ -183,7 +183,7 @@ def test_a_silent_replica_is_given_up_and_taken_back(cluster):
 
 
 def test_new_requests_avoid_a_replica_that_has_gone_quiet(cluster):
-    quiet, _ = cluster.start(2, stall_timeout=60, routing="round_robin")
+    quiet, _ = cluster.start(2, heartbeat_timeout=60, routing="round_robin")
     quiet.server._flush = lambda: None
     eventually(lambda: cluster.gateways[0].ready[quiet.name].is_suspect)
     assert complete(cluster) == complete(cluster)
