@@ -18,11 +18,12 @@ from shoal.actors.engine_thread import EngineThread
 from shoal.actors.kv_store_client import POLL_SECONDS, KVStoreClient
 from shoal.actors.wire import Export, PagesSent, PrefillOffer, ReplicaInput, ReplicaOutput
 from shoal.engine.engine import Engine
+from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.kv_transfer.connector import PageFetch, Prefix
 from shoal.engine.kv_transfer.prefill_export import PrefillExport
 from shoal.engine.messages import Request
 from shoal.engine.worker.page_transfer import PageTransfer
-from shoal.errors import first_line
+from shoal.errors import ShoalError, first_line
 from shoal.stall_detector import StallDetector
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,19 @@ class PrefillContext:
     find_host: Callable[[], str]  # is called by each rank
     heartbeat_timeout: float
     stall_timeout: float
+
+
+def check_can_split(spec: EngineSpec) -> None:
+    """A prefill replica's pages land in the prefix cache, so they must be able to travel."""
+    if spec.model.encoder:
+        raise ShoalError("prefill_replicas is for models that generate, and this is an encoder")
+    if spec.parallel.dp_attention:
+        cause = "with dp_attention, a request's pages are on one rank, and stay there"
+    elif not spec.shares_pages:
+        cause = "that takes enable_prefix_caching, and kv_cache=paged"
+    else:
+        return
+    raise ShoalError(f"prefill_replicas needs pages that can go to another replica; {cause}")
 
 
 class RemotePrefill:

@@ -16,6 +16,7 @@ from shoal.actors.failures import Failure, backoff_seconds
 from shoal.actors.malloc_trim import keep_heap_trimmed
 from shoal.actors.ray_workers import start_executor
 from shoal.actors.registry import VERSION, Registry
+from shoal.actors.remote_prefill import check_can_split
 from shoal.actors.startup import StartupStatus
 from shoal.actors.startup_gc import finish_startup
 from shoal.actors.wire import Shutdown
@@ -86,6 +87,8 @@ class Replica:
     def _load(self, config: ReplicaConfig) -> Engine:
         executor = start_executor(config.engine, self._on_loss)
         spec, progress = executor.resolve(config.engine), partial(self._startup.publish, "loaded")
+        if config.splits_prefill:
+            check_can_split(spec)
         transfers_pages = config.kv_store.memory_bytes > 0 or config.splits_prefill
         return Engine(spec, progress, executor, transfers_pages=transfers_pages)
 

@@ -18,7 +18,7 @@ from tests.tiny import random_tokens
 def group(tmp_path_factory):
     model = build("mixtral", max_position_embeddings=100_000, sliding_window=None)
     options = {"model": str(save("mixtral", model, tmp_path_factory.mktemp("model")))}
-    options |= {"tp": 2, "kv_cache_tokens": 4096, "kv_fetch": "always", "stall_timeout": 4}
+    options |= {"tp": 2, "kv_cache_tokens": 4096, "kv_fetch": "always"}
     with local_server(options | {"gateways": 2, "drain_timeout": 300}) as server:
         yield server
 
@@ -53,7 +53,7 @@ def test_each_ranks_evicted_pages_come_back_from_the_tier(streamer):
     eventually(lambda: streamer.status()["replicas"][0]["kv_pages_fetched"] == 31)
 
 
-def test_a_stream_waits_out_a_hung_rank(streamer):
+def test_a_stream_waits_out_a_frozen_rank(streamer):
     processes = []
 
     def stop_a_rank(replica):
@@ -61,7 +61,7 @@ def test_a_stream_waits_out_a_hung_rank(streamer):
         os.kill(replica["ranks"][1]["pid"], signal.SIGSTOP)
 
     lost, failure = streamer.outlives(stop_a_rank)
-    assert failure["cause"].startswith("rank 1 hung")
+    assert failure["cause"].startswith("rank 1 froze")
     assert (failure["actor"], failure["pid"]) == ("rank 1", lost["ranks"][1]["pid"])
     assert Path(failure["log"]).is_file()
     eventually(lambda: not survivors(processes))

@@ -39,7 +39,7 @@ def output(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pair(folder, output):
-    options = {"model": folder.name, "replicas": 2, "api_key": "sesame", "stall_timeout": 4}
+    options = {"model": folder.name, "replicas": 2, "api_key": "sesame"}
     options |= {"routing": "round_robin", "kv_fetch": "always"}  # this model computes too quickly
     options |= {"enable_admin": True}
     settings = {"cwd": folder.parent, "process_group": 0, "stderr": subprocess.PIPE}
