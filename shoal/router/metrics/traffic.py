@@ -17,7 +17,7 @@ from shoal.router.routing.replica_set import ask_ray
 _FIRST_TOKEN = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 _INTER_TOKEN = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 5, 15)
 _WHOLE = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
-STATUSES = (200, 400, 401, 403, 404, 413, 429, 499, 500, 503)
+STATUSES = (200, 400, 401, 403, 404, 409, 413, 429, 499, 500, 503)
 _GATEWAYS_A_SECOND = 8  # each reads all the others, so with many they do it less often
 
 
