@@ -50,7 +50,8 @@ class EngineActor:
         self._engine = Engine(spec, partial(self._startup.publish, "loaded"), self._executor)
         self._compiler = GrammarCompiler.of(spec)
         gc.freeze()
-        return EngineInfo(self._engine.limits, self._engine.workers, self._engine.hooks.names)
+        hooks = (spec.layout.whole_model or self._engine).hooks
+        return EngineInfo(self._engine.limits, self._engine.workers, hooks.names)
 
     def call(self, start: list[Request], abort: list[str], function: Callable[[Engine], T]) -> T:
         for request in start:

@@ -33,7 +33,7 @@ class _WorkerActor:
 
 
 class Rank(_WorkerActor):
-    """A tensor-parallel rank, named apart for Ray's dashboard and the list of processes."""
+    """A rank of any stage, named apart for Ray's dashboard and the list of processes."""
 
 
 class Experts(_WorkerActor):
@@ -51,10 +51,22 @@ def take_device(config: EngineConfig, environment: Environment) -> None:
         platform.keep_only(assigned.get(str(platform.ray_resource), []))
 
 
-def in_bundle(group: PlacementGroup, index: int) -> dict[str, Any]:
-    """The options of an actor that takes the whole of one bundle."""
+def in_bundle(group: PlacementGroup, index: int, sharers: int = 1) -> dict[str, Any]:
+    """The options of an actor that takes one bundle, or an equal part of it."""
     strategy = PlacementGroupSchedulingStrategy(group, index)
-    return actor_options(group.bundle_specs[index]) | {"scheduling_strategy": strategy}
+    part = {name: round(amount / sharers, 4) for name, amount in group.bundle_specs[index].items()}
+    return actor_options(part) | {"scheduling_strategy": strategy}
+
+
+def bundle_of_each_worker(
+    config: EngineConfig, bundles: Sequence[Mapping[str, float]], nodes: Sequence[str]
+) -> list[int]:
+    """A bundle is for one worker or one stage. Ray may scatter the former over their `nodes`."""
+    if len(bundles) < config.members:
+        return [worker // config.tp for worker in range(config.members)]
+    if config.pp == 1 or any(bundle != bundles[0] for bundle in bundles):
+        return list(range(config.members))
+    return sorted(range(config.members), key=lambda bundle: nodes.index(nodes[bundle]))
 
 
 def actor_options(bundle: Mapping[str, float]) -> dict[str, Any]:
@@ -78,11 +90,14 @@ def start_executor(
         return UniProcExecutor(ray.get_runtime_context().get_node_id())
     group = ray.util.get_current_placement_group()
     assert group
+    node_of, count = ray.util.placement_group_table(group)["bundles_to_node_id"], group.bundle_count
+    bundles = bundle_of_each_worker(config, group.bundle_specs, [node_of[i] for i in range(count)])
     listener, actors = Listener(ray.util.get_node_ip_address()), []
     for index in range(1, config.members):
-        kind: Any = ray.remote(Rank if index < config.tp else Experts)
+        kind: Any = ray.remote(Rank if index < config.tp * config.pp else Experts)
         arguments = (config, listener.address, index, environments[index])
-        actors.append(kind.options(**in_bundle(group, index)).remote(*arguments))
+        options = in_bundle(group, bundles[index], config.members // count)
+        actors.append(kind.options(**options).remote(*arguments))
     lives = [actor.run_worker.remote() for actor in actors]  # each ends only with its actor
 
     def find_dead() -> int | None:
@@ -93,6 +108,5 @@ def start_executor(
         for actor in actors:
             ray.kill(actor)
 
-    node_of = ray.util.placement_group_table(group)["bundles_to_node_id"]
-    nodes = [node_of[index] for index in range(config.members)]
+    nodes = [node_of[bundle] for bundle in bundles]
     return MultiProcExecutor(listener, nodes, Supervisor(find_dead, kill_all, on_failure))

@@ -13,6 +13,7 @@ from shoal.actors.engine_actor import EngineActor
 from shoal.actors.ray_workers import in_bundle
 from shoal.actors.startup import StartupStatus
 from shoal.cluster.connect import Placement
+from shoal.cluster.placement import group_bundles
 from shoal.errors import GroupError, ShoalError, first_line
 
 
@@ -23,12 +24,13 @@ class EngineHandle:
         self, kind: type[EngineActor], placement: Placement[Any], replica: int = 0
     ) -> None:
         """Starts the actors, with no model yet, once the cluster has room for all of them."""
-        name, group = uuid.uuid4().hex, ray.util.placement_group(placement.bundles, "PACK")
+        bundles = group_bundles(placement.config, placement.bundles)
+        name, group = uuid.uuid4().hex, ray.util.placement_group(bundles, "PACK")
         first = replica * len(placement.bundles)
         environments = placement.environments[first : first + len(placement.bundles)]
         self.startup = StartupStatus(name)
         rank_0: Any = ray.remote(kind)
-        rank_0 = rank_0.options(**in_bundle(group, 0))
+        rank_0 = rank_0.options(**in_bundle(group, 0, len(placement.bundles) // len(bundles)))
         self.actor = rank_0.remote(placement.config, name, environments)
         self.close = weakref.finalize(self, _stop_actors, self.actor, group, self.startup)
         self.close.atexit = False  # Ray ends a job's actors with it

@@ -59,7 +59,9 @@ def share_this_machine(
         rooms = [MemoryBudget(host, limit, part.weight_bytes, part.token_bytes) for part in parts]
         shares["kv_cache_tokens"] = size_pool(spec, rooms).pages * config.page_size
         if replicas > 1 and not config.threads:
-            shares["threads"] = max(1, usable_cores() // replicas // max(config.tp, config.ep))
+            shares["threads"] = max(
+                1, usable_cores() // replicas // max(spec.page_holders, config.ep)
+            )
     return config.model_copy(update=shares), platform
 
 
@@ -104,8 +106,30 @@ def bundles(config: EngineConfig, *, is_own_machine: bool) -> list[Bundle]:
             tokens = config.kv_cache_tokens or config.max_model_len or 0
             parts = ParallelPlan.from_config(config).footprints()
             sizes = [part.weight_bytes + tokens * part.token_bytes for part in parts]
+            if config.pp > 1:  # a stage's ranks may have to share a bundle equally
+                stages = (
+                    sizes[first : first + config.tp] for first in range(0, len(sizes), config.tp)
+                )
+                sizes = [max(stage) for stage in stages for _ in stage]
             return [{"CPU": _CPU_SHARE, "memory": size + LEAST_WORKING_BYTES} for size in sizes]
     return [{"CPU": _CPU_SHARE} for _ in range(config.members)]
+
+
+def group_bundles(config: EngineConfig, each_worker: list[Bundle]) -> list[Bundle]:
+    """For a replica's placement group. A stage's ranks share one, if nodes have room for those."""
+    import ray
+
+    from shoal.cluster import autoscaler
+    from shoal.ray_compat import total_resources_per_node
+
+    if config.pp == 1 or config.tp == 1 or not ray.is_initialized():
+        return each_worker
+    stages = [{name: config.tp * n for name, n in own.items()} for own in each_worker[:: config.tp]]
+    nodes = total_resources_per_node()
+    if not shortage([config], stages, nodes):
+        return stages
+    must_grow = shortage([config], each_worker, nodes)
+    return stages if must_grow and autoscaler.can_supply(stages) else each_worker
 
 
 def replica_bundles(config: ServeConfig, *, is_own_machine: bool) -> list[Bundle]:
@@ -187,7 +211,7 @@ def warn_of_shortage(configs: Sequence[EngineConfig], wanted: list[Bundle]) -> N
 def shortage(
     configs: Sequence[EngineConfig], wanted: list[Bundle], nodes: Mapping[str, Mapping[str, float]]
 ) -> str | None:
-    shapes = "; ".join(f"tp {config.tp}, ep {config.ep}" for config in configs)
+    shapes = "; ".join(map(_shape, configs))
     names = {name for bundle in wanted for name in bundle}
     for resource in sorted(names, key=lambda name: (name == "CPU", name)):  # it may be only a token
         sizes = [bundle.get(resource, 0) for bundle in wanted]
@@ -233,6 +257,10 @@ def _fits(sizes: Sequence[float], offers: Sequence[float]) -> bool:
     return True
 
 
+def _shape(config: EngineConfig) -> str:
+    return f"tp {config.tp}, " + (f"pp {config.pp}" if config.pp > 1 else f"ep {config.ep}")
+
+
 def _amount(resource: str, amount: float) -> str:
     return f"{amount / GIB:.1f} GiB" if resource == "memory" else f"{amount:g}"
 
@@ -242,7 +270,7 @@ def _check_devices(config: EngineConfig, replicas: int, platform: Platform) -> N
     if absent := [index for index in config.devices or () if index >= count]:
         raise ShoalError(f"devices names {absent[0]}, but only 0 to {count - 1} are visible here")
     if len(chosen := config.devices or range(count)) < needed:
-        shape = f"replicas {replicas}, " * (replicas > 1) + f"tp {config.tp}, ep {config.ep}"
+        shape = f"replicas {replicas}, " * (replicas > 1) + _shape(config)
         wanted = f"{needed} devices of type {platform.name} are needed ({shape})"
         offerer = "devices names" if config.devices else "this machine has"
         raise ShoalError(f"{wanted}, and {offerer} {len(chosen)}")

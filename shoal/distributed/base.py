@@ -49,6 +49,18 @@ class ParallelRank:
         return self.stage == self.pp - 1
 
     @property
+    def stages(self) -> list[range]:
+        """Each one's workers."""
+        size = self.world_size
+        return [range(first, first + size) for first in range(0, self.members, size)]
+
+    @property
+    def links(self) -> list[tuple[int, int]]:
+        """Each worker in a pipeline, with the one in the next stage that it sends to."""
+        senders = range(self.members if self.pp > 1 else 0)
+        return [(worker, (worker + self.world_size) % self.members) for worker in senders]
+
+    @property
     def dp(self) -> int:
         """The KV pools that the ranks have among them."""
         return self.tp if self.dp_attention else 1
@@ -107,7 +119,17 @@ class Collectives:
         return own
 
     def broadcast(self, x: Tensor) -> None:
-        """Overwrite every worker's `x` with rank 0's."""
+        """Overwrite every worker's `x` with rank 0's, within a stage."""
+
+    def send_to_next_stage(self, x: Tensor) -> None:
+        """Between steps, without waiting. All of a stage's ranks have the same `x`.
+
+        The first stage follows the last.
+        """
+        raise NotImplementedError
+
+    def receive_from_stage_before(self, out: Tensor) -> None:
+        raise NotImplementedError
 
     def send_routed(self, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         """A rank sends its own tokens, with their choices, once to each expert actor."""

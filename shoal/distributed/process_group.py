@@ -63,8 +63,8 @@ def connect(
     store = rendezvous.open_store(timeout)
     place: dict[str, Any] = {
         "store": store,
-        "rank": parallel.index,
-        "world_size": parallel.world_size,
+        "rank": parallel.worker,
+        "world_size": parallel.members,
     }
     dist.init_process_group(kernels.platform.collectives, timeout=timeout, **place)
 
@@ -74,7 +74,7 @@ def connect(
         from shoal.kernels.cpu.kernels import CpuKernels
 
         assert isinstance(kernels, CpuKernels)
-        segment = Segment(parallel.index, parallel.world_size, rendezvous.segment_path, cores)
+        segment = Segment(parallel.worker, parallel.members, rendezvous.segment_path, cores)
         return SharedMemoryCollectives(parallel, kernels, segment, most_values, timeout_seconds)
     return DistributedCollectives(parallel, kernels, timeout)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shoal.distributed.base import Collectives, ParallelRank
 from shoal.distributed.shm_segment import Segment
+from shoal.kernels.cpu._native import Channel
 from shoal.kernels.cpu.kernels import CpuKernels
 
 
@@ -24,19 +25,26 @@ class SharedMemoryCollectives(Collectives):
         """`most_values` bounds the size of any tensor but those of `all_reduce`."""
         super().__init__(parallel)
         self._kernels, self._segment, self._most_values = kernels, segment, most_values
-        ranks, pool = range(parallel.tp), range(parallel.tp, parallel.world_size)
-        routes = [
-            (ranks, ranks),
-            ([0], range(1, parallel.world_size)),
-            (ranks, pool),
-            (parallel.holders, ranks),
-        ]
-        self._channels = [
-            segment.open(*route, 4 * most_values + 64, timeout_seconds) for route in routes
-        ]
-        self._among_ranks, self._from_first, self._to_pool, self._from_holders = (
-            channel.address for channel in self._channels
-        )
+        self._channels: list[Channel] = []
+
+        def open_channel(senders: Sequence[int], receivers: Sequence[int]) -> int:
+            slot_bytes = 4 * most_values + 64
+            self._channels.append(segment.open(senders, receivers, slot_bytes, timeout_seconds))
+            return self._channels[-1].address
+
+        by_stage = []
+        for workers in parallel.stages:
+            ranks, pool = workers[: parallel.tp], workers[parallel.tp :]
+            routes = [
+                (ranks, ranks),
+                (workers[:1], workers[1:]),
+                (ranks, pool),
+                (pool or ranks, ranks),
+            ]
+            by_stage.append([open_channel(*route) for route in routes])
+        own = by_stage[parallel.stage]
+        self._among_ranks, self._from_first, self._to_pool, self._from_holders = own
+        self._links = [open_channel([sender], [receiver]) for sender, receiver in parallel.links]
 
     @property
     def name(self) -> str:
@@ -59,6 +67,13 @@ class SharedMemoryCollectives(Collectives):
 
     def broadcast(self, x: Tensor) -> None:
         self._kernels.call("broadcast", self._from_first, x, x.numel())
+
+    def send_to_next_stage(self, x: Tensor) -> None:
+        self._kernels.call("post", self._links[self.parallel.worker], x, x.numel())
+
+    def receive_from_stage_before(self, out: Tensor) -> None:
+        link = self._links[self.parallel.worker - self.parallel.world_size]
+        self._kernels.call("broadcast", link, out, out.numel())
 
     def send_tokens(self, x: Tensor, holders: Tensor) -> None:
         own = x[self.parallel.blocks(len(x))[self.parallel.index]]

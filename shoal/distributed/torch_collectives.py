@@ -1,9 +1,11 @@
 """Collectives over `torch.distributed`: NCCL or its like on accelerators, and Gloo between hosts.
 
 Nearly all are one all-to-all. Each ends on the device before the next begins, so a worker never has
-two communicators in flight, which could deadlock.
+two communicators in flight, which could deadlock. The exception is a send to the next pipeline
+stage, which has its own communicator and goes on beside the next step.
 """
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -41,8 +43,14 @@ class DistributedCollectives(Collectives):
         super().__init__(parallel)
         self._kernels, platform = kernels, kernels.platform
         self._plan = (DenseExchange if platform.is_accelerator else SparseExchange)(parallel)
-        ranks = list(range(parallel.tp))
-        self._ranks = dist.new_group(ranks, timeout_seconds) if parallel.ep else dist.group.WORLD
+        self._ranks = self._stage = dist.group.WORLD
+        if parallel.members > parallel.tp:  # every worker must help to make each group
+            ranks = [list(workers[: parallel.tp]) for workers in parallel.stages]
+            self._ranks = [dist.new_group(each, timeout_seconds) for each in ranks][parallel.stage]
+        if parallel.pp > 1:
+            self._stage = self._ranks
+        self._links = [dist.new_group(list(link), timeout_seconds) for link in parallel.links]
+        self._sending = deque[dist.Work]()
         self._results: Tensor | None = None  # between `send_results` and `receive_results`
         self.symmetric: SymmetricMemory | None = None
         if platform.has_symmetric_memory and parallel.is_rank and parallel.tp > 1:
@@ -84,7 +92,24 @@ class DistributedCollectives(Collectives):
         return out
 
     def broadcast(self, x: Tensor) -> None:
-        self._kernels.on_host(partial(dist.broadcast, src=0), x)
+        self._kernels.on_host(partial(dist.broadcast, group=self._stage, group_src=0), x)
+
+    def send_to_next_stage(self, x: Tensor) -> None:
+        """Each rank sends only its own block, since the link between stages may be slow."""
+        worker = self.parallel.worker
+        if len(self._sending) > self.parallel.pp:  # so it has arrived, as its step has ended
+            self._sending.popleft().wait()
+        if len(own := self._own(x)):
+            work = dist.isend(own.clone(), self.parallel.links[worker][1], self._links[worker])
+            assert work
+            self._sending.append(work)
+
+    def receive_from_stage_before(self, out: Tensor) -> None:
+        sender = (self.parallel.worker - self.parallel.world_size) % self.parallel.members
+        if len(own := self._own(out)):
+            dist.recv(own, sender, self._links[sender])
+        if self.parallel.tp > 1:
+            self._join_rows(own, out)
 
     def send_routed(self, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         self._kernels.on_host(self._send_routed, x, ids, weights)
@@ -191,7 +216,8 @@ class DistributedCollectives(Collectives):
         if self.parallel.ep:
             self._send_across(rows, sent)
         else:
-            self._results = all_to_all(rows, sent, self._plan.results_in(self._own(holders)))
+            expected = self._plan.results_in(self._own(holders))
+            self._results = all_to_all(rows, sent, expected, self._ranks)
 
     def _receive_results(self, holders: Tensor, rows: Tensor, places: Tensor) -> None:
         results, self._results, own = self._results, None, self._own(holders)

@@ -2,12 +2,12 @@
 
 import math
 import uuid
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,6 +55,14 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 
+class _StartedStep(NamedTuple):
+    """One that has been sent to the workers, and not yet sampled."""
+
+    chunks: list[Chunk]
+    sequences: list[Sequence]
+    logits: Iterator[Tensor]
+
+
 class Engine:
     """Runs requests on one model. It lives on rank 0, and one thread steps it."""
 
@@ -69,9 +77,11 @@ class Engine:
         self._transit_bytes = TRANSIT_BYTES * transfers_pages
         self.spec, self.executor = spec, executor or UniProcExecutor()
         is_accelerator, config = spec.platform.is_accelerator, spec.config
-        self._overlaps = is_accelerator and not (config.enforce_eager or config.speculate)
+        is_serial = config.enforce_eager or config.speculate or config.pp > 1
+        self._overlaps = is_accelerator and not is_serial
         self._deadline: float | None = None
         self._is_profiling = False
+        self._started = deque[_StartedStep]()  # between steps, only a pipeline has any
         self._in_flight: SamplerOutput | None = None
         self._balancer: ExpertBalancer | None = None
         self._connector: KVConnector | None = None
@@ -91,18 +101,17 @@ class Engine:
             self._start(progress)
         # A library can't time a collective within a graph, so there the whole step has a deadline.
         self._deadline = config.collective_timeout if is_accelerator else None
-        if self._model.tallies:
-            self._balancer = ExpertBalancer(
-                self._model, self.executor if config.redundant_experts else None
-            )
-        self.updater = WeightUpdater(spec, self.executor, self._cache, self.workers)
+        if spec.meta_model.model.tallies:
+            with self.executor.guard():
+                self._balancer = ExpertBalancer(spec, self._model, self.executor)
+        self.updater = WeightUpdater(spec, self.executor, self._caches, self.workers)
         sizes = (spec.model.vocab_size, self.pool.max_model_len)
         loras = (config.lora_slot_count, self.loras.configured)
         self.limits = Limits(*sizes, spec.tasks, spec.architecture.pooling, bool(vision), *loras)
 
     @property
     def has_work(self) -> bool:
-        return bool(self._scheduler.sequences)
+        return bool(self._scheduler.sequences or self._started)
 
     @property
     def sequences(self) -> Mapping[str, Sequence]:
@@ -119,7 +128,8 @@ class Engine:
         return self.spec.caches_prefixes and not (self.hooks or self._is_profiling)
 
     def reset_cache(self) -> None:
-        self._cache.pool.withdraw_all()
+        for cache in self._caches:
+            cache.pool.withdraw_all()
         if self._encoder:
             self._encoder.clear()
 
@@ -160,7 +170,7 @@ class Engine:
     def expert_load(self) -> ExpertLoad | None:
         """None for a dense model. It waits for the device, so isn't for every step."""
         with self.executor.guard(self._deadline):
-            return self._balancer.load() if self._balancer else None
+            return self._balancer.load(is_busy=self.has_work) if self._balancer else None
 
     def add(self, request: Request, matcher: "LLMatcher | None" = None) -> None:
         """A request that has a grammar comes with its compiled `matcher`.
@@ -203,9 +213,9 @@ class Engine:
         """Start one batch, and return its updates. If that raises, its requests are dropped.
 
         An accelerator is kept one batch ahead, so there the updates are those of the batch before.
+        A pipeline has a batch for each stage, and the updates are those of the oldest.
         """
-        ahead = self._in_flight.chunks if self._in_flight else []
-        exposed = [chunk for chunk in ahead if chunk.request_id in self._scheduler.sequences]
+        exposed = [chunk for chunk in self._ahead if chunk.request_id in self._scheduler.sequences]
         try:
             with self._scheduled() as chunks:
                 exposed += chunks
@@ -223,6 +233,8 @@ class Engine:
     ) -> Tensor:
         """[len(prompt), vocabulary], on the host. The engine must have no other work."""
         self._check_weights()
+        while self._started:  # of requests that were aborted
+            self.step()
         # Asking for prompt logprobs keeps the prefix cache from skipping positions.
         self.add(Request(uuid.uuid4().hex, prompt, 0, prompt_logprobs=0, images=images, lora=lora))
         pieces = []
@@ -234,6 +246,12 @@ class Engine:
                 pieces += [logits.cpu() for logits in self._execute(plan)]
                 self._scheduler.commit(chunks[0], None)
         return torch.cat(pieces)
+
+    @property
+    def _ahead(self) -> list[Chunk]:
+        """Those of earlier steps that are yet to be committed."""
+        sampling = self._in_flight.chunks if self._in_flight else []
+        return sampling + [chunk for step in self._started for chunk in step.chunks]
 
     def _check_weights(self) -> None:
         if self.updater.is_torn:
@@ -263,12 +281,14 @@ class Engine:
         spec = self.spec
         self.workers = self.executor.collective_rpc(Worker.init_cache, pool)
         groups, config, step_tokens = spec.cache_groups, spec.config, spec.step_tokens
-        pages = POOLS[config.kv_cache](pool.pages * len(groups))
-        self._cache = KVCacheManager(
-            pages, groups, config.page_size, step_tokens, self.fingerprint, spec.state_pages
-        )
+        pools = [POOLS[config.kv_cache](pool.pages * len(groups)) for _ in range(spec.parallel.dp)]
+        shape = (groups, config.page_size, step_tokens, self.fingerprint, spec.state_pages)
+        self._caches = [KVCacheManager(pages, *shape) for pages in pools]
+        self._cache = self._caches[0]  # the only one, if its pages can travel
         sizes = (spec.max_sequences, step_tokens, self.timer.even_context)
-        self._scheduler = Scheduler(self._cache, *sizes, self._encoder, self.loras.slots)
+        self._scheduler = Scheduler(
+            self._caches, *sizes, self._encoder, self.loras.slots, config.pp
+        )
 
     def _profile(self) -> PoolSize:
         """Run the largest step on a trial pool, to see what memory is left for the real one.
@@ -327,9 +347,10 @@ class Engine:
             with self.executor.guard(self._deadline):
                 yield chunks
         except BaseException:  # Ctrl-C too: the step's pages are published, and may be unwritten
-            for chunk in (self._in_flight.chunks if self._in_flight else []) + chunks:
+            for chunk in self._ahead + chunks:
                 self._scheduler.remove(chunk.request_id, keep_cached=False, first_bad=chunk.start)
             self._in_flight = None
+            self._started.clear()
             if self._encoder:
                 self._encoder.clear()
             raise
@@ -337,22 +358,31 @@ class Engine:
     def _advance(self, chunks: list[Chunk]) -> list[Update]:
         if not self._spec_decoder or not chunks or self.hooks or any(c.pools for c in chunks):
             return self._run_step(chunks)
+        # Verifying waits for all the stages, which costs nothing only if they have no other work.
+        is_alone = len(self._scheduler.sequences) == len(chunks[0].token_ids) == 1
+        if self.spec.config.pp > 1 and (self._started or not is_alone):
+            return self._run_step(chunks)
         step = self._spec_decoder.begin(chunks, self._scheduler, self._worker.runner.draft_limit)
-        updates = self._verify(step, chunks) if step.drafted else self._run_step(chunks)
+        updates = self._verify(step, chunks) if step.drafted else self._run_step(chunks, waits=True)
         self._spec_decoder.end(step, self.timer.step_seconds)
         return updates
 
-    def _run_step(self, chunks: list[Chunk]) -> list[Update]:
+    def _run_step(self, chunks: list[Chunk], *, waits: bool = False) -> list[Update]:
+        """Unless it `waits`, a pipeline samples only when it is full, or has nothing to start."""
         self.timer.begin(plan := StepPlan.of(chunks, rows_to_sample(chunks)))
-        is_working = bool(chunks or self._in_flight)
+        is_working = bool(chunks or self._in_flight or self._started)
         sequences = [self._scheduler.sequences[chunk.request_id] for chunk in chunks]
         updates, launched = [], None
         if chunks:
             logits = self._execute(plan, self._in_flight.tokens if self._in_flight else None)
+            self._started.append(_StartedStep(chunks, sequences, logits))
+        if self._started and (waits or not chunks or len(self._started) == self.spec.config.pp):
+            chunks, sequences, logits = self._started.popleft()
             # A mask needs the last step's token. The device has this step to get on with.
             if self._in_flight and self._sampler.grammar_masks.masks_any(sequences):
                 updates, self._in_flight = self._commit(self._in_flight.sampled()), None
             launched = self._sampler.launch(chunks, sequences, logits)
+            next(logits, None)  # a step that wants no logits must still leave the pipeline
         if due := self._in_flight if self._overlaps else launched:
             updates = self._commit(due.sampled())
         self._in_flight = launched if self._overlaps else None

@@ -61,7 +61,7 @@ class EngineSpec:
         """Another worker is told whether the head `is_tied`, to spare it reading all of both."""
         platform = choose_platform(config.device, config.kernels)
         architecture = ParallelPlan.architecture_for(config)  # refusals come before the download
-        parallel = ParallelPlan.ranks_for(config, architecture)[index]
+        ParallelPlan.check(config, architecture)
         if (config.max_model_len or 0) > architecture.config.max_positions:
             raise ShoalError(
                 f"max_model_len is {config.max_model_len}, but the model has only "
@@ -100,6 +100,7 @@ class EngineSpec:
             tokens = max(tokens, sequences + vision.most_tokens)  # such an image can't be chunked
         is_cpp = platform.kernel_sets[0] == "cpu" and config.kernels in ("auto", "cpu")
         layout = ParallelPlan(config, architecture, source, is_cpp and machine() == "x86_64")
+        parallel = layout.workers[index]
         spec = cls(config, platform, folder, layout, parallel, weights, sequences, tokens)
         if config.speculate and "generate" not in spec.tasks:
             raise ShoalError(f"{config.model} doesn't generate text: leave out speculate")
@@ -212,6 +213,10 @@ class EngineSpec:
         )
         if config.redundant_experts and self.platform.is_accelerator:
             parts += ("movable experts",)  # exact kernels then add their results in another order
+        if config.pp > 1:  # the bits are the same, but each stage keeps its own part of a page
+            parts += ([worker.layers for worker in self.layout.workers],)
+        if self.parallel.dp_attention:
+            parts += ("dp_attention",)
         if self.architecture.vision:
             parts += (self.architecture.vision,)  # some of which is from the image processor
         return hashlib.sha256(repr(parts).encode()).digest()
@@ -220,6 +225,8 @@ class EngineSpec:
         spare, lora = self.config.redundant_experts, self.layout.lora_sizes
         build = LayerBuilder(self.kernels, self.source, collectives, spare, max_model_len, lora)
         model = build_model(self.architecture, build)
+        if whole := self.layout.whole_model:
+            model.join_pipeline(whole)
         self.weights.load(build.slots + model.vision_slots, self.platform, progress)
         return model
 

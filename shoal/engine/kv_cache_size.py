@@ -59,7 +59,7 @@ class MemoryProfiler:
             self._free_at_first: int = free
             allowed = spec.config.gpu_memory_utilization * total
             available = int(min(allowed, free - _UNTOUCHED_SHARE * total))
-            name = f"the device of {parallel.name}" if parallel.world_size > 1 else "the device"
+            name = f"the device of {parallel.name}" if parallel.members > 1 else "the device"
         else:
             name, available = socket.gethostname(), available_memory_bytes()
         self.budget = MemoryBudget(name, max(0, available), spec.weight_bytes, spec.token_bytes)

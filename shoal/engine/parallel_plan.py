@@ -8,9 +8,12 @@ import torch
 
 from shoal.config import EngineConfig
 from shoal.distributed import ParallelRank
+from shoal.engine.stage_layers import stage_layers
 from shoal.errors import ShoalError
 from shoal.kernels.pages import INTEGER_KV_DTYPE, KV_DTYPE, KV_DTYPES
 from shoal.models.architecture import Architecture
+from shoal.models.config import ModelConfig
+from shoal.models.decoder import Decoder
 from shoal.models.hub import find_adapter, model_folder
 from shoal.models.layers.decoder_layer import is_built_in
 from shoal.models.loading.matrices import Source
@@ -71,6 +74,7 @@ class ParallelPlan:
         folder, architecture = model_folder(config, weights=False), cls.architecture_for(config)
         dtype = declared_dtype(folder) if config.dtype == "auto" else getattr(torch, config.dtype)
         packing = PACKINGS.get(str(config.quantization))
+        cls.check(config, architecture)
         source = Source(dtype, None, architecture.scheme, packing, architecture.spelling())
         return cls(config, architecture, source)
 
@@ -89,14 +93,18 @@ class ParallelPlan:
         return architecture.with_mtp() if config.speculate == "mtp" else architecture
 
     @staticmethod
-    def ranks_for(config: EngineConfig, architecture: Architecture) -> list[ParallelRank]:
+    def check(config: EngineConfig, architecture: Architecture) -> None:
+        """Refuses a layout that the model can't have."""
         model, spare = architecture.config, config.redundant_experts
         count = model.experts.count if model.experts and model.experts.layers else 0
-        if config.tp > model.num_attention_heads:
+        _check_stages(config, architecture)
+        if config.dp_attention:
+            _check_dp_attention(config, model)
+        elif config.tp > model.num_attention_heads:
             raise ShoalError(
                 f"tp is {config.tp}, but the model has only {model.num_attention_heads} query heads"
             )
-        if model.recurrent and config.tp > model.recurrent.heads:
+        elif model.recurrent and config.tp > model.recurrent.heads:
             raise ShoalError(
                 f"tp is {config.tp}, but the model has only {model.recurrent.heads} recurrent heads"
             )
@@ -117,12 +125,28 @@ class ParallelPlan:
                 f"{'expert actor' if config.ep else 'rank'}{'s' * (holders > 1)} "
                 f"can use at most {count * (holders - 1)} copies"
             )
-        return [ParallelRank(config.tp, config.ep, index) for index in range(config.members)]
+
+    @cached_property
+    def whole_model(self) -> Decoder | None:
+        """On the meta device, if it is divided into stages."""
+        if self.config.pp == 1:
+            return None
+        model = MetaModel.of(self.architecture, self.source, lora=self.lora_sizes).model
+        assert isinstance(model, Decoder)
+        return model
+
+    @cached_property
+    def workers(self) -> list[ParallelRank]:
+        workers = [ParallelRank.of(self.config, index) for index in range(self.config.members)]
+        if not self.whole_model:
+            return workers
+        layers = stage_layers(self.config, self.whole_model)
+        return [replace(each, layers=layers[each.stage]) for each in workers]
 
     def meta_model(self, parallel: ParallelRank) -> MetaModel:
         """Of one worker's part."""
-        spare = self.config.redundant_experts
-        return MetaModel.of(self.architecture, self.source, parallel, spare, self.lora_sizes)
+        slots = (self.config.redundant_experts, self.lora_sizes)
+        return MetaModel.of(self.architecture, self.source, parallel, *slots, self.whole_model)
 
     def footprint(self, parallel: ParallelRank, bits: int) -> Footprint:
         """At `bits` for each weight that isn't quantised."""
@@ -134,6 +158,38 @@ class ParallelPlan:
 
     def footprints(self, bits: int | None = None) -> list[Footprint]:
         bits = bits or 8 * self.source.dtype.itemsize
-        return [
-            self.footprint(rank, bits) for rank in self.ranks_for(self.config, self.architecture)
-        ]
+        return [self.footprint(worker, bits) for worker in self.workers]
+
+
+def _check_stages(config: EngineConfig, architecture: Architecture) -> None:
+    count, given = len(architecture.layers), config.pp_layers
+    if config.pp > count:
+        raise ShoalError(f"pp is {config.pp}, but the model has only {count} layers")
+    if given and len(given) != config.pp:
+        raise ShoalError(f"pp_layers must have {config.pp} numbers, one for each stage of pp")
+    if given and sum(given) != count:
+        raise ShoalError(f"pp_layers adds up to {sum(given)}, but the model has {count} layers")
+    if config.pp == 1:
+        return
+    if config.ep:
+        raise ShoalError("ep can't be used with pp: the stages would wait for the same actors")
+    if config.redundant_experts:
+        raise ShoalError("redundant_experts can't be used with pp: a stage's experts don't move")
+    if config.speculate == "mtp":
+        raise ShoalError(
+            "speculate can't be 'mtp' with pp: that layer needs both ends of the pipeline in "
+            "each pass. 'ngram' and a draft model work"
+        )
+
+
+def _check_dp_attention(config: EngineConfig, model: ModelConfig) -> None:
+    if not (model.experts and model.experts.layers):
+        raise ShoalError(
+            f"dp_attention is for a mixture of experts, and {config.model} is dense: "
+            "give it replicas instead"
+        )
+    if model.streams and model.streams.ngrams:
+        raise ShoalError(
+            "dp_attention can't be used with this model, whose n-gram tables are divided among "
+            "the ranks and keep a state for each request"
+        )

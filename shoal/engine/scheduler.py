@@ -5,7 +5,8 @@ that count towards the end, and samples if it gets there. That one rule is prefi
 prefill, decode, and recovery from preemption.
 
 A step counts as computed once it is scheduled. So the next can be scheduled while it runs, with a
-placeholder for each token that is still being sampled.
+placeholder for each token that is still being sampled. In a pipeline, a sequence instead sits out
+the steps that are scheduled until its token is known.
 """
 
 import math
@@ -27,6 +28,8 @@ _NO_POSITIONS = range(0)
 _MOST_COST = 8  # of a token, in the step's budget
 _MOST_PASSED_OVER = 64  # of the waiting prompts, in a step, for snapshots that are on their way
 _FAIR_SHARE = 0.25  # of the running sequences, that one group may keep while others wait
+_LEAST_CACHED_SHARE = 0.25  # of a prompt, that draws it to the rank which has that much
+_LEAST_CROWD = 4  # unless the rank runs this many sequences more than twice the fewest
 
 
 class Scheduler:
@@ -38,18 +41,24 @@ class Scheduler:
 
     def __init__(
         self,
-        cache: KVCacheManager,
+        cache: KVCacheManager | list[KVCacheManager],
         max_sequences: int,
         step_tokens: int,
         even_context: float = math.inf,
         encoder: EncoderCache | None = None,
         loras: LoraSlots | None = None,
+        stages: int = 1,
     ) -> None:
-        """At `even_context`, a token's attention takes as long as all the rest of it."""
+        """At `even_context`, a token's attention takes as long as all the rest of it.
+
+        With data-parallel attention each rank has a cache, and the rows go to the ranks in turn.
+        """
         self.sequences: dict[str, Sequence] = {}
-        self._cache, self._page_size = cache, cache.page_size
-        self._free_rows = list(reversed(range(max_sequences)))
-        self._step_tokens = step_tokens
+        self._caches = caches = cache if isinstance(cache, list) else [cache]
+        self._cache, self._page_size = caches[0], caches[0].page_size  # all are of one shape
+        self._rows = [range(rank, max_sequences, len(caches)) for rank in range(len(caches))]
+        self._free_rows = [list(reversed(rows)) for rows in self._rows]
+        self._step_tokens, self._stages = step_tokens, stages
         self._even_context, self._encoder = even_context, encoder
         self._loras = loras or LoraSlots(0)
         self._running: list[Sequence] = []  # in order of admission
@@ -85,14 +94,16 @@ class Scheduler:
         if sequence.row is not None:
             self._stop_running(sequence)
         self._waiting.leave(sequence)
-        if not keep_cached:
-            self._cache.withdraw(sequence.table, first_bad)
+        for cache in () if keep_cached else self._caches:
+            cache.withdraw(sequence.table, first_bad)
 
     def schedule(self, *, shares: bool = True, slowness: float = 1) -> list[Chunk]:
         """The next step. Each chunk must then be passed to `commit`, or its sequence removed.
 
-        One earlier step may still be uncommitted, and this one may then be empty. Without
-        `shares`, the step's sequences neither take pages from the cache nor ever give it any.
+        An earlier step may still be uncommitted, or in a pipeline one for each other stage, and
+        this one may then be empty.
+
+        Without `shares`, the step's sequences neither take pages from the cache nor give it any.
         Beside streams, each of a long prompt's tokens counts for at least `slowness`.
         """
         self._allocate_or_preempt()
@@ -103,11 +114,14 @@ class Scheduler:
         if self._encoder:
             self._encoder.begin_step()
         chunks, prefills, budget = list[Chunk](), list[Sequence](), self._step_tokens
+        decodes = self._most_decodes()
         for sequence in self._running:
             sequence.is_private |= not shares
+            if sequence.awaited and self._stages > 1:
+                continue
             if len(sequence.tokens) + sequence.awaited - sequence.computed > 1:
                 prefills.append(sequence)
-            elif budget:
+            elif len(chunks) < decodes:
                 chunks.append(self._next_chunk(sequence, 1))
                 budget -= 1
         prefills.sort(key=by_urgency, reverse=True)
@@ -141,9 +155,10 @@ class Scheduler:
         They count for nothing until `skip_ahead` says so.
         """
         table, end = self.sequences[chunk.request_id].table, chunk.end + len(drafts)
+        cache = self._caches[chunk.row % len(self._caches)]
         if not drafts or (self._cache.has_state and len(chunk.token_ids) > 1):
             return chunk  # recurrent layers would have to keep a whole chunk's inputs
-        if end > table.capacity and not self._cache.allocate(table, chunk.start, end):
+        if end > table.capacity and not cache.allocate(table, chunk.start, end):
             return chunk
         new_pages, table.changes = chunk.new_pages + table.changes, ()
         return replace(chunk, end=end, token_ids=chunk.token_ids + drafts, new_pages=new_pages)
@@ -168,17 +183,29 @@ class Scheduler:
             waiting=len(self._waiting),
             served=self._served,
             preemptions=self._preemptions,
-            kv_pages_used=self._cache.pool.held,
-            kv_pages_total=self._cache.pool.size,
+            kv_pages_used=sum(cache.pool.held for cache in self._caches),
+            kv_pages_total=sum(cache.pool.size for cache in self._caches),
             is_short_of_pages=self._is_short_of_pages and bool(self._waiting),
         )
+
+    def _cache_of(self, sequence: Sequence) -> KVCacheManager:
+        """It must be running."""
+        assert sequence.row is not None
+        return self._caches[sequence.row % len(self._caches)]
+
+    def _most_decodes(self) -> int:
+        """In a step. A pipeline's are shared evenly among the steps in flight."""
+        if self._stages == 1:
+            return self._step_tokens
+        decoding = sum(each.length - each.computed <= 1 for each in self._running)
+        return math.ceil(decoding / self._stages)
 
     def _expected_hits(self, sequence: Sequence, shares: bool) -> int:
         """The tokens that it should find in the cache, where its group's last may leave some."""
         most, group = self._reusable(sequence, shares), self._waiting.groups.get(sequence.group)
         if group and group.latest.request.prompt == sequence.request.prompt:
             return min(most - most % self._page_size, len(sequence.request.prompt))
-        return self._cache.longest_prefix(sequence.table, sequence.tokens, most)
+        return max(c.longest_prefix(sequence.table, sequence.tokens, most) for c in self._caches)
 
     def _reusable(self, sequence: Sequence, shares: bool) -> int:
         # A cached position yields no logits. The last one's are always needed, and for prompt
@@ -188,7 +215,7 @@ class Scheduler:
 
     def _next_prefill(self, begun: list[Sequence], shares: bool) -> Sequence | None:
         """The most urgent that can run. Of those that have `begun`, that is the last."""
-        first = self._first_waiting(shares) if self._free_rows else None
+        first = self._first_waiting(shares) if any(self._free_rows) else None
         is_first = first and (not begun or by_urgency(first) < by_urgency(begun[-1]))
         if first and is_first and self._admit(first, shares):
             return first
@@ -201,7 +228,9 @@ class Scheduler:
         """One whose prefix another is computing lets that finish, instead of repeating it."""
         for sequence in islice(self._with_lora_slots(), _MOST_PASSED_OVER):
             most = self._reusable(sequence, shares)
-            if not self._cache.is_worth_waiting(sequence.table, sequence.tokens, most):
+            if not any(
+                c.is_worth_waiting(sequence.table, sequence.tokens, most) for c in self._caches
+            ):
                 return sequence
         return None
 
@@ -212,6 +241,8 @@ class Scheduler:
         """
         leaving = None
         for sequence in self._waiting:
+            if sequence.awaited and self._stages > 1:
+                continue  # it was preempted with a step in flight
             if not (lora := sequence.request.lora):
                 yield sequence
             elif not self._loras.has_room(lora.digest):
@@ -221,18 +252,18 @@ class Scheduler:
 
     def _catch_up(self, sequence: Sequence) -> bool:
         """Take what a prompt that overtook it has computed. Returns whether it has room to run."""
-        table = sequence.table
-        if not (end := self._cache.reuse(table, sequence.tokens, self._reusable(sequence, True))):
+        table, cache = sequence.table, self._cache_of(sequence)
+        if not (end := cache.reuse(table, sequence.tokens, self._reusable(sequence, True))):
             return True
         sequence.computed, table.capacity = end, 0
         sequence.cached_tokens += max(end - sequence.furthest, 0)
         sequence.furthest = max(end, sequence.furthest)
-        return self._cache.allocate(table, end, sequence.length)
+        return cache.allocate(table, end, sequence.length)
 
     def _preempt_for_priority(self, shares: bool) -> None:
         """Less urgent sequences make room for the first that waits."""
         while self._waiting and self._waiting.has_priorities and self._running:
-            first, victim = self._first_waiting(shares), self._victim()
+            first, victim = self._first_waiting(shares), self._victim(self._running)
             if not first or first.priority >= victim.priority:
                 return
             if not self._admit(first, shares):
@@ -242,8 +273,8 @@ class Scheduler:
         """While there is no room, a group that has over its share gives some to the others."""
         waiting = self._waiting
         while waiting and len(waiting.groups) > 1:
-            is_full = self._is_short_of_pages or not self._free_rows
-            if not is_full or not (surplus := self._surplus()):
+            is_full = self._is_short_of_pages or not any(self._free_rows)
+            if not is_full or not (surplus := self._surplus(self._running)):
                 return
             most = waiting.running_beside(surplus) - 2  # so that the two don't just change places
             others = (s for s in self._with_lora_slots() if waiting.running_beside(s) <= most)
@@ -252,36 +283,55 @@ class Scheduler:
             if not self._admit(other, shares):
                 self._preempt(surplus, behind=other)
 
-    def _victim(self) -> Sequence:
-        """The running sequence to preempt next."""
-        return self._surplus() or self._least_urgent()[-1]
+    def _victim(self, running: list[Sequence]) -> Sequence:
+        """The one of these to preempt next."""
+        return self._surplus(running) or self._least_urgent(running)[-1]
 
-    def _least_urgent(self) -> list[Sequence]:
+    def _least_urgent(self, running: list[Sequence]) -> list[Sequence]:
         if not self._waiting.has_priorities:
-            return self._running
-        last = max(each.priority for each in self._running)
-        return [each for each in self._running if each.priority == last]
+            return running
+        last = max(each.priority for each in running)
+        return [each for each in running if each.priority == last]
 
-    def _surplus(self) -> Sequence | None:
+    def _surplus(self, running: list[Sequence]) -> Sequence | None:
         """The youngest in the largest of the least urgent groups, if that is over its share."""
-        if not self._running:
+        if not running:
             return None
-        sequence = max(reversed(self._least_urgent()), key=self._waiting.running_beside)
+        sequence = max(reversed(self._least_urgent(running)), key=self._waiting.running_beside)
         share = max(_FAIR_SHARE * len(self._running), 1)
         return sequence if self._waiting.running_beside(sequence) > share else None
 
     def _admit(self, sequence: Sequence, shares: bool) -> bool:
         """Start a waiting sequence, if there is a row for it, and there are pages."""
-        if not self._free_rows:
-            return False
-        table, request = sequence.table, sequence.request
-        cached = self._cache.reuse(table, sequence.tokens, self._reusable(sequence, shares))
+        return any(
+            self._admit_to(rank, sequence, shares) for rank in self._ranks_for(sequence, shares)
+        )
+
+    def _ranks_for(self, sequence: Sequence, shares: bool) -> list[int]:
+        """Those with a free row: first any that has much of its prefix, then the least loaded."""
+        ranks = [rank for rank, rows in enumerate(self._free_rows) if rows]
+        if len(ranks) < 2:
+            return ranks
+        running = {rank: len(self._rows[rank]) - len(self._free_rows[rank]) for rank in ranks}
+        most, crowded = self._reusable(sequence, shares), 2 * min(running.values()) + _LEAST_CROWD
+
+        def order(rank: int) -> tuple[int, int]:
+            cache = self._caches[rank]
+            cached = cache.longest_prefix(sequence.table, sequence.tokens, most)
+            counts = cached >= _LEAST_CACHED_SHARE * sequence.length and running[rank] < crowded
+            return -cached * counts, cache.pool.held
+
+        return sorted(ranks, key=order)
+
+    def _admit_to(self, rank: int, sequence: Sequence, shares: bool) -> bool:
+        table, request, cache = sequence.table, sequence.request, self._caches[rank]
+        cached = cache.reuse(table, sequence.tokens, self._reusable(sequence, shares))
         longest = len(request.prompt) + request.max_tokens - 1
-        self._is_short_of_pages = not self._cache.allocate(table, cached, sequence.length, longest)
+        self._is_short_of_pages = not cache.allocate(table, cached, sequence.length, longest)
         if self._is_short_of_pages:
-            self._cache.free(table)
+            cache.free(table)
             return False
-        sequence.row, sequence.computed = self._free_rows.pop(), cached
+        sequence.row, sequence.computed = self._free_rows[rank].pop(), cached
         if request.lora:
             self._loras.acquire(request.lora.digest)
         if not sequence.furthest:
@@ -289,7 +339,7 @@ class Scheduler:
         sequence.is_private |= not shares
         if not sequence.is_private:
             after_images = request.images[-1].end if request.images else 0  # the next question
-            self._cache.plan_snapshots(table, cached, sequence.length, after_images)
+            cache.plan_snapshots(table, cached, sequence.length, after_images)
         self._waiting.start(sequence)
         if self._waiting.has_priorities:
             self._waiting.age(sequence, self.sequences.values())
@@ -310,10 +360,13 @@ class Scheduler:
 
     def _allocate_or_preempt(self) -> None:
         """Find a page for each new token that needs one, by preempting if need be."""
-        allocate = self._cache.allocate
         for each in [s for s in self._running if len(s.tokens) + s.awaited > s.table.capacity]:
-            while each.row is not None and not allocate(each.table, each.computed, each.length):
-                self._preempt(self._victim())
+            while each.row is not None:
+                if (cache := self._cache_of(each)).allocate(each.table, each.computed, each.length):
+                    break
+                self._preempt(
+                    self._victim([s for s in self._running if self._cache_of(s) is cache])
+                )
 
     def _preempt(self, sequence: Sequence, behind: Sequence | None = None) -> None:
         self._stop_running(sequence)
@@ -324,10 +377,10 @@ class Scheduler:
         assert sequence.row is not None
         self._running.remove(sequence)
         self._waiting.stop(sequence)
-        self._cache.free(sequence.table)
+        self._cache_of(sequence).free(sequence.table)
         if lora := sequence.request.lora:
             self._loras.release(lora.digest)
-        self._free_rows.append(sequence.row)
+        self._free_rows[sequence.row % len(self._caches)].append(sequence.row)
         sequence.row, sequence.computed = None, 0
 
     def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
@@ -339,14 +392,14 @@ class Scheduler:
         if encoder := self._encoder if request.images else None:
             end = encoder.chunk_end(sequence, end)
         if self._cache.has_state:
-            end = self._cache.advance_state(table, start, end, sequence.is_private)
+            end = self._cache_of(sequence).advance_state(table, start, end, sequence.is_private)
         token_ids = sequence.tokens[start:end]
         if end > known:
             token_ids.append(sequence.placeholder)
         # Pages are published before they are computed. A layer stores all of a step's keys and
         # values before it attends, so requests that arrive together share their prefix at once.
         if end // self._page_size > table.published and not sequence.is_private:
-            self._cache.publish(table, sequence.tokens, end)
+            self._cache_of(sequence).publish(table, sequence.tokens, end)
         new_pages, table.changes = table.changes, ()
 
         scored = _NO_POSITIONS

@@ -32,7 +32,7 @@ def is_wanted(spec: EngineSpec) -> bool:
 
 
 def check_before_loading(spec: EngineSpec, executor: UniProcExecutor) -> None:
-    if spec.parallel.world_size > 1:
+    if spec.parallel.members > 1:
         with executor.guard(max(spec.config.collective_timeout, _CONNECT_SECONDS)):
             executor.collective_rpc(_check_collectives)
     if has_choices(spec):

@@ -37,7 +37,8 @@ class StepTimer:
         attended = model.num_attention_heads * width
         self._per_token = 2 * parameters / rate / config.tp
         attending = model.num_hidden_layers - len(model.recurrent.layers if model.recurrent else ())
-        self._per_pair = 4 * attending * attended / rate / config.tp
+        # With `dp_attention`, one rank may have all of a step's attention.
+        self._per_pair = 4 * attending * attended / rate / config.tp * spec.parallel.dp
         # A CPU's matmuls are in int16, and twice as fast as its attention.
         speed = 1 if spec.platform.is_accelerator else 2
         self.even_context = self._per_token / speed / self._per_pair
@@ -48,12 +49,12 @@ class StepTimer:
         self._full_step = spec.step_tokens
         self._is_paced = not (spec.platform.is_accelerator or config.max_num_batched_tokens)
         self._full_step_seconds = self._fullness = 0.0  # at a short context; the last step's share
-        self._slowest = (0.0, 0.0)
+        self._slowest = (0.0,) * 2 * config.pp  # of the steps that may be under way
         self._began, self._is_measured = 0.0, False
 
     @property
     def allowance(self) -> float:
-        """The seconds that the steps under way could honestly take. An accelerator has two."""
+        """The seconds that the steps under way could honestly take."""
         return sum(self._slowest)
 
     @property
@@ -67,7 +68,7 @@ class StepTimer:
         pairs = sum(map(mul, plan.counts, map(add, plan.starts, plan.counts)))
         self._fullness = (self.step_tokens + pairs / self.even_context) / self._full_step
         self._slowest = (
-            self._slowest[1],
+            *self._slowest[1:],
             self.step_tokens * self._per_token + pairs * self._per_pair,
         )
 
@@ -75,7 +76,7 @@ class StepTimer:
         """The step that has begun also encodes images, which cost as much as so many tokens."""
         self.step_tokens += round(tokens)
         self._fullness += tokens / self._full_step
-        self._slowest = (self._slowest[0], self._slowest[1] + tokens * self._per_token)
+        self._slowest = (*self._slowest[:-1], self._slowest[-1] + tokens * self._per_token)
 
     def end(self) -> None:
         self.steps += 1

@@ -33,17 +33,17 @@ class WeightUpdater:
         self,
         spec: EngineSpec,
         executor: UniProcExecutor,
-        cache: KVCacheManager,
+        caches: list[KVCacheManager],
         workers: list[WorkerInfo],
     ) -> None:
-        self._spec, self._executor, self._cache, self._workers = spec, executor, cache, workers
+        self._spec, self._executor, self._caches, self._workers = spec, executor, caches, workers
         self._matcher: TensorMatcher | None = None
         self.is_torn = False  # whether a swap has begun and not ended
         self.progress = 0  # grows while a swap goes on
 
     @property
     def version(self) -> int:
-        return self._cache.weight_version
+        return self._caches[0].weight_version
 
     def read_folder(self, folder: Path) -> None:
         """Begin to stage it. `poll` says when that is done."""
@@ -83,7 +83,9 @@ class WeightUpdater:
         while any(self._on_workers(WeightWriter.write)):
             self.progress += 1
         self._on_workers(WeightWriter.restore_placement)
-        self._cache.change_weights(self.version + 1 if version is None else version)
+        version = self.version + 1 if version is None else version
+        for cache in self._caches:
+            cache.change_weights(version)
         self.is_torn = False
         self.discard()
         return self.version

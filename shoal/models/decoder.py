@@ -1,22 +1,30 @@
 """The transformer that every family shares. An encoder differs only in its layers."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shoal.errors import ShoalError
-from shoal.kernels import Activation, KVPages, RowPages, StatePages
-from shoal.kvstore.cache_spec import CacheLayout, StateSpec
+from shoal.kernels import Activation, KVPages, RowPages, StatePages, Weight
+from shoal.kvstore.cache_spec import CacheLayout, CacheSpec, StateSpec
 from shoal.models.architecture import Architecture
 from shoal.models.family import Family, usual_attention, usual_feed_forward
 from shoal.models.forward_context import ForwardContext
 from shoal.models.layers.builder import LayerBuilder
+from shoal.models.layers.data_parallel import (
+    DataParallelContext,
+    DataParallelMixer,
+    with_whole_mixer,
+)
+from shoal.models.layers.decoder_layer import DecoderLayer, LayerSpec
 from shoal.models.layers.experts import ParallelExperts
 from shoal.models.layers.mtp import MtpLayer
 from shoal.models.layers.pooler import Pooler
 from shoal.models.layers.recurrent import StatefulLayer
+from shoal.models.layers.stage_boundary import HandOver, SparePages, StageEnd
 from shoal.models.vision.contexts import with_bidirectional_images, with_token_id
 from shoal.models.vision.encoder import VisionEncoder
 from shoal.models.vision.registry import build_encoder
@@ -24,6 +32,8 @@ from shoal.models.weight_slots import Slot
 
 # Plug-ins import the first three from here.
 __all__ = ["Family", "usual_attention", "usual_feed_forward", "Model", "build_model"]  # noqa: RUF022
+
+_NO_LAYER = 1 << 20  # the number of a cache that no layer reads
 
 
 class Model(ABC):
@@ -38,6 +48,7 @@ class Model(ABC):
         self.pooler: Pooler | None = None
         self.vision: VisionEncoder | None = None
         self.mixers: dict[int, Any] = {}  # those that have a cache, by its number
+        self._cache_groups: list[CacheSpec] | None = None  # if they aren't of its own choosing
         self.is_eager = False  # if so, no step is recorded or replayed
         self._can_record = architecture.family.only_calls_kernels or not architecture.has_own_layers
 
@@ -56,7 +67,18 @@ class Model(ABC):
 
     @property
     def cache_layout(self) -> CacheLayout:
-        return CacheLayout.of({index: mixer.cache for index, mixer in self.mixers.items()})
+        caches = {index: mixer.cache for index, mixer in self.mixers.items()}
+        return CacheLayout.of(caches, self._cache_groups)
+
+    def join_pipeline(self, whole: "Model") -> None:
+        """Make it a stage of the `whole` model, whose page tables and adapters all stages get."""
+        layout, caches = whole.cache_layout, [mixer.cache for mixer in self.mixers.values()]
+        self._cache_groups = layout.groups
+        if layout.groups and all(isinstance(cache, StateSpec) for cache in caches):
+            state_values = sum(cache.values for cache in caches)
+            self.mixers[_NO_LAYER] = SparePages(self.kernels, layout, state_values)
+        if self.adapters and whole.adapters:
+            self.adapters.elsewhere = whole.adapters.modules - self.adapters.modules
 
     def new_cache(self, pages: int, page_size: int) -> list[KVPages]:
         """The buffers of `cache_layout`."""
@@ -84,7 +106,7 @@ class Model(ABC):
 
     @abstractmethod
     def __call__(self, context: ForwardContext) -> Tensor:
-        """Final hidden states, with a row for each token."""
+        """A row for each token: its final hidden state, or what the next stage needs."""
 
     @abstractmethod
     def draft(self, context: ForwardContext, hidden: Tensor) -> Tensor:
@@ -125,35 +147,72 @@ class ExpertShard(Model):
         return self.kernels.empty(torch.float32, len(context.token_ids), 0)
 
 
-class Decoder(Model):
-    """A rank's part. Every rank has the whole residual stream."""
+class Stage(Model):
+    """A rank's part of a run of layers. Every rank has the whole residual stream."""
+
+    received: Tensor  # [the most tokens, `HandOver.width`], which the worker fills for each step
+
+    def __init__(self, architecture: Architecture, build: LayerBuilder) -> None:
+        super().__init__(architecture, build)
+        config, parallel, layers = self.config, build.parallel, architecture.layers
+        self._images, self.hand_over = architecture.vision, HandOver(config, build.kernels)
+        self._add_entry(architecture, build)
+        self.blocks: list[DecoderLayer] = []
+        self.block_weights: list[list[Weight]] = []
+        for index in parallel.layers or range(len(layers)):
+            first, spec = len(build.matrices.weights), _for_rank(layers[index], build)
+            self.blocks.append(self._adopt(spec.build(config, build, index), build))
+            self.block_weights.append(build.matrices.weights[first:])
+        self.norm = layers[0].form.exit(config, build) if parallel.is_last_stage else None
+        if not self.norm:
+            last = self.blocks[-1]
+            last.after_block = StageEnd(last.after_block.name, last.after_block.handles)
+
+    def __call__(self, context: ForwardContext) -> Tensor:
+        rows = self.received[: len(context.token_ids)]
+        return self._run_layers(*self.hand_over.unpack(rows, context))
+
+    def draft(self, context: ForwardContext, hidden: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _add_entry(self, architecture: Architecture, build: LayerBuilder) -> None:
+        """What comes before the layers. A later stage has nothing there."""
+
+    def _adopt(self, block: DecoderLayer, build: LayerBuilder) -> DecoderLayer:
+        self.mixers |= block.cached_layers()
+        if build.parallel.dp_attention and block.token_mixer:
+            block.token_mixer = DataParallelMixer(block.token_mixer, self.config, build)
+        return block
+
+    def _run_layers(self, residual: Tensor, context: ForwardContext) -> Tensor:
+        if not isinstance(context, DataParallelContext):
+            context = self._for_attention(context)
+        elif context.own:
+            context = replace(context, own=self._for_attention(context.own))
+        update = None
+        for block in self.blocks:
+            update = block(residual, update, context)
+        return self.norm(residual, update) if self.norm else self.hand_over.pack(residual, context)
+
+    def _for_attention(self, context: ForwardContext) -> ForwardContext:
+        if not (context.images and self._images and self._images.is_bidirectional):
+            return context
+        windows = context.caches.keys() & set(self.config.windows or ())
+        return with_bidirectional_images(self.kernels, context, windows) if windows else context
+
+
+class Decoder(Stage):
+    """A rank's part of a whole model, or of its first stage: with the embedding and the LM head."""
 
     def __init__(self, architecture: Architecture, build: LayerBuilder) -> None:
         super().__init__(architecture, build)
         config = self.config
-        hidden, vocabulary = config.hidden_size, build.share(config.vocab_size)
-        self.vocabulary = vocabulary
-        # Of a tied pair, some quantisers keep only the head.
-        has_own = (
-            build.has("model.embed_tokens.weight", usually=True) or not config.tie_word_embeddings
-        )
-        has_head = not config.tie_word_embeddings
-        if config.trusts_tensors and has_own:
-            has_head = build.has("lm_head.weight", usually=has_head)
-        generates = "generate" in architecture.tasks(is_bare=build.is_bare)
-        has_head &= generates
-        table = ("model.embed_tokens" if has_own else "lm_head", vocabulary, hidden)
-        rounded = None if has_head or not generates else build.matrices.rounded_head(*table)
-        self.embedding = rounded or build.matrices.embedding(*table)
-        self.after_embedding = build.hooks.point("model.embed_tokens")
-        form = architecture.layers[0].form
-        self.entry = form.entry(config, build)
-        self.blocks = [spec.build(config, build, i) for i, spec in enumerate(architecture.layers)]
-        self.norm = form.exit(config, build)
-        self.mtp = architecture.mtp and MtpLayer(architecture.mtp, config, build)
-        for block in [*self.blocks, *([self.mtp.block] if self.mtp else [])]:
-            self.mixers |= block.cached_layers()
-        self.head = build.head("lm_head", vocabulary, hidden) if has_head else self.embedding
+        self.mtp = architecture.mtp and MtpLayer(_for_rank(architecture.mtp, build), config, build)
+        if self.mtp:
+            self._adopt(self.mtp.block, build)
+        self.head = self.embedding
+        if self._has_head:
+            self.head = build.head("lm_head", self.vocabulary, config.hidden_size)
         self.after_head = build.hooks.point("lm_head")
         if architecture.pooling:
             self.pooler = Pooler(architecture.pooling, config, build)
@@ -164,11 +223,7 @@ class Decoder(Model):
         embeddings = self.after_embedding(self._embed(context))
         if context.images:
             context = self._place_images(embeddings, context)
-        residual, context = self.entry(embeddings, context)
-        update = None
-        for block in self.blocks:
-            update = block(residual, update, context)
-        return self.norm(residual, update)
+        return self._run_layers(*self.entry(embeddings, context))
 
     def draft(self, context: ForwardContext, hidden: Tensor) -> Tensor:
         assert self.mtp
@@ -182,6 +237,28 @@ class Decoder(Model):
         if not self.vocabulary.is_split:
             return own
         return self.collectives.join_columns(own, self.vocabulary.sizes, everywhere=False)
+
+    def _add_entry(self, architecture: Architecture, build: LayerBuilder) -> None:
+        config = self.config
+        self.vocabulary = build.share(config.vocab_size)
+        # Of a tied pair, some quantisers keep only the head.
+        has_own = (
+            build.has("model.embed_tokens.weight", usually=True) or not config.tie_word_embeddings
+        )
+        has_head = not config.tie_word_embeddings
+        if config.trusts_tensors and has_own:
+            has_head = build.has("lm_head.weight", usually=has_head)
+        generates = "generate" in architecture.tasks(is_bare=build.is_bare)
+        self._has_head = has_head and generates
+        table = (
+            "model.embed_tokens" if has_own else "lm_head",
+            self.vocabulary,
+            config.hidden_size,
+        )
+        rounded = None if has_head or not generates else build.matrices.rounded_head(*table)
+        self.embedding = rounded or build.matrices.embedding(*table)
+        self.after_embedding = build.hooks.point("model.embed_tokens")
+        self.entry = architecture.layers[0].form.entry(config, build)
 
     def _embed(self, context: ForwardContext) -> Tensor:
         scale, first = self.config.embedding_scale, self.vocabulary.own.start
@@ -197,9 +274,11 @@ class Decoder(Model):
             self.kernels.activate(rows, out=embeddings[first : first + len(rows)])
         if (token_id := self.vision.config.token_id) is not None:
             context = with_token_id(self.kernels, context, token_id)
-        if self.vision.config.is_bidirectional and self.config.windows:
-            context = with_bidirectional_images(self.kernels, context, self.config.windows)
         return context
+
+
+def _for_rank(spec: LayerSpec, build: LayerBuilder) -> LayerSpec:
+    return with_whole_mixer(spec) if build.parallel.dp_attention else spec
 
 
 def _as_state(buffer: KVPages) -> StatePages:
@@ -210,4 +289,5 @@ def _as_state(buffer: KVPages) -> StatePages:
 
 
 def build_model(architecture: Architecture, build: LayerBuilder) -> Model:
-    return (Decoder if build.parallel.is_rank else ExpertShard)(architecture, build)
+    kind = Stage if build.parallel.stage else Decoder if build.parallel.is_rank else ExpertShard
+    return kind(architecture, build)

@@ -36,8 +36,9 @@ class MetaModel:
         parallel: ParallelRank | None = None,
         spare_experts: int = 0,
         lora: LoraSizes | None = None,
+        whole: Model | None = None,
     ) -> Self:
-        """Of the whole model, or of one worker's part."""
+        """Of the whole model, or of one worker's part. A pipeline stage's needs the `whole`."""
         source = replace(source, spell=architecture.spelling(source.names or ()))
         build = LayerBuilder(
             _meta_kernels(),
@@ -47,6 +48,8 @@ class MetaModel:
             lora=lora,
         )
         model = build_model(architecture, build)
+        if whole:
+            model.join_pipeline(whole)
         made = build.matrices
         return cls(made.slots, made.weights, made.quantisable, model.cache_layout, model)
 

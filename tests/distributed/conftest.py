@@ -39,7 +39,7 @@ def cluster():
 def spread(cluster):
     """Makes an `LLM`, on the last one's actors if there are as many: starting them takes seconds.
 
-    With `hosts=2`, members alternate between the nodes. Only the latest such LLM may be used.
+    With `hosts=2`, members or stages alternate between the nodes. Only the latest may be used.
     """
     from shoal.cluster.connect import Placement
     from shoal.cluster.remote_engine import RemoteEngine
@@ -48,18 +48,19 @@ def spread(cluster):
 
     def make(folder, hosts=1, **options):
         def start(config, _):
-            if (config.members, hosts) not in kept:
+            together = config.tp if config.pp > 1 else 1
+            places = tuple(["near", "far"][i // together % hosts] for i in range(config.members))
+            if places not in kept:
                 while kept:
                     kept.popitem()[1].close()
-                places = [["near", "far"][index % hosts] for index in range(config.members)]
                 bundles = [{"CPU": 0.001, place: 0.001} for place in places]
-                kept[config.members, hosts] = RemoteEngine(Placement(config, bundles))
+                kept[places] = RemoteEngine(Placement(config, bundles))
             try:
-                kept[config.members, hosts].load(config)
+                kept[places].load(config)
             except BaseException:
                 kept.popitem()[1].close()
                 raise
-            return kept[config.members, hosts]
+            return kept[places]
 
         with mock.patch("shoal.llm._start_engine", start):
             return LLM(folder, **{"kv_cache_tokens": 1024} | options)

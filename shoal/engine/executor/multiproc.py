@@ -86,6 +86,7 @@ class MultiProcExecutor(UniProcExecutor):
 
     def init_workers(self, spec: EngineSpec) -> Worker:
         self._send(Call(WorkerProc.prepare, (self._config, spec.model.tie_word_embeddings), True))
+        self._own.is_pipelined = spec.config.pp > 1
         kinds = {spec.arithmetic, *self._collect()}
         if len(kinds) > 1:  # each rank routes for itself, and all must agree to the bit
             named = " and ".join(sorted(kinds))
@@ -104,7 +105,8 @@ class MultiProcExecutor(UniProcExecutor):
     def execute(self, plan: StepPlan, sampled: Tensor | None = None) -> Iterator[Tensor]:
         self._send(Call(WorkerProc.execute, (plan,), wants_reply=False))
         assert self._own.worker
-        return self._own.worker.execute(plan, sampled)
+        outputs = self._own.worker.execute(plan, sampled)
+        return self._finish_step() if self._own.is_pipelined and plan.mode == "step" else outputs
 
     def broadcast(self, method: Method[P, T], *args: P.args, **named: P.kwargs) -> None:
         self._send(Call(WorkerProc.call, (method, args, named), wants_reply=False))
@@ -175,15 +177,22 @@ class MultiProcExecutor(UniProcExecutor):
         self._send(Call(function, arguments, wants_reply=True))
         return [function(self._own, *arguments), *self._collect()]
 
-    def _send(self, call: Call) -> None:
+    def _finish_step(self) -> Iterator[Tensor]:
+        """Once it is read, the first stage waits for the oldest step to return from the last."""
+        assert self._own.worker
+        self._send(Call(WorkerProc.finish_step, (), wants_reply=False), range(1, self._config.tp))
+        yield from self._own.worker.finish_step()
+
+    def _send(self, call: Call, workers: range | None = None) -> None:
+        """To all the others, unless a pipeline names some."""
         if self._failure:
             raise self.end(self._failure)
         message = pickle.dumps(call, pickle.HIGHEST_PROTOCOL)
-        if self._calls:
+        if self._calls and not self._own.is_pipelined:
             self._calls.send(message)
         else:
-            for connection in self._connections.values():
-                connection.send_bytes(message)
+            for index in self._connections if workers is None else workers:
+                self._connections[index].send_bytes(message)
 
     def _collect(self) -> list[Any]:
         replies = [replies.get() for replies in self._replies.values()]

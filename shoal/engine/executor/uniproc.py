@@ -29,12 +29,16 @@ class UniProcExecutor:
 
     def init_workers(self, spec: EngineSpec) -> Worker:
         """Make each process a worker for this model, and return our own."""
-        assert spec.parallel.world_size == 1
+        assert spec.parallel.members == 1
         self.worker = Worker(spec, Collectives(spec.parallel), self.node)
         return self.worker
 
     def execute(self, plan: StepPlan, sampled: Tensor | None = None) -> Iterator[Tensor]:
-        """Run a step on every worker. The result is that of rank 0's `Worker.execute`."""
+        """Run a step on every worker. The result is that of rank 0's `Worker.execute`.
+
+        In a pipeline, later steps may be started before a result is read. Each must be read to its
+        end, in order.
+        """
         return self.worker.execute(plan, sampled)
 
     def broadcast(self, method: Method[P, T], *args: P.args, **named: P.kwargs) -> None:

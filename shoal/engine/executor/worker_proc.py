@@ -30,6 +30,7 @@ from shoal.errors import first_line
 from shoal.host import usable_cores
 from shoal.kernels.platforms import choose_platform
 from shoal.models.hub import model_folder
+from shoal.models.layers.stage_boundary import HandOver
 
 if TYPE_CHECKING:
     from shoal.kernels.cpu._native import Channel
@@ -70,6 +71,8 @@ class WorkerProc:
     def __init__(self, index: int, host: str, nodes: Sequence[str]) -> None:
         self.index, self.host, self._nodes = index, host, nodes
         self.worker: Worker | None = None
+        # If so, calls come by its connection, where they queue while its stage is behind.
+        self.is_pipelined = False
         self._cores, self._pinning = usable_cores(), CorePinning()  # counted before it is pinned
 
     def download(self, config: EngineConfig) -> None:
@@ -77,10 +80,11 @@ class WorkerProc:
 
     def resolve(self, config: EngineConfig, is_tied: bool | None) -> EngineSpec:
         # Ranks and expert actors take turns, so each kind shares all of the host's cores.
-        kind = self._nodes[: config.tp] if self.index < config.tp else self._nodes[config.tp :]
+        ranks = config.tp * config.pp
+        kind = self._nodes[:ranks] if self.index < ranks else self._nodes[ranks:]
         node = self._nodes[self.index]
         is_on_cpu = not choose_platform(config.device, config.kernels).is_accelerator
-        if is_on_cpu and self.index < config.tp:  # before the kernels' threads and the weights
+        if is_on_cpu and self.index < ranks:  # before the kernels' threads and the weights
             threads = self._pinning.pin(
                 kind[: self.index].count(node), kind.count(node), config.threads
             )
@@ -91,6 +95,7 @@ class WorkerProc:
         )
 
     def prepare(self, config: EngineConfig, is_tied: bool) -> str:
+        self.is_pipelined = config.pp > 1
         self.spec = self.resolve(config, is_tied)
         return self.spec.arithmetic
 
@@ -103,6 +108,9 @@ class WorkerProc:
             model.num_attention_heads * model.head_dim,
         )
         most_values = spec.step_tokens * max(*widths, copies * model.hidden_size)
+        if spec.config.pp > 1:  # an encoder's last prompt may overrun a step
+            tokens = spec.step_tokens + (model.max_positions if model.encoder else 0)
+            most_values = max(most_values, tokens * HandOver(model, spec.kernels).width)
         timeout_seconds = spec.config.collective_timeout
         if spec.platform.is_accelerator:  # its steps have their own deadline
             timeout_seconds = max(timeout_seconds, START_SECONDS)
@@ -127,6 +135,11 @@ class WorkerProc:
         assert self.worker
         for _ in self.worker.execute(plan):
             pass  # rank 0 needs every rank's shard of the logits
+
+    def finish_step(self) -> None:
+        assert self.worker
+        for _ in self.worker.finish_step():
+            pass
 
     def call(self, method: Callable[..., T], args: Sequence[object], named: dict[str, Any]) -> T:
         return method(self.worker, *args, **named)
@@ -158,7 +171,7 @@ def run_worker(address: Address, index: int, host: str) -> None:
             next_call = open_calls(segment, len(nodes)).receive
         gc.freeze()  # a full collection of the libraries' objects would stall every worker
         while True:
-            call: Call = pickle.loads(next_call())
+            call: Call = pickle.loads(inbox.get() if process.is_pipelined else next_call())
             if call.wants_reply:
                 send(Heartbeat(begins_call=True))
             result = call.function(process, *call.arguments)

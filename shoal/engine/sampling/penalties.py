@@ -1,6 +1,6 @@
 """Penalties, from tallies that are kept on the device: the host may not know the latest token."""
 
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
@@ -14,8 +14,8 @@ from shoal.kernels.transfers import upload
 class Penalties:
     """Applies repetition, frequency and presence penalties to a step's logits.
 
-    A penalised sequence has a slot, a row of tallies, while it samples in every step.
-    Once it has missed a step, the host knows all its tokens, and can tally them afresh.
+    A penalised sequence has a slot, a row of tallies, which it may lose only in a step that it
+    misses. The host then knows all its tokens, and can tally them afresh.
     """
 
     def __init__(self, kernels: Kernels, max_sequences: int, vocab_size: int) -> None:
@@ -23,7 +23,7 @@ class Penalties:
         shape = (max_sequences, vocab_size)
         self._tallies = torch.empty(shape, dtype=torch.int32, device=kernels.device)
         self._penalised = WeakSet[Sequence]()
-        self._slots: dict[Sequence, int] = {}
+        self._slots = WeakKeyDictionary[Sequence, int]()
         self._places: Tensor | None = None  # this step's pairs of (row, slot)
 
     def add(self, sequence: Sequence) -> None:
@@ -34,13 +34,13 @@ class Penalties:
         """Call `count` next, with the tokens that are then sampled."""
         penalised = set(self._penalised)
         rows = {s: row for row, s in enumerate(sequences) if s in penalised}
-        self._slots = {sequence: slot for sequence, slot in self._slots.items() if sequence in rows}
         self._places = None
         if not rows:
             return
         vacant = set(range(len(self._tallies))) - set(self._slots.values())
-        for sequence in rows.keys() - self._slots.keys():
-            self._slot(sequence, vacant.pop())
+        absent = [sequence for sequence in self._slots if sequence not in rows]
+        for sequence in [each for each in rows if each not in self._slots]:
+            self._slot(sequence, vacant.pop() if vacant else self._slots.pop(absent.pop(0)))
         platform = self._kernels.platform
         self._places = upload(platform, [(row, self._slots[s]) for s, row in rows.items()])
         penalties = upload(platform, [s.request.sampling.penalties for s in rows], np.float32)
@@ -54,7 +54,7 @@ class Penalties:
 
     def forget(self) -> None:
         """Have every sequence tallied afresh."""
-        self._slots = {}
+        self._slots.clear()
 
     def _slot(self, sequence: Sequence, slot: int) -> None:
         prompt, answer = sequence.request.prompt, sequence.tokens[len(sequence.request.prompt) :]

@@ -43,8 +43,8 @@ def draft_spec(spec: EngineSpec) -> EngineSpec:
     }
     unset = dict.fromkeys(("speculate", "quantization", "int8_compute", "max_model_len"))
     usual = unset | {"kv_cache": "paged", "lora_modules": {}}
-    alone = {"tp": 1, "ep": 0, "redundant_experts": 0}
-    alone |= {"max_images": 0, "max_loras": 0}
+    alone = {"tp": 1, "ep": 0, "redundant_experts": 0, "pp": 1, "pp_layers": None}
+    alone |= {"dp_attention": False, "max_images": 0, "max_loras": 0}
     try:
         draft = EngineSpec.resolve(config.model_copy(update=own | usual | alone))
     except ShoalError as error:

@@ -61,7 +61,9 @@ class SpecDecoder:
             if chunk.samples
         }
         drafts: dict[Sequence, list[int]] = {}
-        samples = DraftSamples(on_device=self._spec.platform.is_accelerator)
+        # Only the first stage of a pipeline could fill in a placeholder.
+        on_device = self._spec.platform.is_accelerator and self._spec.config.pp == 1
+        samples = DraftSamples(on_device=on_device)
         # A sequence's last step has given up its pages already, and a draft might write to them.
         # A scored prompt's logits come in pieces, which a verification doesn't keep.
         is_plain = not any(chunk.is_last or chunk.scored for chunk in chunks)

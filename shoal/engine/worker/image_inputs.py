@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shoal.engine.engine_spec import EngineSpec
-from shoal.engine.step_plan import EncoderPlan, ImageLayout, StepPlan
+from shoal.engine.step_plan import EncoderPlan, ImageLayout, ImageRun, StepPlan
 from shoal.kernels.transfers import InputBuffer
 from shoal.models.vision.config import VisionConfig
 from shoal.models.vision.encoder import VisionEncoder
@@ -18,11 +18,14 @@ from shoal.models.vision.positions import mrope_positions
 class ImageEmbeddings:
     """Runs the vision encoder, and keeps those of its results that the `EncoderCache` names."""
 
-    def __init__(self, encoder: VisionEncoder) -> None:
+    def __init__(self, encoder: VisionEncoder | None) -> None:
+        """A later pipeline stage has no encoder, and its layers only need to know the rows."""
         self._encoder = encoder
         self._kept: dict[bytes, Tensor] = {}
 
     def encode(self, plan: EncoderPlan) -> None:
+        if not self._encoder:
+            return
         self._kept = {key: rows for key, rows in self._kept.items() if key in plan.kept}
         for key, image in plan.new.items():
             pixels = torch.frombuffer(bytearray(image.pixels), dtype=torch.uint8)
@@ -32,10 +35,15 @@ class ImageEmbeddings:
         """As `ForwardContext.images`."""
         firsts = [0, *accumulate(plan.counts)]
         return [
-            (firsts[index] + run.place, self._kept[run.key][run.first : run.first + run.count])
+            (firsts[index] + run.place, self._rows(run))
             for index, images in plan.images.items()
             for run in images.runs
         ]
+
+    def _rows(self, run: ImageRun) -> Tensor:
+        if not self._encoder:
+            return torch.empty(run.count, 0)
+        return self._kept[run.key][run.first : run.first + run.count]
 
 
 class RopePositions:

@@ -14,20 +14,26 @@ from shoal.kernels.transfers import InputBuffer
 from shoal.kvstore.state_cache import HEADER_COLUMNS
 
 
+def most_step_tokens(spec: EngineSpec, max_model_len: int) -> int:
+    """An encoder's prompts are never split, so the last one in a step may overrun the budget."""
+    return spec.step_tokens + (0 if spec.cache_groups else max_model_len)
+
+
 class InputBatch:
     """Keeps every running sequence's page table, and fills the buffers that recorded steps read."""
 
-    def __init__(self, spec: EngineSpec, max_model_len: int, spare_page: int) -> None:
-        """Sequences that only pad a batch write to the `spare_page`."""
+    def __init__(self, spec: EngineSpec, max_model_len: int, spare_page: int | None) -> None:
+        """Sequences that only pad a batch write to the `spare_page`. With None, it has no pages."""
+        self._has_pages = spare_page is not None
         self._page_size = spec.config.page_size
         # RoBERTa's positions begin after its padding token's id. BERT's is then -1: no token.
         self._pad_id = spec.model.encoder.first_position - 1 if spec.model.encoder else None
         self._padding_row = spec.max_sequences  # after those of the most sequences that can run
-        groups, width = len(spec.cache_groups), math.ceil(max_model_len / self._page_size)
+        groups = len(spec.cache_groups) * self._has_pages
+        width = math.ceil(max_model_len / self._page_size)
         self._pages = np.zeros((groups, spec.max_sequences + 1, width), np.int32)
-        self._pages[:, self._padding_row] = spare_page
-        # An encoder's prompts are never split, so the last one in a step may overrun the budget.
-        self.most_tokens = tokens = spec.step_tokens + (0 if groups else max_model_len)
+        self._pages[:, self._padding_row] = spare_page or 0
+        self.most_tokens = tokens = most_step_tokens(spec, max_model_len)
         # Token ids, positions, and then each group's slots.
         self._per_token = InputBuffer(spec.platform, 2 + groups, tokens)
         self._token_types = InputBuffer(spec.platform, 0 if groups else tokens)
@@ -35,7 +41,8 @@ class InputBatch:
         self._query_starts = InputBuffer(spec.platform, spec.max_sequences + 2)
         self._page_tables = InputBuffer(spec.platform, groups, spec.max_sequences + 1, width)
         # As `StatePages` reads it. The padding row writes no state.
-        columns, self._has_state = HEADER_COLUMNS + 2 * spec.state_pages, spec.state_pages > 0
+        columns = HEADER_COLUMNS + 2 * spec.state_pages
+        self._has_state = spec.state_pages > 0 and self._has_pages
         self._states = np.zeros((spec.max_sequences + 1, columns), np.int32)
         self._states[self._padding_row, :HEADER_COLUMNS] = HEADER_COLUMNS, -1
         self._state_table = InputBuffer(spec.platform, spec.max_sequences + 1, columns)
@@ -58,7 +65,7 @@ class InputBatch:
         return self.padded(plan, min(tokens, self._padding_row) + 1, 0)
 
     def write(self, plan: StepPlan) -> None:
-        for row, group, first, *pages in plan.new_pages:
+        for row, group, first, *pages in plan.new_pages if self._has_pages else ():
             self._tables[group][row, first : first + len(pages)] = pages
         if len(plan.token_ids) == 1 and self._pad_id is None:
             self._write_one_token(plan.rows[0], plan.starts[0], plan.token_ids[0])

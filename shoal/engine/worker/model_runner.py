@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,13 +16,23 @@ from shoal.engine.step_plan import MOST_DRAFT_TOKENS, SCORED_ROWS, Mode, StepPla
 from shoal.engine.worker.draft_inputs import HiddenStates, TentativeTokens, with_next_tokens
 from shoal.engine.worker.image_inputs import ImageEmbeddings, RopePositions
 from shoal.engine.worker.input_batch import InputBatch
+from shoal.engine.worker.own_requests import OwnRequests
 from shoal.models.decoder import Model
 from shoal.models.forward_context import ForwardContext
+from shoal.models.layers.data_parallel import DataParallelContext
 from shoal.models.layers.recurrent import MOST_KEPT_TOKENS
 
 _MOST_GRAPH_TOKENS = 2048  # a longer step outlasts the launching of its kernels
 _SMALL_STEP_TOKENS = 24
 _EMPTY = StepPlan([], [], [], [])
+
+
+class _Pass(NamedTuple):
+    """One run of the model, with any padding, once its inputs have been written."""
+
+    plan: StepPlan
+    own: StepPlan  # the part whose caches are here: all of it, but with `dp_attention`
+    kept: Tensor | None  # as `ForwardContext.kept_tokens`
 
 
 def graph_sizes(max_sequences: int) -> list[int]:
@@ -56,17 +67,22 @@ class ModelRunner:
         self._model, self._platform, self._step_tokens = model, spec.platform, spec.step_tokens
         pages = pool.pages * len(spec.cache_groups)
         self.cache = model.new_cache(pages + 1, spec.config.page_size)
-        if self._platform.is_accelerator and len(spec.cache_groups) > 1:
+        if self._platform.is_accelerator and max(len(spec.cache_groups), spec.config.pp) > 1:
             for part in (part for buffer in self.cache for part in buffer.parts):
                 part.zero_()  # a page is sent whole, though its group may not fill it
         self._layer_caches = model.layer_caches(self.cache)
-        self._inputs = InputBatch(spec, pool.max_model_len, spare_page=pages)
+        self._inputs = self._tokens = InputBatch(spec, pool.max_model_len, spare_page=pages)
+        self._own_requests: OwnRequests | None = None
+        if spec.parallel.dp_attention and spec.parallel.is_rank:
+            self._tokens = InputBatch(spec, pool.max_model_len, spare_page=None)  # of all ranks
+            self._own_requests = OwnRequests(spec, self._inputs)
         self._tentative = TentativeTokens(spec)
         self._hidden = HiddenStates(spec) if spec.architecture.mtp else None
-        self.images = ImageEmbeddings(model.vision) if model.vision else None
+        vision = spec.architecture.vision if spec.parallel.is_rank else None
+        self.images = ImageEmbeddings(model.vision) if vision else None
         self._rope: RopePositions | None = None
-        if model.vision and model.vision.config.has_mrope:
-            self._rope = RopePositions(spec, model.vision.config, self._inputs.most_tokens)
+        if vision and vision.has_mrope:
+            self._rope = RopePositions(spec, vision, self._inputs.most_tokens)
 
         self._recordings: dict[Hashable, Callable[[], Tensor]] = {}
         self._most_drafts = MOST_DRAFT_TOKENS * bool(spec.config.speculate)
@@ -105,28 +121,33 @@ class ModelRunner:
         tokens, recorded = len(plan.token_ids), self._as_recorded(plan)
         if self._sizes and self._model.tallies:
             self._model.real_tokens.fill_(tokens)
-        kept = self._write(plan, recorded)
-        plan = recorded or plan
+        step = self._write(plan, recorded)
         if self._platform.is_accelerator and min(plan.token_ids) < 0:
             if sampled is not None:
-                _replace_placeholders(self._inputs.token_ids(plan), sampled)
-            self._model.collectives.broadcast(self._inputs.token_ids(plan))
-        hidden = self._recording(plan, kept)() if recorded else self._run_once(plan, kept)
-        return hidden[:tokens] if len(plan.token_ids) > tokens else hidden
+                _replace_placeholders(self._tokens.token_ids(step.plan), sampled)
+            self._model.collectives.broadcast(self._tokens.token_ids(step.plan))
+        hidden = self._recording(step)() if recorded else self._run_once(step)
+        return hidden[:tokens] if len(step.plan.token_ids) > tokens else hidden
 
-    def _write(self, plan: StepPlan, recorded: StepPlan | None) -> Tensor | None:
-        """Fill the input buffers. Returns `ForwardContext.kept_tokens`."""
-        self._inputs.write(recorded or plan)
-        if self._rope:
-            self._rope.write(recorded or plan)
-        if not self._replays_states:  # an expert actor has no state, but gets the same plans
-            return None
-        if not (recorded and self._sizes):
-            return self._tentative.write(plan)
+    def _write(self, plan: StepPlan, recorded: StepPlan | None) -> _Pass:
+        """Fill the input buffers."""
+        whole = own = recorded or plan
+        graph = recorded if self._sizes else None
+        if self._own_requests:
+            self._tokens.write(whole)
+            plan, own = self._own_requests.select(plan, graph)
+        if own.rows:
+            self._inputs.write(own)
+            if self._rope:
+                self._rope.write(own)
+        if not (self._replays_states and own.rows):  # an expert actor gets the same plans
+            return _Pass(whole, own, None)
+        if not graph:
+            return _Pass(whole, own, self._tentative.write(plan))
         # Any graph for mixed steps may get draft tokens, so all keep their layers' inputs.
-        tokens = len(recorded.token_ids)
-        keeps = plan.mode == "replay" or (plan.mode == "step" and not recorded.only_decodes)
-        return self._tentative.write(plan, min(tokens, MOST_KEPT_TOKENS) * keeps)
+        keeps = plan.mode == "replay" or (plan.mode == "step" and not graph.only_decodes)
+        kept = min(len(own.token_ids), MOST_KEPT_TOKENS) * keeps
+        return _Pass(whole, own, self._tentative.write(plan, kept))
 
     def _capture(self, spec: EngineSpec, longest_chunk: int) -> None:
         """Every graph that a step can need."""
@@ -142,7 +163,7 @@ class ModelRunner:
             sizes = self._sizes[: bisect_left(self._sizes, MOST_DRAFT_TOKENS) + 1]
             plans += [self._inputs.padded(replace(_EMPTY, mode="replay"), n) for n in sizes[::-1]]
         for plan in plans:
-            self._recording(plan, self._write(replace(_EMPTY, mode=plan.mode), plan))
+            self._recording(self._write(replace(_EMPTY, mode=plan.mode), plan))
 
     def _warm_up(self, spec: EngineSpec, longest_chunk: int) -> None:
         """Meet every tile that no graph has, on this pool, for whose size AMD's are compiled."""
@@ -153,7 +174,7 @@ class ModelRunner:
         for plan in self._with_loras_too(plans):
             if not (self._sizes and self._as_recorded(plan)):
                 self.run(plan, None)
-        if "generate" in spec.tasks and spec.parallel.is_rank:
+        if "generate" in spec.tasks and spec.parallel.is_rank and not spec.parallel.stage:
             most = min(max(spec.max_sequences + self._most_drafts, SCORED_ROWS), spec.step_tokens)
             dtype, width = self._model.kernels.dtype, spec.model.hidden_size
             hidden = torch.zeros(most, width, dtype=dtype, device=self._platform.device)
@@ -177,6 +198,7 @@ class ModelRunner:
         if not self._sizes:
             # Decodes recur. So do steps with a few draft tokens, and a long prompt's full ones.
             recurs = tokens <= _SMALL_STEP_TOKENS or tokens == self._step_tokens
+            recurs &= not self._own_requests  # a rank's part of them may have any shape
             return (
                 plan if only_decodes or (recurs and self._model.kernels.records_any_step) else None
             )
@@ -186,37 +208,55 @@ class ModelRunner:
         pad = self._inputs.padded if only_decodes else self._inputs.padded_to_tokens
         return pad(plan, sizes[bisect_left(sizes, tokens)])
 
-    def _run_once(self, plan: StepPlan, kept: Tensor | None) -> Tensor:
-        forward = self._forward(plan, kept, is_recorded=False)
+    def _run_once(self, step: _Pass) -> Tensor:
+        forward = self._forward(step, is_recorded=False)
         return self._model.kernels.run(forward) if self._model.can_record else forward()
 
-    def _recording(self, plan: StepPlan, kept: Tensor | None) -> Callable[[], Tensor]:
-        sizes = (len(plan.rows), len(plan.token_ids), 0 if kept is None else len(kept))
-        shape = (plan.mode, plan.has_loras, *sizes)
+    def _recording(self, step: _Pass) -> Callable[[], Tensor]:
+        plan, own, kept = step
+        sizes = (len(plan.rows), len(plan.token_ids), len(own.rows), len(own.token_ids))
+        shape = (plan.mode, plan.has_loras, *sizes, 0 if kept is None else len(kept))
         if shape not in self._recordings:
-            self._recordings[shape] = self._model.kernels.record(self._forward(plan, kept))
+            self._recordings[shape] = self._model.kernels.record(self._forward(step))
         return self._recordings[shape]
 
-    def _forward(
-        self, plan: StepPlan, kept: Tensor | None, is_recorded: bool = True
-    ) -> Callable[[], Tensor]:
-        batches = self._inputs.batches(plan, is_recorded=is_recorded)
-        caches = {layer: (pages, batches[group]) for layer, pages, group in self._layer_caches}
-        batch, types = batches[0], self._inputs.token_types(plan)
-        context = ForwardContext(
-            batch.token_ids,
-            caches,
-            kept,
-            batch=batch,
-            token_types=types,
-            images=self.images.of(plan) if self.images and plan.has_image_tokens else (),
-            rope_positions=self._rope.of(plan) if self._rope else None,
-        )
+    def _forward(self, step: _Pass, is_recorded: bool = True) -> Callable[[], Tensor]:
+        plan, context = step.plan, self._context(step, is_recorded)
         if self._model.adapters:
-            self._model.adapters.select(self._inputs.lora_slots(plan))
+            self._model.adapters.select(self._tokens.lora_slots(plan))
+        if plan.mode == "replay":  # in which the ranks exchange nothing
+            return (
+                partial(self._model.replay, context) if step.own.rows else lambda: context.token_ids
+            )
+        if self._own_requests:
+            context = DataParallelContext(
+                self._tokens.token_ids(plan),
+                {},
+                images=self._images_of(plan),
+                own=context if step.own.rows else None,
+                own_rows=self._own_requests.places(step.own),
+                own_lora_slots=self._inputs.lora_slots(step.own),
+            )
         if self._hidden and plan.mode == "draft":
             return partial(self._model.draft, context, self._hidden.tensor[: len(plan.token_ids)])
-        return partial(self._model.replay if plan.mode == "replay" else self._model, context)
+        return partial(self._model, context)
+
+    def _context(self, step: _Pass, is_recorded: bool) -> ForwardContext:
+        """Of the sequences whose caches are here."""
+        batches = self._inputs.batches(own := step.own, is_recorded=is_recorded)
+        caches = {layer: (pages, batches[group]) for layer, pages, group in self._layer_caches}
+        return ForwardContext(
+            batches[0].token_ids,
+            caches,
+            step.kept,
+            batch=batches[0],
+            token_types=self._inputs.token_types(own),
+            images=self._images_of(own),
+            rope_positions=self._rope.of(own) if self._rope else None,
+        )
+
+    def _images_of(self, plan: StepPlan) -> list[tuple[int, Tensor]]:
+        return self.images.of(plan) if self.images and plan.has_image_tokens else []
 
 
 def _one_for_each_power_of_two(most: int) -> list[int]:

@@ -44,7 +44,7 @@ class WeightWriter:
 
     def read_folder(self, folder: Path, digesters: list[int]) -> None:
         """Stage it beside the steps. The workers whose indices are given also hash its files."""
-        self._in_background(self._read(folder, self._spec.parallel.index in digesters))
+        self._in_background(self._read(folder, self._spec.parallel.worker in digesters))
 
     def add(self, tensors: list[HostTensor]) -> Refusal | None:
         def stage() -> None:
@@ -124,7 +124,7 @@ class WeightWriter:
         slots, spell = spec.meta_model.slots, spec.source.spell
         checkpoint.check(slots, architecture.unused_prefixes(spell), bool(architecture.scheme))
         self._check_vision(folder, checkpoint)
-        if not spec.parallel.index and architecture.config.tie_word_embeddings:
+        if not spec.parallel.worker and architecture.config.tie_word_embeddings:
             is_held = any(spell("lm_head.weight") in slot.tensors for slot in slots)
             if not is_held and checkpoint.has_a_head_of_its_own(spell):
                 raise untied_head(spell)

@@ -19,6 +19,7 @@ from shoal.engine.tcp_connections import Address
 from shoal.engine.worker.hook_relay import HookRelay
 from shoal.engine.worker.model_runner import ModelRunner
 from shoal.engine.worker.page_transfer import PageStorage, PageTransfer
+from shoal.engine.worker.stage_link import StageLink
 from shoal.engine.worker.weight_writer import WeightWriter
 from shoal.errors import ShoalError, first_line
 from shoal.host import error_log, host_name
@@ -42,6 +43,7 @@ class Worker:
         self.transfer: PageTransfer | None = None
         self.startup_check = StartupCheck()
         self._profiler = MemoryProfiler(spec, waits=True)
+        self._stage_link: StageLink | None = None
         self._relay: HookRelay | None = None
         self._writer: WeightWriter | None = None
         self._loras: dict[str, LoraWeights] = {}  # in host memory, by digest
@@ -54,6 +56,8 @@ class Worker:
 
     def init_cache(self, pool: PoolSize) -> WorkerInfo:
         spec = self.spec
+        if spec.config.pp > 1:
+            self._stage_link = StageLink(spec, self.model, pool.max_model_len)
         self.runner = ModelRunner(self.model, spec, pool)
         self._pool_tokens = pool.pages * spec.config.page_size
         return WorkerInfo(
@@ -93,9 +97,20 @@ class Worker:
         """Run a step. The logits for each of `plan.logit_rows` are computed as they are read.
 
         Any pooled results come before them. Every worker must read them all before its next call.
-        Only rank 0's are whole.
+        Only rank 0's are whole. In a pipeline, they all come from `finish_step` instead.
         """
-        hidden = self.runner.run(plan, sampled)
+        if not self._stage_link or plan.mode != "step":
+            return self._outputs(self.runner.run(plan, sampled), plan)
+        self._stage_link.receive(plan)
+        self._stage_link.send(self.runner.run(plan, sampled), plan)
+        return iter(())
+
+    def finish_step(self) -> Iterator[Tensor]:
+        """On a pipeline's first stage, which has the LM head: the oldest step's outputs."""
+        assert self._stage_link
+        return self._outputs(*self._stage_link.receive_final())
+
+    def _outputs(self, hidden: Tensor, plan: StepPlan) -> Iterator[Tensor]:
         logits = (self.model.logits(self._take(hidden, rows)) for rows in plan.logit_rows)
         if plan.pooled and self.model.pooler:
             return chain([self.model.pooler(hidden, plan.pooled)], logits)
@@ -129,6 +144,13 @@ class Worker:
     def write_lora(self, slot: int, digest: str) -> None:
         assert self.model.adapters
         self.model.adapters.write(slot, self._loras[digest])
+
+    def take_tallies(self) -> dict[int, list[list[float]]]:
+        """Its routers' totals since the last call, by layer. It waits for the device."""
+        totals = {layer: t.nan_to_num().tolist() for layer, t in self.model.tallies.items()}
+        for tally in self.model.tallies.values():
+            tally.zero_()
+        return totals
 
     def move_experts(self, layer: int, new: ExpertMap) -> None:
         self.model.spread[layer].move(new)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping
+from copy import copy
 from functools import cache, partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from shoal.distributed import Collectives
+from shoal.distributed import Collectives, ParallelRank
 from shoal.kernels import Activation, Kernels, Weight
 from shoal.models.config import Clamp, Limit, Nonlinearity
 from shoal.models.hooks import Hooks, Point
@@ -67,6 +68,13 @@ class LayerBuilder:
     @property
     def is_bare(self) -> bool:
         return self._source.spell.is_bare
+
+    def undivided(self) -> Self:
+        """A builder for layers that every rank has whole."""
+        whole = copy(self)
+        whole.parallel = ParallelRank()
+        whole.collectives = Collectives(whole.parallel)
+        return whole
 
     def adapters_for(self, name: str) -> LoraBank | None:
         """The bank, if adapters can change this module."""
