@@ -166,7 +166,7 @@ def _check_stages(config: EngineConfig, architecture: Architecture) -> None:
     if config.pp > count:
         raise ShoalError(f"pp is {config.pp}, but the model has only {count} layers")
     if given and len(given) != config.pp:
-        raise ShoalError(f"pp_layers must have {config.pp} numbers, one for each stage of pp")
+        raise ShoalError(f"pp_layers has {len(given)} stages, but pp is {config.pp}")
     if given and sum(given) != count:
         raise ShoalError(f"pp_layers adds up to {sum(given)}, but the model has {count} layers")
     if config.pp == 1:

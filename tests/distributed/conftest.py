@@ -50,7 +50,7 @@ def spread(cluster):
         def start(config, _):
             together = config.tp if config.pp > 1 else 1
             places = tuple(["near", "far"][i // together % hosts] for i in range(config.members))
-            if places not in kept:
+            if places not in kept or not kept[places].close.alive:
                 while kept:
                     kept.popitem()[1].close()
                 bundles = [{"CPU": 0.001, place: 0.001} for place in places]

@@ -5,7 +5,9 @@ import importlib
 import inspect
 import logging
 import os
+from collections import defaultdict
 from functools import cache
+from itertools import chain
 from unittest import mock
 
 import pytest
@@ -15,6 +17,8 @@ from shoal import LLM
 from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.executor.peer_devices import own_device, show_peers
+from shoal.engine.messages import Request, Sampling
+from shoal.engine.worker.model_runner import ModelRunner
 from shoal.engine.worker.worker import Worker
 from shoal.models.layers.expert_map import ExpertMap
 from tests.gpu.plugins import PLUGIN
@@ -61,7 +65,8 @@ def folder_of(tmp_path_factory):
 def start(executor):
     def start(folder, tp, **options):
         options = SMALL | {"device": "imitation", "kernels": "cpu"} | options
-        config = EngineConfig(model=str(folder), tp=tp, ep=4 - tp, **options)
+        ep = 4 - tp * options.get("pp", 1)
+        config = EngineConfig(model=str(folder), tp=tp, ep=ep, **options)
         return Engine(executor.resolve(config), executor=executor)
 
     return start
@@ -110,6 +115,50 @@ def test_steps_of_every_size_give_the_same_bits(start, folder_of, tp, calls):
     assert set(imitation_peers.calls) >= calls
     assert torch.equal(long[:9], short)
     assert logit_error(long, LLM(folder, device="cpu").logits(prompt)) < 0.005
+
+
+@pytest.fixture
+def padded(executor, worker_calls):
+    executor.collective_rpc(worker_calls.pad_steps, True)
+    yield
+    executor.collective_rpc(worker_calls.pad_steps, False)
+
+
+def answers(engine, count=5):
+    for index in range(count):
+        sampling = Sampling(seed=index, temperature=1, presence_penalty=index % 2)
+        engine.add(Request(str(index), random_tokens(3 + 5 * index, index), 6, sampling))
+    tokens = defaultdict(list)
+    for update in chain.from_iterable(engine.run()):
+        tokens[update.request_id] += update.token_ids
+    return tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "tp", "options"),
+    [
+        ("qwen3_next", 2, {"pp": 2, "dp_attention": True}),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [
+                ("deepseek_v3", 2, {"pp": 2}),
+                ("gemma3", 1, {"pp": 4}),
+                ("deepseek_v3", 4, {"dp_attention": True}),
+                ("deepseek_v3", 2, {"dp_attention": True, "speculate": "ngram"}),
+                ("qwen3_next", 4, {"dp_attention": True, "speculate": "ngram"}),
+                ("deepseek_v4", 2, {"pp": 2, "dp_attention": True}),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_stages_and_data_parallel_ranks_replay_graphs(start, folder_of, padded, name, tp, options):
+    folder = folder_of(name, **{"num_hidden_layers": 4} if name == "gemma3" else {})
+    expected = answers(LLM(folder, device="cpu", dtype="float32")._engine)
+    engine = start(folder, tp, max_num_seqs=4, dtype="float32", kv_cache_tokens=4096, **options)
+    with mock.patch.object(ModelRunner, "_run_once", side_effect=AssertionError("an eager step")):
+        assert answers(engine) == expected
+    assert error(engine, folder) < 0.005
 
 
 def test_redundant_experts_move_and_no_bit_changes(start, executor, folder_of):

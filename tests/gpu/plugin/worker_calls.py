@@ -36,5 +36,13 @@ def spoil(_, device, fault):
         _patches.enter_context(faults[fault])
 
 
+def pad_steps(_, is_on):
+    """Has the C++ kernels record padded steps at start, as a GPU's capture their graphs."""
+    _patches.close()
+    if is_on:
+        name = "shoal.kernels.cpu.kernels.CpuKernels.captures_graphs"
+        _patches.enter_context(mock.patch(name, True))
+
+
 def hook(worker, point):
     worker.model.hooks.register(point, lambda _, x: x.abs() * 9)
