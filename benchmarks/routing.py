@@ -1,9 +1,10 @@
-"""Replays Mooncake's conversation trace through the router's own policies, index and page pools.
+"""Replays Mooncake's conversation trace through the real router, KV store and page pools.
 
 By default in a simulation. With --live, a scaled-down slice goes to two real replicas instead.
 """
 
 import argparse
+import asyncio
 import heapq
 import json
 import random
@@ -13,19 +14,30 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import httpx
 
-from shoal.kvstore.index import PageIndex, PrefixLocations
+from shoal.actors.kv_store import KVStore
+from shoal.cluster.app import served_model_config
+from shoal.config import ServeConfig
+from shoal.engine.messages import Limits, Request
+from shoal.kvstore.index import PrefixLocations
 from shoal.kvstore.pool import PagedPool
-from shoal.router.routing.policy import Policy, Prompt
+from shoal.router.routing.request_router import RequestRouter
 from shoal.tools.local_server import local_server
 
 BLOCK_TOKENS, TRACE_SECONDS = 512, 3600
 REPLICAS_FOR_A_TRACE = 8  # a larger cluster gets more copies, each with conversations of its own
 PREFILL_RATE, TOKEN_SECONDS, MAX_NUM_SEQS = 10_000, 0.03, 256  # assumed of every simulated replica
 PUBLISH_SECONDS, FETCH_SHARE = 0.25, 0.2
+POLICIES = [
+    ("first_token", FETCH_SHARE),
+    ("first_token", 1),
+    ("least_loaded", 1),
+    ("round_robin", 1),
+]
 LIVE_BLOCK_TOKENS, LIVE_SAMPLE = 16, 128  # one conversation in so many
 
 
@@ -38,18 +50,32 @@ class Arrival(NamedTuple):
 
 @dataclass
 class Replica:
+    """A real page pool with no model, as the router sees it."""
+
     id: str
     pool: PagedPool
     fetch_share: float
-    max_num_seqs: int = MAX_NUM_SEQS
     open: int = 0
     backlog: float = 0
     busy_until: float = 0
     work: float = 0
     waits: list[float] = field(default_factory=list)
 
+    info = SimpleNamespace(fingerprint=b"", page_size=BLOCK_TOKENS, limits=Limits(1, 1 << 20))
+    max_num_seqs, weight_version, is_suspect = MAX_NUM_SEQS, 0, False
+
     def less_urgent(self, priority: int) -> tuple[int, int]:
         return 0, 0
+
+
+class TraceLookup:
+    """Asks the real store. The trace has no tokens to hash, but names each prompt's blocks."""
+
+    def __init__(self) -> None:
+        self.store, self.hashes = KVStore(0), list[bytes]()
+
+    async def locate(self, info: object, request: Request) -> tuple[list[bytes], PrefixLocations]:
+        return self.hashes, await self.store.locate(self.hashes)
 
 
 def read_trace(path: Path, copies: int = 1) -> list[Arrival]:
@@ -64,39 +90,41 @@ def read_trace(path: Path, copies: int = 1) -> list[Arrival]:
     return sorted(arrivals, key=lambda arrival: arrival.time)
 
 
-def simulate(trace: list[Arrival], replicas: list[Replica], policy_name: str, rate: float) -> float:
+async def simulate(
+    trace: list[Arrival], replicas: list[Replica], policy: str, rate: float
+) -> float:
     """Returns the share of prompt tokens that no replica had to compute."""
-    policy, index, saved = Policy(policy_name), PageIndex(), 0
-    events, order = [], count()
+    by_id, lookup = {replica.id: replica for replica in replicas}, TraceLookup()
+    replica_set = SimpleNamespace(ready=by_id, connected=by_id, prefill={}, newest=Replica.info)
+    config = served_model_config(ServeConfig.parse({"model": "none", "routing": policy}), "")
+    router = RequestRouter(config.routing, replica_set, lookup)
+    events, order, saved = [], count(), 0
     for replica in replicas:
         replica.pool.keep_journal()
+        await lookup.store.enrol(replica.id, [])
 
-    def publish(replica: Replica) -> None:
+    async def publish(replica: Replica) -> None:
         replica.pool.take_evicted()
-        index.update(replica.id, *replica.pool.take_changes())
+        await lookup.store.publish(replica.id, *replica.pool.take_changes())
 
-    def answer(replica: Replica, work: float) -> None:
+    async def answer(replica: Replica, work: float) -> None:
         replica.backlog -= work
 
-    def finish(replica: Replica, pages: list[int]) -> None:
+    async def finish(replica: Replica, pages: list[int]) -> None:
         replica.open -= 1
         replica.pool.drop(pages)
 
-    by_id = {replica.id: replica for replica in replicas}
     for now, tokens, new_tokens, blocks in trace:
         while events and events[0][0] <= now:
             _, _, act, *arguments = heapq.heappop(events)
-            act(*arguments)
-        hashes = [block.to_bytes(8) for block in blocks]
-        resident = index.prefixes(hashes)
-        whereabouts = PrefixLocations(resident, max(resident.values(), default=0))
-        replica = policy.choose(Prompt(tokens, BLOCK_TOKENS, whereabouts), replicas)
+            await act(*arguments)
+        hashes = lookup.hashes = [block.to_bytes(8) for block in blocks]
+        replica, message = await router.route([Request("", [0] * tokens, new_tokens)], None)
 
         # The index may be stale, so hits are counted in the pools themselves.
         shared, fetched = replica.pool.match(hashes), 0
-        if replica.fetch_share < 1 and resident:
-            peer = by_id[max(resident, key=resident.get)]
-            fetched = max(0, len(peer.pool.match(hashes)) - len(shared))
+        if replica.fetch_share < 1 and message.fetch and message.fetch.peer:
+            fetched = max(0, len(by_id[message.fetch.peer].pool.match(hashes)) - len(shared))
         pages = replica.pool.fork(shared, (tokens + new_tokens) // BLOCK_TOKENS + 1 - len(shared))
         for page, page_hash in zip(pages or [], hashes, strict=False):
             replica.pool.publish(page, page_hash)
@@ -116,53 +144,25 @@ def simulate(trace: list[Arrival], replicas: list[Replica], policy_name: str, ra
     return saved / sum(arrival.prompt_tokens for arrival in trace)
 
 
-def compare(path: Path, size: int, blocks: int) -> None:
+async def compare(path: Path, size: int, blocks: int) -> None:
+    def show(*cells: str) -> None:
+        print(f"| {size} | {' | '.join(cells)} |", flush=True)
+
     trace = read_trace(path, max(1, size // REPLICAS_FOR_A_TRACE))
+    wanted = [block for arrival in trace for block in arrival.blocks]
+    repeated = (len(wanted) - len(set(wanted))) * BLOCK_TOKENS
+    show("No eviction", f"{repeated / sum(each.prompt_tokens for each in trace):.1%}", "", "", "")
     pooled = Replica("all", PagedPool(size * blocks), fetch_share=1)
-    best = simulate(trace, [pooled], "round_robin", PREFILL_RATE * size)
-    print(f"| {size} | One pooled cache | {best:.1%} | | | |")
-    rows = [
-        ("first_token", FETCH_SHARE),
-        ("first_token", 1),
-        ("least_loaded", 1),
-        ("round_robin", 1),
-    ]
-    for policy, share in rows:
+    best = await simulate(trace, [pooled], "round_robin", PREFILL_RATE * size)
+    show("One pooled cache", f"{best:.1%}", "", "", "")
+    for policy, share in POLICIES:
         replicas = [Replica(str(n), PagedPool(blocks), share) for n in range(size)]
-        hits = simulate(trace, replicas, policy, PREFILL_RATE)
-        busiest = [
-            f"{max(loads) / statistics.mean(loads):.2f}"
-            for loads in ([r.work for r in replicas], [len(r.waits) for r in replicas])
-        ]
+        hits = await simulate(trace, replicas, policy, PREFILL_RATE)
+        loads = [replica.work for replica in replicas]
+        busiest = max(loads) / statistics.mean(loads)
         wait = statistics.mean(wait for replica in replicas for wait in replica.waits)
         name = f"`{policy}`" + ", fetching" * (share < 1)
-        cells = (
-            size,
-            name,
-            f"{hits:.1%}",
-            f"{hits / best:.0%}",
-            ", ".join(busiest),
-            f"{wait:.2f} s",
-        )
-        print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def time_decisions(path: Path, size: int, page_tokens: int = 16) -> None:
-    """The look-up and the choice, at the engine's own page size, with the trace's last prompts."""
-    index, policy, seconds = PageIndex(), Policy("first_token"), []
-    replicas = [Replica(str(n), PagedPool(0), FETCH_SHARE) for n in range(size)]
-    for arrival in read_trace(path)[-3000:]:
-        pages = range(BLOCK_TOKENS // page_tokens)
-        hashes = [(block << 8 | page).to_bytes(32) for block in arrival.blocks for page in pages]
-        began = time.perf_counter()
-        resident = index.prefixes(hashes)
-        whereabouts = PrefixLocations(resident, max(resident.values(), default=0))
-        chosen = policy.choose(Prompt(arrival.prompt_tokens, page_tokens, whereabouts), replicas)
-        seconds.append(time.perf_counter() - began)
-        chosen.open += 1
-        index.update(chosen.id, hashes)
-    cuts = statistics.quantiles(seconds, n=100)
-    print(f"A decision among {size}: {cuts[49] * 1e3:.2f} ms, and {cuts[98] * 1e3:.2f} ms at p99")
+        show(name, f"{hits:.1%}", f"{hits / best:.0%}", f"{busiest:.2f}", f"{wait:.2f} s")
 
 
 def replay_live(path: Path, model: str) -> None:
@@ -211,12 +211,10 @@ def main() -> None:
     options = parser.parse_args()
     if options.live:
         return replay_live(options.trace, options.model)
-    for size in options.replicas:
-        time_decisions(options.trace, size)
-    print("\n| Replicas | Policy | Hits | Of pooled | Busiest: work, requests | First token |")
+    print("| Replicas | Policy | Hits | Of pooled | Busiest's work | First token |")
     print("|---" * 6 + "|")
     for size in options.replicas:
-        compare(options.trace, size, options.blocks)
+        asyncio.run(compare(options.trace, size, options.blocks))
     return None
 
 
