@@ -9,7 +9,7 @@ import hashlib
 import json
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby, islice
 from typing import Annotated, Self
@@ -72,7 +72,8 @@ class ResumableStream(EventStream):
     def __init__(self, call: ApiCall, fields: Json, after: EventId | None) -> None:
         """It settles the answers' seeds, so make it before they begin. That may take long."""
         super().__init__(call)
-        self.after, self.replica = after, lambda: ""
+        self.after = after
+        self.replica: Callable[[], str] = lambda: ""  # names the one that has its answers now
         seed = after.seed if after else call.answers[0].request.sampling.seed
         if "seed" not in fields:
             _reseed(call, seed)
@@ -120,7 +121,7 @@ class ResumableStream(EventStream):
         for frame in map(self._call.frame, events):  # skipped ones too, since a protocol may count
             self._number += 1
             if self._number > after.number:
-                written += b"id: %b\n%b" % (self._event_id(), frame)
+                written += b"id: %b\n%b" % (bytes(self._event_id()), frame)
             elif self._number == after.number and self._checksum != after.checksum:
                 raise _diverged()
         return written

@@ -9,7 +9,7 @@ from shoal import LLM, SamplingParams
 from tests.cluster.helpers import eventually
 from tests.k8s.pods import Cluster
 from tests.k8s.rendered import spec_of
-from tests.tiny import random_tokens, write_llama
+from tests.tiny import random_tokens, reference_logits, write_llama
 
 PROMPT = random_tokens(2500)
 BODY = {"prompt": PROMPT, "max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 0}
@@ -47,16 +47,32 @@ def deploy(cluster, overlay, folder, **changes):
     return httpx.get(f"{cluster.url}/status").json()["replicas"]
 
 
-def logprobs(cluster, **changes):
+def complete(cluster, **changes):
     reply = httpx.post(f"{cluster.url}/v1/completions", json=BODY | changes, timeout=120)
-    return reply.raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"]
+    return reply.raise_for_status().json()["choices"][0]
 
 
-def test_each_stage_of_a_pipeline_has_a_host(cluster, folder, alone):
+def logprobs(cluster, **changes):
+    return complete(cluster, **changes)["logprobs"]["token_logprobs"]
+
+
+def test_two_stages_on_two_hosts_give_the_bits_of_one(cluster, folder, alone):
+    [replica] = deploy(cluster, "pipeline", folder, tp=1, threads=2)
+    assert len({rank["node"] for rank in replica["ranks"]}) == 2
+    assert logprobs(cluster) == alone
+
+
+def test_a_stages_ranks_share_a_host_and_match_transformers(cluster, folder):
     [replica] = deploy(cluster, "pipeline", folder, tp=2, threads=1)
     nodes = [rank["node"] for rank in replica["ranks"]]
     assert nodes[0] == nodes[1] != nodes[2] == nodes[3]
-    torch.testing.assert_close(logprobs(cluster), alone, atol=0.005, rtol=0)
+    choice = complete(cluster, prompt_logprobs=0, return_token_ids=True)
+    scored = zip(PROMPT[1:], choice["prompt_logprobs"][1:], strict=True)
+    ours = [each[str(token)]["logprob"] for token, each in scored]
+    ours = torch.tensor(ours + choice["logprobs"]["token_logprobs"])
+    tokens = PROMPT + choice["token_ids"]
+    theirs = reference_logits(folder, tokens[:-1]).log_softmax(-1)[range(len(ours)), tokens[1:]]
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0.005)
 
 
 def test_split_prefill_crosses_hosts_and_outlives_its_prefill_pod(cluster, folder, alone):
