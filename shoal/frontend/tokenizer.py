@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import tokenizers
 
 from shoal.errors import RequestError, ShoalError, first_line
+from shoal.frontend.built_in_templates import built_in_template
 from shoal.models.files import read_json
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -95,7 +96,8 @@ class Tokenizer:
                 f"the tokenizer in {folder} is code: read it, then pass --trust-remote-code"
             )
         file = folder / "tokenizer.json"
-        is_encoder = read_json(folder / "config.json", optional=True).get("model_type") in _ENCODERS
+        model_type = read_json(folder / "config.json", optional=True).get("model_type")
+        is_encoder = model_type in _ENCODERS
         try:
             names_its_tokens = settings.get("eos_token") and "bos_token" in settings
             if file.exists() and names_its_tokens and not (has_code or is_encoder):
@@ -107,7 +109,7 @@ class Tokenizer:
                 inner.add_bos_token = True
             if not inner.chat_template:  # where older multimodal models keep it
                 legacy = read_json(folder / "chat_template.json", optional=True)
-                inner.chat_template = legacy.get("chat_template")
+                inner.chat_template = legacy.get("chat_template") or built_in_template(model_type)
             return cls(inner, file if file.exists() else None, as_rebuilt=is_encoder)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ShoalError(f"can't load the tokenizer in {folder}: {first_line(error)}") from None

@@ -42,6 +42,7 @@ def _dsml(calls: str, space: str = "") -> ToolCallFormat:
         ),
         after=f"</{tag}invoke>\n",
         closing=f"</{tag}{calls}>",
+        sorts_results=True,
     )
 
 

@@ -19,6 +19,8 @@ def fit_history(
     fitted = list(_with_system_in_place(messages, template))
     fitted = list(_with_whole_replies(fitted, template))
     if any(_makes_calls(message) or message["role"] == "tool" for message in fitted):
+        if calls.sorts_results:
+            fitted = list(_with_results_in_order(fitted))
         if calls.call_id:
             fitted = list(_with_numbered_ids(fitted, calls.call_id))
         if template.shows_a_call and not template.shows_parallel_calls:
@@ -90,6 +92,20 @@ def _with_whole_replies(messages: Sequence[Message], template: TemplateProbe) ->
                 turns.append([{"role": "user", "content": "…"}])
         turns.append([message])
     return map(_merged, turns)
+
+
+def _with_results_in_order(messages: Iterable[Message]) -> Iterator[Message]:
+    """In that of their calls. One that answers no call comes last."""
+    places: dict[str, int] = {}
+
+    def place(result: Message) -> int:
+        return places.get(str(result.get("tool_call_id")), len(places))
+
+    for role, run in groupby(messages, lambda message: message["role"]):
+        for message in sorted(run, key=place) if role == "tool" else run:
+            if _makes_calls(message):
+                places = {str(call["id"]): n for n, call in enumerate(message["tool_calls"])}
+            yield message
 
 
 def _with_numbered_ids(messages: Iterable[Message], pattern: str) -> Iterator[Message]:

@@ -112,6 +112,7 @@ class ToolCallFormat:
     other_tags: tuple[str, ...] = ()
     end_tag: str | None = None  # with which the model waits for results, as with its end token
     call_id: str | None = None  # the ids that its template needs, from `name` and `number`
+    sorts_results: bool = False  # into the order of their calls, which is all that pairs them
     channels: Channels | None = None
 
     @cached_property

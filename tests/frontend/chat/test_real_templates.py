@@ -48,6 +48,8 @@ FORMATS = {
     "gptoss": ("openai", "openai_gptoss"),
     "glm4moe": ("glm45", "qwen3"),
     "glm4_7": ("glm47", "qwen3"),
+    "glm5": ("glm47", "qwen3"),
+    "glm5_2": ("glm47", "qwen3"),
     "MiniMax-M1": ("minimax", None),
     "MiniMax-M2": ("minimax_m2", "qwen3"),
     "moonshotai-Kimi-K2": ("kimi_k2", None),
@@ -56,6 +58,8 @@ FORMATS = {
     "deepseekv3_v5": ("deepseek_v31", "qwen3"),
     "deepseek-ai-DeepSeek-V3.2": ("deepseek_v32", "qwen3"),
     "deepseek-ai-DeepSeek-V4": ("deepseek_v4", "qwen3"),
+    "deepseek_v32": ("deepseek_v32", "qwen3"),
+    "deepseek_v4": ("deepseek_v4", "qwen3"),
     "deepseekv4_1_flash": ("deepseek_v41", "qwen3"),
     "ByteDance-Seed-OSS": ("seed_oss", "seed_oss"),
     "mistral_v2": ("hermes", None),
@@ -159,6 +163,9 @@ def test_a_rendered_call_parses_back_whole_and_cut_anywhere(chat_of, name):
         "glm4moe",
         "glm4_7",
         "MiniMax-M2",
+        "glm5_2",
+        "deepseek_v32",
+        "deepseek_v4",
         "deepseekv4_1_flash",
         "ByteDance-Seed-OSS",
     ],
@@ -299,3 +306,13 @@ def test_text_beside_a_call_doesnt_change_what_follows_its_result(chat_of, name)
     bare, worded = (chat_of(name).render(ChatRequest.read(each, TOOLS)) for each in histories)
     assert worded.partition("MARK")[2] == bare.partition("MARK")[2]
     assert "So." in worded or not name.startswith("gemma4")
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "deepseek_v4", "deepseek-ai-DeepSeek-V4"])
+def test_results_come_in_the_order_of_their_calls(chat_of, name):
+    asked, results = [said("user", "Go."), calling(*CALLS)], [result("A"), result("B", 1)]
+    usual, swapped = (
+        chat_of(name).render(ChatRequest.read([*asked, *each], TOOLS))
+        for each in (results, results[::-1])
+    )
+    assert swapped == usual
