@@ -20,11 +20,21 @@ from tests.models.settings import FAMILIES, LONGROPE, VARIANTS, YARN
 from tests.models.zoo import KERNELS, build, errors, save, state_tokens, wrap
 from tests.tiny import edit_json, logit_error, random_tokens, reference_logits
 
+# Triton's interpreter is slow, and other families make these ones' calls to its kernels.
+REPEATS_ON_TRITON = {"qwen2, window on one layer", "jiuge, longrope", "jiuge 7b", "smollm3", "phi3"}
+REPEATS_ON_TRITON |= {"mixtral", "qwen3_moe", "deepseek_v2 lite", "kimi_k2", "glm4_moe_lite"}
+REPEATS_ON_TRITON |= {"qwen3_5_moe", "qwen3_next", "qwen4", "glm4_moe", "glm_moe_dsa"}
+
+
+def case(name, kernels):
+    is_repeat = kernels == "triton" and name in REPEATS_ON_TRITON
+    return pytest.param(name, kernels, marks=[pytest.mark.exhaustive] * is_repeat)
+
 
 @pytest.mark.parametrize(
     ("name", "kernels"),
     [
-        *((name, kernels) for name in FAMILIES for kernels in KERNELS),
+        *(case(name, kernels) for name in FAMILIES for kernels in KERNELS),
         *((name, "cpu") for name in VARIANTS),
     ],
 )

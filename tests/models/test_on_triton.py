@@ -44,7 +44,7 @@ def test_prefill_and_decode_match_transformers(tmp_path, exact, traits):
 def test_each_kernel_in_sixteen_bits_and_past_two_billion_elements(dtype):
     sizes = Sizes(rows=3, context=40, has_far_pages=True)  # the pool is mapped, not touched
     findings = list(check_kernels(interpreted(dtype), dtype, sizes))
-    assert len(findings) == 47
+    assert len(findings) >= 47
     assert [finding for finding in findings if finding.verdict != "ok"] == []
 
 

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -45,7 +46,8 @@ class Layout(ABC):
         )
         return rows, columns
 
-    def parts(self, shape: tuple[int, int], rows: range, columns: range) -> dict[str, Spec]:
+    @lru_cache(maxsize=64)  # noqa: B019  # thousands of experts have one shape
+    def parts(self, shape: tuple[int, int], rows: range, columns: range) -> Mapping[str, Spec]:
         """`tensors`, each with the part that decodes to these rows and columns, from `widen`."""
         # A part ends where a matrix that ended there would, and is as large as one of its size.
         ends, sizes = self.tensors(rows.stop, columns.stop), self.tensors(len(rows), len(columns))
