@@ -14,12 +14,13 @@ def doctor(model: OptionalModelArgument = None, *, options: dict[str, Any]) -> N
     """Describe this machine, and check each kernel on it: at MODEL's sizes, if one is named.
 
     MODEL's config alone says whether it is supported, and what memory it needs, so no weights are
-    downloaded. With --tp or --ep, print instead what each of its actors would hold.
+    downloaded. With --tp, --pp or --ep, print instead what each of its actors would hold, and
+    whether that fits on H100s and H200s.
     """
     model = model or options.get("model")
     config = EngineConfig.parse(engine_options(options) | {"model": model or "none"})
     if config.members > 1 and not model:
-        raise ShoalError("name a model, to see how --tp and --ep would divide it")
+        raise ShoalError("name a model, to see how --tp, --pp and --ep would divide it")
 
     from shoal.tools.doctor import describe_workers, run_checks
 

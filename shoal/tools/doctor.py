@@ -26,6 +26,7 @@ from shoal.models.lora.files import AdapterFiles
 from shoal.models.quantization.schemes import GgufScheme
 from shoal.tools.ceilings import arithmetic_rate, memory_bandwidth
 from shoal.tools.cuda_stack import CudaStack
+from shoal.tools.gpu_fit import LayoutSize, describe_fit
 
 MIB = 1 << 20
 
@@ -63,21 +64,23 @@ def run_checks(config: EngineConfig, has_model: bool) -> Iterator[Finding]:
 def describe_workers(config: EngineConfig) -> Iterator[Finding]:
     """What each actor would hold, from `config.json` alone. No device is opened."""
     plan = ParallelPlan.from_config(config)
-    parts, longest = plan.footprints(), plan.architecture.config.max_positions
-    tokens = config.kv_cache_tokens or config.max_model_len or longest
-    state_tokens = max(part.state_pages for part in parts) * config.page_size
+    layout, longest = LayoutSize.of(plan), plan.architecture.config.max_positions
+    parts, tokens = layout.parts, config.kv_cache_tokens or config.max_model_len or longest
+    room = config.kv_cache_tokens or layout.pool_tokens(tokens)
+    state_tokens = layout.state_pages * config.page_size / max(len(layout.groups), 1)
 
     def describe(name: str, held: list[Footprint]) -> Finding:
         detail = f"{sum(part.weight_bytes for part in held) / GIB:.2f} GiB of weights"
-        if size := sum(part.token_bytes for part in held):
-            detail += f", {size * tokens / GIB:.2f} GiB of KV for {tokens:,} tokens"
-            detail += f" ({size / 1024:,.1f} KiB each)"
+        if size := room * sum(part.token_bytes for part in held):
+            detail += f", {size / GIB:.2f} GiB of KV for {tokens:,} tokens"
+            detail += f" ({size / tokens / 1024:,.1f} KiB each)"
         if state := sum(part.token_bytes for part in held) * state_tokens:
             detail += f", {2 * state / MIB:,.0f} MiB of state for each sequence"
         return Finding(name, "", detail)
 
     yield from (describe(part.parallel.name.capitalize(), [part]) for part in parts)
     yield describe(f"All {len(parts)} actors", parts)
+    yield from describe_fit(layout)
 
 
 def describe_software() -> Finding:
@@ -136,14 +139,17 @@ def _describe_needs(spec: EngineSpec) -> Iterator[Finding]:
         result = f"vectors of {pooling.width}" if pooling.task == "embed" else "a score"
         yield Finding("Tasks", "", f"{', '.join(spec.tasks)}: {pooling.mode} pooling, for {result}")
     length = spec.config.max_model_len or spec.usual_length
+    cache = spec.pages_to_run(length) * size
     detail = (
-        f"{spec.weight_bytes / GIB:.2f} GiB of weights, and "
-        f"{spec.pages_to_run(length) * size / GIB:.2f} GiB of cache for a sequence of "
-        f"{length:,} tokens"
+        f"{spec.weight_bytes / GIB:.2f} GiB of weights, and {cache / GIB:.2f} GiB of cache for a "
+        f"sequence of {length:,} tokens ({cache / length / 1024:,.1f} KiB each)"
     )
     if spec.state_pages:
-        detail += f", of which {2 * spec.state_pages * size / MIB:,.0f} MiB is state"
+        state = 2 * spec.state_pages * size / len(spec.cache_groups)  # a page is in one group
+        detail += f", of which {state / MIB:,.0f} MiB is state"
     yield Finding("Needs", "", detail)
+    if (layout := LayoutSize.of(spec.layout)).lacking_bytes("H100") > 0:
+        yield from describe_fit(layout)
 
 
 def _describe_adapter(spec: EngineSpec, path: str) -> tuple[Verdict, str]:

@@ -43,6 +43,7 @@ class Source:
     packing: Packing | None = None  # to round to at load
     spell: Spelling = field(default_factory=Spelling)
     int8_compute: bool = False
+    is_for_sizing: bool = False  # then only a stack's first matrix gets slots, which is far quicker
 
     @property
     def kinds(self) -> set[str]:
@@ -107,6 +108,7 @@ class Matrices:
         precise: bool = False,
     ) -> Weight:
         """Room for `capacity` matrices of one shape, of which the first are the `held` ones."""
+        held = held[:1] if self._source.is_for_sizing else held
         own = [self._source.stored(matrices[index]) for index in held]
         first = self._source.stored(matrices[0])
         names = [name for fused in own or [first] for name, _ in fused]
