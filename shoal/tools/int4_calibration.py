@@ -64,8 +64,12 @@ def calibrate(spec: EngineSpec, text_file: Path, encoding: str | None = None) ->
     is_unusual = (
         model.norm_offset or model.recurrent or (model.experts and model.experts.has_biases)
     )
+    # An indexer reads the norms that would be scaled down, and would then select other positions.
     if spec.architecture.has_own_layers or is_renamed or is_unusual or model.indexer:
-        raise ShoalError("calibration doesn't know this family's own layers; leave it out")
+        raise ShoalError(
+            "calibration doesn't know this family's own layers: leave out --calibration, and the "
+            "weights are rounded to int4 as they are"
+        )
     groups = list(_scale_groups(spec, checkpoint))
     activations = _observe(spec, _windows(spec, text_file, encoding), groups)
     rescaling = Rescaling()

@@ -47,6 +47,19 @@ def test_v4_at_its_own_ratios_and_window(tmp_path):
     assert logit_error(ours, nearest_reference(model, tokens, ours)) < 0.005
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", NAMES)
+def test_a_prompt_longer_than_the_published_top_k(tmp_path, name):
+    sizes = {"index_topk": 2048, "max_position_embeddings": 4096}
+    if name == "deepseek_v4":  # whose 512 rows stand for four positions each
+        sizes |= {"index_topk": 512, "sliding_window": 128}
+        sizes["compress_rates"] = {SPARSE: 4, HEAVY: 128}
+    model = build(name, **sizes)
+    llm, tokens = LLM(save(name, model, tmp_path)), random_tokens(2400)
+    ours = llm.logits(tokens)
+    assert logit_error(ours, nearest_reference(model, tokens, ours)) < 0.005
+
+
 def test_v4_with_the_published_names_keys_and_formats(tmp_path, caplog):
     """FP8 with scales that are powers of two, and FP4 experts. transformers decodes them itself."""
     sizes = {"hidden_size": 64, "head_dim": 32, "index_head_dim": 32, "q_lora_rank": 32}
@@ -118,6 +131,20 @@ def test_pages_that_were_evicted_are_fetched_back_to_the_same_bits(folders, name
     assert (bits([result]), result.cached_tokens) == (expected, 90)
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_another_replicas_pages_give_the_same_bits(folders, name):
+    storage = Storage()
+    (source, sending, hashes), (target, receiving, _) = (
+        start(folders[name], storage, kv_cache_tokens=200) for _ in range(2)
+    )
+    expected, keys = bits(source.generate(PROMPT, PARAMS)), receiving.plan_fetch(0, hashes[:9]).keys
+    assert sending.export(keys) == len(keys)
+    eventually(lambda: storage.keys() >= set(keys))
+    fetch(receiving, keys)
+    [result] = target.generate(PROMPT, PARAMS)
+    assert (bits([result]), result.cached_tokens) == (expected, 90)
+
+
 @pytest.mark.usefixtures("free_drafts")
 @pytest.mark.parametrize("name", NAMES)
 def test_drafts_change_no_bit(folders, tmp_path, name):
@@ -185,13 +212,14 @@ def test_a_table_that_names_no_expert_is_refused(tmp_path):
         LLM(save("deepseek_v4", model, tmp_path))
 
 
-def test_v4_takes_a_trainers_state_dict(folders, tmp_path):
-    model, llm = build("deepseek_v4"), LLM(folders["deepseek_v4"])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_trainers_state_dict_is_taken(folders, tmp_path, name):
+    model, llm = build(name), LLM(folders[name])
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.mul_(1.1)
     llm.update_weights(model.state_dict().items())
-    assert torch.equal(llm.logits(PROMPT), LLM(save("deepseek_v4", model, tmp_path)).logits(PROMPT))
+    assert torch.equal(llm.logits(PROMPT), LLM(save(name, model, tmp_path)).logits(PROMPT))
 
 
 def test_a_long_context_is_expected_to_cost_only_its_indexer(tmp_path):
