@@ -25,7 +25,7 @@ def alone(folder):
     """The logprobs of one worker's answer."""
     params = SamplingParams(**{key: BODY[key] for key in BODY.keys() - {"prompt"}})
     [output] = LLM(str(folder)).generate([PROMPT], params)
-    return [each.logprob for each in output.outputs[0].logprobs]
+    return [each.logprob for each in output.logprobs]
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +39,7 @@ def cluster(tmp_path_factory):
 def deploy(cluster, overlay, folder, **changes):
     """Returns the replicas, as /status has them."""
     cluster.dashboard.delete("/serve/applications/").raise_for_status()
+    eventually(lambda: not cluster.dashboard.get("/serve/applications/").json()["applications"])
     config = yaml.safe_load(spec_of(overlay)["serveConfigV2"])
     small = {"max_model_len": 4096, "kv_cache_tokens": 8192, "kv_store_memory": "64MiB"}
     config["applications"][0]["args"] |= {"model": str(folder), "device": "cpu"} | small | changes
