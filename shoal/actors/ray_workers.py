@@ -61,9 +61,10 @@ def in_bundle(group: PlacementGroup, index: int, sharers: int = 1) -> dict[str, 
 def bundle_of_each_worker(
     config: EngineConfig, bundles: Sequence[Mapping[str, float]], nodes: Sequence[str]
 ) -> list[int]:
-    """A bundle is for one worker or one stage. Ray may scatter the former over their `nodes`."""
+    """A bundle is for a stage's ranks, or for one worker. Ray may scatter those over `nodes`."""
     if len(bundles) < config.members:
-        return [worker // config.tp for worker in range(config.members)]
+        ranks = [worker // config.tp for worker in range(config.tp * config.pp)]
+        return [*ranks, *range(config.pp, len(bundles))]
     if config.pp == 1 or any(bundle != bundles[0] for bundle in bundles):
         return list(range(config.members))
     return sorted(range(config.members), key=lambda bundle: nodes.index(nodes[bundle]))
@@ -96,7 +97,7 @@ def start_executor(
     for index in range(1, config.members):
         kind: Any = ray.remote(Rank if index < config.tp * config.pp else Experts)
         arguments = (config, listener.address, index, environments[index])
-        options = in_bundle(group, bundles[index], config.members // count)
+        options = in_bundle(group, bundles[index], bundles.count(bundles[index]))
         actors.append(kind.options(**options).remote(*arguments))
     lives = [actor.run_worker.remote() for actor in actors]  # each ends only with its actor
 

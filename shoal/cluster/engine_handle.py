@@ -30,7 +30,8 @@ class EngineHandle:
         environments = placement.environments[first : first + len(placement.bundles)]
         self.startup = StartupStatus(name)
         rank_0: Any = ray.remote(kind)
-        rank_0 = rank_0.options(**in_bundle(group, 0, len(placement.bundles) // len(bundles)))
+        sharers = 1 if bundles == placement.bundles else placement.config.tp
+        rank_0 = rank_0.options(**in_bundle(group, 0, sharers))
         self.actor = rank_0.remote(placement.config, name, environments)
         self.close = weakref.finalize(self, _stop_actors, self.actor, group, self.startup)
         self.close.atexit = False  # Ray ends a job's actors with it

@@ -107,10 +107,9 @@ def bundles(config: EngineConfig, *, is_own_machine: bool) -> list[Bundle]:
             parts = ParallelPlan.from_config(config).footprints()
             sizes = [part.weight_bytes + tokens * part.token_bytes for part in parts]
             if config.pp > 1:  # a stage's ranks may have to share a bundle equally
-                stages = (
-                    sizes[first : first + config.tp] for first in range(0, len(sizes), config.tp)
-                )
-                sizes = [max(stage) for stage in stages for _ in stage]
+                for first in range(0, config.tp * config.pp, config.tp):
+                    ranks = slice(first, first + config.tp)
+                    sizes[ranks] = [max(sizes[ranks])] * config.tp
             return [{"CPU": _CPU_SHARE, "memory": size + LEAST_WORKING_BYTES} for size in sizes]
     return [{"CPU": _CPU_SHARE} for _ in range(config.members)]
 
@@ -124,7 +123,9 @@ def group_bundles(config: EngineConfig, each_worker: list[Bundle]) -> list[Bundl
 
     if config.pp == 1 or config.tp == 1 or not ray.is_initialized():
         return each_worker
-    stages = [{name: config.tp * n for name, n in own.items()} for own in each_worker[:: config.tp]]
+    tp, ranks = config.tp, config.tp * config.pp
+    stages = [{name: tp * n for name, n in own.items()} for own in each_worker[:ranks:tp]]
+    stages += each_worker[ranks:]
     nodes = total_resources_per_node()
     if not shortage([config], stages, nodes):
         return stages
@@ -258,7 +259,7 @@ def _fits(sizes: Sequence[float], offers: Sequence[float]) -> bool:
 
 
 def _shape(config: EngineConfig) -> str:
-    return f"tp {config.tp}, " + (f"pp {config.pp}" if config.pp > 1 else f"ep {config.ep}")
+    return f"tp {config.tp}, " + f"pp {config.pp}, " * (config.pp > 1) + f"ep {config.ep}"
 
 
 def _amount(resource: str, amount: float) -> str:

@@ -25,9 +25,10 @@ class ParallelRank:
     @classmethod
     def of(cls, config: EngineConfig, worker: int) -> Self:
         """Without its `layers`, which depend on the model."""
-        stage, index = divmod(worker, config.tp + config.ep)
-        is_dp = config.dp_attention and config.tp > 1
-        return cls(config.tp, config.ep, index, config.pp, stage, dp_attention=is_dp)
+        tp, ep, ranks = config.tp, math.ceil(config.ep / config.pp), config.tp * config.pp
+        stage, place = divmod(worker, tp) if worker < ranks else divmod(worker - ranks, ep)
+        index = place if worker < ranks else tp + place
+        return cls(tp, ep, index, config.pp, stage, dp_attention=config.dp_attention and tp > 1)
 
     @property
     def world_size(self) -> int:
@@ -41,24 +42,25 @@ class ParallelRank:
 
     @property
     def worker(self) -> int:
-        """Its place among those."""
-        return self.stage * self.world_size + self.index
+        """Its place among those: all the stages' ranks come first, and then the expert actors."""
+        return self.stages[self.stage][self.index]
 
     @property
     def is_last_stage(self) -> bool:
         return self.stage == self.pp - 1
 
     @property
-    def stages(self) -> list[range]:
+    def stages(self) -> list[list[int]]:
         """Each one's workers."""
-        size = self.world_size
-        return [range(first, first + size) for first in range(0, self.members, size)]
+        tp, ep = self.tp, self.ep
+        ranks, actors = range(self.pp * tp), range(self.pp * tp, self.members)
+        return [[*ranks[s * tp :][:tp], *actors[s * ep :][:ep]] for s in range(self.pp)]
 
     @property
     def links(self) -> list[tuple[int, int]]:
-        """Each worker in a pipeline, with the one in the next stage that it sends to."""
-        senders = range(self.members if self.pp > 1 else 0)
-        return [(worker, (worker + self.world_size) % self.members) for worker in senders]
+        """Each rank in a pipeline, with the one in the next stage that it sends to."""
+        ranks = self.tp * self.pp if self.pp > 1 else 0
+        return [(worker, (worker + self.tp) % ranks) for worker in range(ranks)]
 
     @property
     def dp(self) -> int:
@@ -80,9 +82,10 @@ class ParallelRank:
 
     @property
     def name(self) -> str:
-        if self.pp > 1:
-            return f"rank {self.index} of " * (self.tp > 1) + f"stage {self.stage}"
-        return f"rank {self.index}" if self.is_rank else f"expert actor {self.holder}"
+        own = f"rank {self.index}" if self.is_rank else f"expert actor {self.holder}"
+        if self.pp == 1:
+            return own
+        return f"{own} of " * (self.world_size > 1) + f"stage {self.stage}"
 
     def blocks(self, tokens: int) -> list[slice]:
         """The tokens that each rank owns: it sends them to their experts, and adds the results."""

@@ -1,6 +1,8 @@
 """Collectives among CPU processes on one host: native calls, like the kernels around them."""
 
+import math
 from collections.abc import Sequence
+from itertools import cycle
 
 import torch
 from torch import Tensor
@@ -44,7 +46,14 @@ class SharedMemoryCollectives(Collectives):
             by_stage.append([open_channel(*route) for route in routes])
         own = by_stage[parallel.stage]
         self._among_ranks, self._from_first, self._to_pool, self._from_holders = own
-        self._links = [open_channel([sender], [receiver]) for sender, receiver in parallel.links]
+        for sender, receiver in parallel.links:
+            # A channel holds two messages. All the steps in flight may wait for the first stage.
+            count = math.ceil(parallel.pp / 2) if receiver < parallel.tp else 1
+            link = cycle([open_channel([sender], [receiver]) for _ in range(count)])
+            if parallel.worker == sender:
+                self._to_next_stage = link
+            elif parallel.worker == receiver:
+                self._from_stage_before = link
 
     @property
     def name(self) -> str:
@@ -69,11 +78,10 @@ class SharedMemoryCollectives(Collectives):
         self._kernels.call("broadcast", self._from_first, x, x.numel())
 
     def send_to_next_stage(self, x: Tensor) -> None:
-        self._kernels.call("post", self._links[self.parallel.worker], x, x.numel())
+        self._kernels.call("post", next(self._to_next_stage), x, x.numel())
 
     def receive_from_stage_before(self, out: Tensor) -> None:
-        link = self._links[self.parallel.worker - self.parallel.world_size]
-        self._kernels.call("broadcast", link, out, out.numel())
+        self._kernels.call("broadcast", next(self._from_stage_before), out, out.numel())
 
     def send_tokens(self, x: Tensor, holders: Tensor) -> None:
         own = x[self.parallel.blocks(len(x))[self.parallel.index]]

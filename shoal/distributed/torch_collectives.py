@@ -6,9 +6,10 @@ stage, which has its own communicator and goes on beside the next step.
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -43,13 +44,17 @@ class DistributedCollectives(Collectives):
         super().__init__(parallel)
         self._kernels, platform = kernels, kernels.platform
         self._plan = (DenseExchange if platform.is_accelerator else SparseExchange)(parallel)
-        self._ranks = self._stage = dist.group.WORLD
-        if parallel.members > parallel.tp:  # every worker must help to make each group
-            ranks = [list(workers[: parallel.tp]) for workers in parallel.stages]
-            self._ranks = [dist.new_group(each, timeout_seconds) for each in ranks][parallel.stage]
+
+        def groups(members: Iterable[Sequence[int]]) -> list[Any]:
+            """Every worker must help to make each group, even one that it isn't in."""
+            return [dist.new_group(list(each), timeout_seconds) for each in members]
+
+        self._stage = self._ranks = dist.group.WORLD
         if parallel.pp > 1:
-            self._stage = self._ranks
-        self._links = [dist.new_group(list(link), timeout_seconds) for link in parallel.links]
+            self._stage = self._ranks = groups(parallel.stages)[parallel.stage]
+        if parallel.ep:
+            self._ranks = groups(each[: parallel.tp] for each in parallel.stages)[parallel.stage]
+        self._links = groups(parallel.links)
         self._sending = deque[dist.Work]()
         self._results: Tensor | None = None  # between `send_results` and `receive_results`
         self.symmetric: SymmetricMemory | None = None
@@ -105,7 +110,7 @@ class DistributedCollectives(Collectives):
             self._sending.append(work)
 
     def receive_from_stage_before(self, out: Tensor) -> None:
-        sender = (self.parallel.worker - self.parallel.world_size) % self.parallel.members
+        sender = self.parallel.stages[self.parallel.stage - 1][self.parallel.index]
         if len(own := self._own(out)):
             dist.recv(own, sender, self._links[sender])
         if self.parallel.tp > 1:
@@ -230,11 +235,11 @@ class DistributedCollectives(Collectives):
     def _send_across(self, rows: Tensor, sent: list[int]) -> None:
         """From a rank to each expert actor, or from an expert actor to each rank."""
         nothing, none = rows.new_empty(0, rows.shape[1]), [0] * self.parallel.world_size
-        dist.all_to_all_single(nothing, rows, none, self._across(sent))
+        dist.all_to_all_single(nothing, rows, none, self._across(sent), self._stage)
 
     def _receive_across(self, out: Tensor, expected: list[int]) -> Tensor:
         nothing, none = out.new_empty(0, out.shape[1]), [0] * self.parallel.world_size
-        dist.all_to_all_single(out, nothing, self._across(expected), none)
+        dist.all_to_all_single(out, nothing, self._across(expected), none, self._stage)
         return out
 
     def _across(self, counts: list[int]) -> list[int]:

@@ -111,8 +111,9 @@ class ParallelPlan:
         if not count and (config.ep or spare):
             option = "ep" if config.ep else "redundant_experts"
             raise ShoalError(f"{config.model} has no experts: leave out {option}")
-        if config.ep > count:
-            raise ShoalError(f"ep is {config.ep}, but the model has only {count} experts")
+        if config.ep > count * config.pp:
+            stages = f" for each of {config.pp} stages" * (config.pp > 1)
+            raise ShoalError(f"ep is {config.ep}, but the model has only {count} experts{stages}")
         mixers = filter(None, (each.channel_mixer for each in architecture.layers))
         if config.ep and not all(map(is_built_in, mixers)):
             raise ShoalError(
@@ -171,8 +172,11 @@ def _check_stages(config: EngineConfig, architecture: Architecture) -> None:
         raise ShoalError(f"pp_layers adds up to {sum(given)}, but the model has {count} layers")
     if config.pp == 1:
         return
-    if config.ep:
-        raise ShoalError("ep can't be used with pp: the stages would wait for the same actors")
+    if config.ep % config.pp:
+        raise ShoalError(
+            f"ep is {config.ep}, but must be a multiple of pp, {config.pp}: "
+            "the stages have equally many expert actors"
+        )
     if config.redundant_experts:
         raise ShoalError("redundant_experts can't be used with pp: a stage's experts don't move")
     if config.speculate == "mtp":

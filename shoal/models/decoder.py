@@ -71,12 +71,7 @@ class Model(ABC):
         return CacheLayout.of(caches, self._cache_groups)
 
     def join_pipeline(self, whole: "Model") -> None:
-        """Make it a stage of the `whole` model, whose page tables and adapters all stages get."""
-        layout, caches = whole.cache_layout, [mixer.cache for mixer in self.mixers.values()]
-        self._cache_groups = layout.groups
-        if layout.groups and all(isinstance(cache, StateSpec) for cache in caches):
-            state_values = sum(cache.values for cache in caches)
-            self.mixers[_NO_LAYER] = SparePages(self.kernels, layout, state_values)
+        """Make it a part of the `whole` model, whose adapters and page tables all stages get."""
         if self.adapters and whole.adapters:
             self.adapters.elsewhere = whole.adapters.modules - self.adapters.modules
 
@@ -125,13 +120,14 @@ class Model(ABC):
 
 
 class ExpertShard(Model):
-    """An expert actor's part: some of each layer's experts."""
+    """An expert actor's part: some of the experts of each of its stage's layers."""
 
     def __init__(self, architecture: Architecture, build: LayerBuilder) -> None:
         super().__init__(architecture, build)
         config = self.config
         assert config.experts
-        layers = {i: ParallelExperts(config, build, i) for i in sorted(config.experts.layers)}
+        own = config.experts.layers & set(build.parallel.layers or config.experts.layers)
+        layers = {index: ParallelExperts(config, build, index) for index in sorted(own)}
         self.mtp = [layers.pop(index) for index in {config.num_hidden_layers} & set(layers)]
         self.layers = list(layers.values())
 
@@ -167,6 +163,14 @@ class Stage(Model):
         if not self.norm:
             last = self.blocks[-1]
             last.after_block = StageEnd(last.after_block.name, last.after_block.handles)
+
+    def join_pipeline(self, whole: Model) -> None:
+        super().join_pipeline(whole)
+        layout, caches = whole.cache_layout, [mixer.cache for mixer in self.mixers.values()]
+        self._cache_groups = layout.groups
+        if layout.groups and all(isinstance(cache, StateSpec) for cache in caches):
+            state_values = sum(cache.values for cache in caches)
+            self.mixers[_NO_LAYER] = SparePages(self.kernels, layout, state_values)
 
     def __call__(self, context: ForwardContext) -> Tensor:
         rows = self.received[: len(context.token_ids)]
@@ -289,5 +293,6 @@ def _as_state(buffer: KVPages) -> StatePages:
 
 
 def build_model(architecture: Architecture, build: LayerBuilder) -> Model:
-    kind = Stage if build.parallel.stage else Decoder if build.parallel.is_rank else ExpertShard
-    return kind(architecture, build)
+    if not build.parallel.is_rank:
+        return ExpertShard(architecture, build)
+    return (Stage if build.parallel.stage else Decoder)(architecture, build)

@@ -39,7 +39,7 @@ def cluster():
 def spread(cluster):
     """Makes an `LLM`, on the last one's actors if there are as many: starting them takes seconds.
 
-    With `hosts=2`, members or stages alternate between the nodes. Only the latest may be used.
+    With `hosts=2`, members or runs of them alternate between the nodes. Only the latest may be used.
     """
     from shoal.cluster.connect import Placement
     from shoal.cluster.remote_engine import RemoteEngine
@@ -48,7 +48,7 @@ def spread(cluster):
 
     def make(folder, hosts=1, **options):
         def start(config, _):
-            together = config.tp if config.pp > 1 else 1
+            together = config.members // config.pp if config.pp > 1 else 1
             places = tuple(["near", "far"][i // together % hosts] for i in range(config.members))
             if places not in kept or not kept[places].close.alive:
                 while kept:

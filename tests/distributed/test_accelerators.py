@@ -142,6 +142,7 @@ def answers(engine, count=5):
             pytest.param(*case, marks=pytest.mark.exhaustive)
             for case in [
                 ("deepseek_v3", 2, {"pp": 2}),
+                ("deepseek_v3", 1, {"pp": 2}),  # each stage has an expert actor
                 ("gemma3", 1, {"pp": 4}),
                 ("deepseek_v3", 4, {"dp_attention": True}),
                 ("deepseek_v3", 2, {"dp_attention": True, "speculate": "ngram"}),

@@ -202,9 +202,17 @@ def test_a_frozen_stage_is_told_from_a_busy_one_and_blamed(spread, folder_of):
     "shape",
     [
         {"hosts": 2, "pp": 2, "tp": 2},
-        pytest.param({"pp": 2, "tp": 2}, marks=pytest.mark.exhaustive),
-        pytest.param({"hosts": 2, "pp": 3}, marks=pytest.mark.exhaustive),
-        pytest.param({"pp": 4}, marks=pytest.mark.exhaustive),
+        {"hosts": 2, "pp": 2, "ep": 2},  # on the same actors
+        *(
+            pytest.param(shape, marks=pytest.mark.exhaustive)
+            for shape in [
+                {"pp": 2, "tp": 2},
+                {"pp": 2, "ep": 2},
+                {"pp": 4},
+                {"hosts": 2, "pp": 3},
+                {"pp": 2, "tp": 2, "ep": 4},
+            ]
+        ),
     ],
     ids=str,
 )
@@ -218,13 +226,28 @@ def test_other_shapes_match_transformers(spread, tmp_path, shape):
     assert len({member.node for member in llm.members}) == shape.get("hosts", 1)
 
 
+@pytest.mark.exhaustive
+def test_a_long_pipeline_that_is_full_can_wait_and_answer_calls(spread, tmp_path):
+    def pause(engine):
+        engine.add(Request("long", random_tokens(90), 1))
+        for _ in range(4):
+            engine.step()
+        time.sleep(4)
+        routed = [sum(layer.tokens) for layer in engine.expert_load().layers]
+        return routed, [token for news in engine.run() for each in news for token in each.token_ids]
+
+    folder = save("qwen3_moe", build("qwen3_moe", num_hidden_layers=4), tmp_path)
+    ours = spread(folder, pp=4, collective_timeout=3, **CHUNKED)._engine._call(pause)
+    assert ours == pause(single(folder, **CHUNKED)._engine)
+
+
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
         ("mistral", {"pp": 3}, "pp is 3, but the model has only 2 layers"),
         ("mistral", {"pp_layers": "1,1"}, "pp_layers has 2 stages, but pp is 1"),
         ("mistral", {"pp": 2, "pp_layers": "1,2"}, "adds up to 3, but the model has 2 layers"),
-        ("mixtral", {"pp": 2, "ep": 1}, "ep can't be used with pp"),
+        ("mixtral", {"pp": 2, "ep": 1}, "ep is 1, but must be a multiple of pp"),
         ("mixtral", {"pp": 2, "redundant_experts": 1}, "redundant_experts can't be used with pp"),
         ("gemma4", {"pp": 4}, "at most 3 stages, since some layers use an earlier layer's cache"),
         ("gemma4", {"pp": 2, "pp_layers": "3,3"}, "layer 4 uses the cache of layer 2; .* 0, 1, 2"),

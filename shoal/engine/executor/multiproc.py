@@ -113,7 +113,7 @@ class MultiProcExecutor(UniProcExecutor):
         self._own.call(method, args, named)
 
     def collective_rpc(self, method: Method[P, T], *args: P.args, **named: P.kwargs) -> list[T]:
-        return self._call(WorkerProc.call, method, args, named)
+        return self._call(WorkerProc.answer, method, args, named)
 
     def hang(self, evidence: str) -> GroupError:
         return self._blame(self._heartbeats.silent_for(_SUSPECT_SECONDS) or 0, f"hung: {evidence}")

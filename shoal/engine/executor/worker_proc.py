@@ -144,6 +144,12 @@ class WorkerProc:
     def call(self, method: Callable[..., T], args: Sequence[object], named: dict[str, Any]) -> T:
         return method(self.worker, *args, **named)
 
+    def answer(self, method: Callable[..., T], args: Sequence[object], named: dict[str, Any]) -> T:
+        """A call that rank 0 waits for. The last stage's device mustn't wait for it meanwhile."""
+        if self.worker:
+            self.worker.drain_pipeline()
+        return self.call(method, args, named)
+
 
 def open_calls(segment: Segment, workers: int) -> "Channel":
     return segment.open([0], range(1, workers), _CALL_PIECE_BYTES, timeout_seconds=math.inf)

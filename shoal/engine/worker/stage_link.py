@@ -25,7 +25,8 @@ class StageLink:
         self._model, self._collectives, self._parallel = model, model.collectives, spec.parallel
         self._platform, self._width = spec.platform, spec.model.hidden_size
         self._final_dtype = torch.float32 if spec.model.encoder else spec.kernels.dtype
-        self._unfinished = deque[StepPlan]()
+        self._unfinished = deque[StepPlan]()  # on the first stage
+        self._drained = deque[tuple[Tensor, StepPlan]]()  # steps before those, yet to be read
         tokens = most_step_tokens(spec, max_model_len) if spec.parallel.stage else 0
         model.received = torch.zeros(tokens, model.hand_over.width, device=spec.platform.device)
 
@@ -42,6 +43,13 @@ class StageLink:
 
     def receive_final(self) -> tuple[Tensor, StepPlan]:
         """The oldest step's hidden states, and its plan, whose `logit_rows` are now among those."""
+        return self._drained.popleft() if self._drained else self._await_oldest()
+
+    def drain(self) -> None:
+        while self._unfinished:
+            self._drained.append(self._await_oldest())
+
+    def _await_oldest(self) -> tuple[Tensor, StepPlan]:
         plan = self._unfinished.popleft()
         rows = len(plan.token_ids if plan.pooled else _final_rows(plan))
         hidden = torch.empty(

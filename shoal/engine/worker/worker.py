@@ -56,7 +56,7 @@ class Worker:
 
     def init_cache(self, pool: PoolSize) -> WorkerInfo:
         spec = self.spec
-        if spec.config.pp > 1:
+        if spec.config.pp > 1 and spec.parallel.is_rank:
             self._stage_link = StageLink(spec, self.model, pool.max_model_len)
         self.runner = ModelRunner(self.model, spec, pool)
         self._pool_tokens = pool.pages * spec.config.page_size
@@ -109,6 +109,11 @@ class Worker:
         """On a pipeline's first stage, which has the LM head: the oldest step's outputs."""
         assert self._stage_link
         return self._outputs(*self._stage_link.receive_final())
+
+    def drain_pipeline(self) -> None:
+        """On a first stage: wait for the steps in flight, and keep them for `finish_step`."""
+        if self._stage_link:
+            self._stage_link.drain()
 
     def _outputs(self, hidden: Tensor, plan: StepPlan) -> Iterator[Tensor]:
         logits = (self.model.logits(self._take(hidden, rows)) for rows in plan.logit_rows)
