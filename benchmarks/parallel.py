@@ -1,4 +1,4 @@
-"""What dividing a model among actors costs on one host's CPU. See docs/parallelism.md."""
+"""What dividing a model among actors costs and gains on one host's CPU. See docs/parallelism.md."""
 
 import argparse
 import multiprocessing
@@ -17,6 +17,13 @@ from shoal.tools.bench import WORKLOADS, measure
 from shoal.tools.local_server import local_server
 
 HOST, HIDDEN, SUMS_IN_A_STEP = "127.0.0.1", 1024, 100
+Shapes = dict[str, dict[str, Any]]
+SAME_CORES: Shapes = {
+    "tp=1": {"threads": usable_cores()},
+    "tp=2": {"tp": 2, "threads": usable_cores() // 2},
+    "ep=2": {"ep": 2},
+}
+CORE_FOR_EACH_STAGE: Shapes = {"one core": {"threads": 1}, "pp=2": {"pp": 2, "threads": 1}}
 
 
 def sum_seconds(rendezvous: RendezvousInfo, rank: int) -> float:
@@ -47,13 +54,9 @@ def time_all_reduce() -> None:
         print(f"One token's all-reduce through {name}: {max(seconds) * 1e6:.1f} microseconds")
 
 
-def time_shapes(model: str, workloads: list[str], rounds: int) -> None:
-    cores = usable_cores()
-    shapes: dict[str, dict[str, Any]] = {
-        "tp=1": {"threads": cores},
-        "tp=2": {"tp": 2, "threads": cores // 2},
-        "ep=2": {"ep": 2},
-    }
+def time_shapes(model: str, shapes: Shapes, workloads: list[str], rounds: int) -> None:
+    """Prints the first shape's time, and the others' speeds beside it."""
+    base, *others = shapes
     seconds: dict[tuple[str, str], list[float]] = {(w, s): [] for w in workloads for s in shapes}
     for index in range(rounds):
         for shape in list(shapes)[:: -1 if index % 2 else 1]:
@@ -65,9 +68,9 @@ def time_shapes(model: str, workloads: list[str], rounds: int) -> None:
 
     print(f"\n| Workload | {' | '.join(shapes)} |\n|{'---|' * (len(shapes) + 1)}")
     for workload in workloads:
-        cells = [f"{statistics.median(seconds[workload, 'tp=1']):.1f} s"]
-        for shape in list(shapes)[1:]:
-            pairs = zip(seconds[workload, "tp=1"], seconds[workload, shape], strict=True)
+        cells = [f"{statistics.median(seconds[workload, base]):.1f} s"]
+        for shape in others:
+            pairs = zip(seconds[workload, base], seconds[workload, shape], strict=True)
             speeds = [one / several for one, several in pairs]
             cells.append(
                 f"{statistics.median(speeds):.0%} ({min(speeds):.0%} to {max(speeds):.0%})"
@@ -80,10 +83,13 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--workload", action="append", choices=WORKLOADS)
     parser.add_argument("--rounds", type=int, default=3, help="with 0, only the all-reduce")
+    parser.add_argument("--pipeline", action="store_true", help="two stages against one core")
     options = parser.parse_args()
-    time_all_reduce()
+    if not options.pipeline:
+        time_all_reduce()
     if options.rounds:
-        time_shapes(options.model, options.workload or ["single", "crowd"], options.rounds)
+        shapes = CORE_FOR_EACH_STAGE if options.pipeline else SAME_CORES
+        time_shapes(options.model, shapes, options.workload or ["single", "crowd"], options.rounds)
 
 
 if __name__ == "__main__":
