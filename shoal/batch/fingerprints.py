@@ -65,6 +65,7 @@ def settings_of(config: BatchConfig) -> dict[str, Any]:
     from shoal.models.vision.processor_settings import processor_keys, read_overrides
 
     names = _OF_THE_ENGINE | _OF_THE_CHAT | _OF_THE_ROWS
+    names |= {"pp"} if config.ep else set()  # it then decides how a layer's experts are divided
     chosen = config.model_dump(include=names, exclude_defaults=True)
     architecture = Architecture.read(folder := model_folder(config, weights=False))
     model, pooling = architecture.config, architecture.pooling

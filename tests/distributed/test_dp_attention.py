@@ -11,7 +11,7 @@ from shoal.engine.engine import Engine
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.messages import Request
 from tests.adapters import write_adapter
-from tests.distributed.test_pipeline import CHUNKED, PROMPT, single, some
+from tests.distributed.test_pipeline import CHUNKED, PROMPT, check_footprints, single, some
 from tests.engine.test_model_runner import bits, varied_requests
 from tests.models import vision_zoo
 from tests.models.zoo import build, nearest_reference, save, with_mtp
@@ -36,6 +36,7 @@ def check(llm, reference):
     assert logit_error(ours, nearest_reference(reference, PROMPT, ours)) < 0.005
     alone = [llm.reset_cache() or llm.generate(*pair)[0] for pair in zip(*requests, strict=True)]
     assert bits(llm.generate(*requests)) == bits(alone)
+    check_footprints(llm)
 
 
 @pytest.mark.parametrize("name", some(MIXTURES, ("glm_moe_dsa", "deepseek_v4")))
@@ -127,7 +128,7 @@ def test_a_hook_in_attention_fires_on_the_requests_own_rank(spread, deepseek):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "shape",
-    [{"hosts": 2}, {"ep": 1}, {"tp": 4}, {"pp": 2}, {"pp": 2, "hosts": 2}, {"hosts": 2, "ep": 2}],
+    [{"hosts": 2}, {"ep": 1}, {"tp": 4}, {"pp": 2}, {"pp": 2, "hosts": 2}, {"pp": 2, "ep": 2}],
     ids=str,
 )
 def test_other_shapes(spread, tmp_path, shape):

@@ -1,16 +1,20 @@
 """Pipelines of real Ray actors give the bits of a single stage."""
 
 import os
+import re
 import signal
 import time
 from collections import defaultdict
 from functools import cache, partial
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 
 from shoal import LLM, SamplingParams, ShoalError
+from shoal.actors.ray_workers import bundle_of_each_worker
+from shoal.cluster.placement import group_bundles
 from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.engine_spec import EngineSpec
@@ -18,7 +22,8 @@ from shoal.engine.messages import Request
 from shoal.errors import GroupError
 from tests.adapters import write_adapter
 from tests.cluster.helpers import eventually, survivors
-from tests.encoders import write_base_model
+from tests.distributed.probes import pool_bytes, sleep_on_later_stages
+from tests.encoders import write_base_model, write_modules
 from tests.engine.test_model_runner import bits, varied_requests
 from tests.models import vision_zoo
 from tests.models.settings import FAMILIES, VARIANTS
@@ -40,6 +45,12 @@ def single(folder, **options):
     return LLM(folder, **{"kv_cache_tokens": 8192, "threads": 1} | options)
 
 
+def check_footprints(llm):
+    """The pools that the workers really have are the planned ones."""
+    found = llm._engine._call(lambda engine: engine.executor.collective_rpc(pool_bytes))
+    assert found == pytest.approx([member.kv_pool_bytes for member in llm.members], rel=0.01)
+
+
 @pytest.fixture(scope="module")
 def folder_of(tmp_path_factory):
     @cache
@@ -58,6 +69,7 @@ def test_two_stages_give_the_bits_of_one(spread, folder_of, name):
     assert bits(two.generate(*requests)) == expected
     assert bits(two.generate(*requests)) == expected  # from the cache
     assert torch.equal(two.logits(PROMPT), one.logits(PROMPT))
+    check_footprints(two)
     if load := one.expert_load():
         assert [each.layer for each in two.expert_load().layers] == [e.layer for e in load.layers]
         assert len({sum(layer.tokens) for layer in two.expert_load().layers}) == 1
@@ -129,12 +141,13 @@ def test_images(spread, tmp_path, name):
     assert torch.equal(ours, logits(single(tmp_path)._engine))
 
 
-def test_adapters_and_a_weight_update(spread, tmp_path):
+@pytest.mark.parametrize("ep", some([0, 2], [0]))
+def test_adapters_and_a_weight_update(spread, tmp_path, ep):
     folder = save("qwen3_moe", model := build("qwen3_moe"), tmp_path / "model")
     write_adapter(model, tmp_path / "all", target_modules="all-linear")
     write_adapter(model, tmp_path / "last", target_modules=["layers.1.self_attn.q_proj"])
     options = {"lora_modules": {name: tmp_path / name for name in ("all", "last")}}
-    one, two = single(folder, **options), spread(folder, pp=2, **options)
+    one, two = single(folder, **options), spread(folder, pp=2, ep=ep, **options)
     before = two.logits(PROMPT)
     for llm in (one, two):
         llm.update_weights(write_fine_tune(folder, tmp_path / f"new {llm is one}"))
@@ -143,19 +156,32 @@ def test_adapters_and_a_weight_update(spread, tmp_path):
     assert all(map(torch.equal, found, (one.logits(PROMPT, lora=n) for n in (None, "all", "last"))))
 
 
-def test_an_encoder(spread, tmp_path):
-    write_base_model(tmp_path, "bert")
+@pytest.mark.parametrize("model_type", ["bert", "qwen3"])
+def test_embeddings(spread, tmp_path, model_type):
+    write_base_model(tmp_path, model_type)
+    write_modules(tmp_path, {"pooling_mode": "mean" if model_type == "bert" else "lasttoken"})
     inputs = [random_tokens(count) for count in (40, 1, 9, 30)]
     llm = spread(tmp_path, pp=2, max_num_batched_tokens=16)
     assert torch.equal(llm.embed(inputs), single(tmp_path).embed(inputs))
 
 
-def test_speculation_serves_a_lone_stream(spread, folder_of):
-    folder, params = folder_of("mistral"), SamplingParams(max_tokens=40, seed=1, logprobs=1)
-    llm, one = spread(folder, pp=2, speculate=str(folder), **CHUNKED), single(folder)
+@pytest.mark.parametrize("name", some(["mistral", "qwen3_next"], ["mistral"]))
+def test_speculation_serves_a_lone_stream(spread, folder_of, name):
+    folder, params = folder_of(name), SamplingParams(max_tokens=40, seed=1, logprobs=1)
+    speculate = str(folder) if name == "mistral" else "ngram"  # a draft model can't be a hybrid
+    llm, one = spread(folder, pp=2, speculate=speculate, **CHUNKED), single(folder)
+    if speculate == "ngram":
+        params = params.model_copy(update={"allowed_token_ids": [5, 6]})  # so that they recur
     for prompts in ([PROMPT], [PROMPT, PROMPT[5:]]):
         assert bits(llm.generate(prompts, params)) == bits(one.generate(prompts, params))
     assert llm.stats().accepted_tokens > 0
+
+
+def test_a_grammar(spread, tagged_folder):
+    params = SamplingParams(max_tokens=12, seed=1, n=3, logprobs=1, regex="[a-f]{9}")
+    results = spread(tagged_folder, pp=2).generate("Hello", params)
+    assert bits(results) == bits(single(tagged_folder).generate("Hello", params))
+    assert all(re.fullmatch("[a-f]{9}", result.text) for result in results)
 
 
 def test_hooks_see_every_stage(spread, folder_of):
@@ -167,16 +193,13 @@ def test_hooks_see_every_stage(spread, folder_of):
     assert all(torch.equal(*pair) for pair in seen.values())
 
 
+@pytest.mark.exhaustive
 def test_the_real_smollm_follows_a_grammar(spread, smollm, smollm_folder):
     schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     params = SamplingParams(max_tokens=12, seed=1, n=2, logprobs=1, json_schema=schema)
     results = spread(smollm_folder, pp=2).generate("A capital, in JSON: ", params)
     assert bits(results) == bits(smollm.generate("A capital, in JSON: ", params))
     assert all('"city"' in result.text for result in results)
-
-
-def sleep_on_later_stages(worker):
-    time.sleep(1.5 * worker.spec.parallel.stage)
 
 
 def frozen_within(engine, pid):
@@ -196,6 +219,36 @@ def test_a_frozen_stage_is_told_from_a_busy_one_and_blamed(spread, folder_of):
         with pytest.raises(GroupError, match=r"stage 1 hung: .*timed out"):
             llm.logits([5])
         eventually(lambda: not survivors(group))
+
+
+@pytest.mark.exhaustive
+def test_a_dead_stage_is_blamed(spread, folder_of):
+    with spread(folder_of("mistral"), pp=2) as llm:
+        group = [psutil.Process(member.pid) for member in llm.members]
+        group[1].kill()
+        with pytest.raises(GroupError, match="stage 1 died"):
+            llm.logits(PROMPT)
+        eventually(lambda: not survivors(group))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "sizes", "places"),
+    [
+        ([3, 3], [2, 2, 1, 1], [0, 0, 1, 1, 2, 3]),  # which packing alone would divide 3 and 1
+        ([1] * 6, [1] * 6, [0, 1, 2, 3, 4, 5]),
+    ],
+)
+def test_a_stages_ranks_share_a_bundle_if_nodes_have_room(cluster, gpus, sizes, places):
+    config, nodes = EngineConfig(model="any", pp=2, tp=2, ep=2), [{"GPU": n} for n in gpus]
+    with mock.patch("shoal.ray_compat.total_resources_per_node", lambda: dict(enumerate(nodes))):
+        bundles = group_bundles(config, [{"GPU": 1}] * 6)
+    assert [bundle["GPU"] for bundle in bundles] == sizes
+    assert bundle_of_each_worker(config, bundles, "abcdef"[: len(bundles)]) == places
+
+
+def test_scattered_bundles_go_to_the_stages_node_by_node():
+    config = EngineConfig(model="any", pp=2, tp=2)
+    assert bundle_of_each_worker(config, [{"GPU": 1}] * 4, "abba") == [0, 3, 1, 2]
 
 
 @pytest.mark.parametrize(
