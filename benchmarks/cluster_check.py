@@ -22,14 +22,14 @@ VOCABULARY = 20  # the API lists this many logprobs, which are then all of a pos
 PROMPT_TOKENS, NEW_TOKENS, TOLERANCE = 40, 12, 0.005
 
 
-def write_model(folder: str) -> Any:
+def write_model(folder: str, layers: int = 2) -> Any:
     logging.disable_progress_bar()
     torch.manual_seed(0)
     config = AutoConfig.for_model(
         "qwen3_moe",
         vocab_size=VOCABULARY,
         hidden_size=256,
-        num_hidden_layers=2,
+        num_hidden_layers=layers,
         num_attention_heads=16,
         num_key_value_heads=4,
         head_dim=32,
@@ -72,11 +72,11 @@ def check(options: dict[str, Any], reference: Any) -> Finding:
         prefill, decode = logit_errors(server.url, reference)
         [replica] = call(f"{server.url}/status")["replicas"]
     actors = replica["ranks"] + replica["experts"]
-    is_whole = (
-        len({(each["node"], each["pid"]) for each in actors}) == options["tp"] + options["ep"]
-    )
+    tp, ep, pp = options["tp"], options["ep"], options.get("pp", 1)
+    is_whole = len({(each["node"], each["pid"]) for each in actors}) == tp * pp + ep
+    extras = f", pp {pp}" * (pp > 1) + ", dp_attention" * options.get("dp_attention", False)
     return Finding(
-        f"tp {options['tp']}, ep {options['ep']}",
+        f"tp {tp}, ep {ep}{extras}",
         verdict(is_whole and max(prefill, decode) <= TOLERANCE),
         f"{len(actors)} actors over {actors[0]['collectives']} on "
         f"{', '.join(sorted({each['device'] for each in actors}))}: error {prefill:.3%} in prefill "
@@ -89,19 +89,24 @@ def default_runs() -> list[dict[str, Any]]:
     count = platform.module.device_count() if platform.is_accelerator else 0
     if count < 2:
         return [{"device": "cpu", "tp": 2, "ep": 2}]
-    return [{"tp": min(count, 16), "ep": 0}, {"tp": count // 2, "ep": count // 2}]
+    every, half = {"tp": min(count, 16), "ep": 0}, {"tp": count // 2, "ep": 0}
+    return [every, half | {"ep": count // 2}, half | {"pp": 2}, every | {"dp_attention": True}]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tp", type=int, help="by default, as many as the host's GPUs allow")
     parser.add_argument("--ep", type=int, default=0)
+    parser.add_argument("--pp", type=int, default=1)
+    parser.add_argument("--dp-attention", action="store_true")
     parser.add_argument("--address", help="a Ray cluster, of which this host runs Serve's proxy")
     parser.add_argument("--folder", help="where to write the model, which every node must see")
     given = parser.parse_args()
-    runs = [{"tp": given.tp, "ep": given.ep}] if given.tp else default_runs()
+    layout = {name: getattr(given, name) for name in ("tp", "ep", "pp", "dp_attention")}
+    is_given = given.tp or given.pp > 1
+    runs = [layout | {"tp": given.tp or 1}] if is_given else default_runs()
     with tempfile.TemporaryDirectory(dir=given.folder) as folder:
-        reference, has_failed = write_model(folder), False
+        reference, has_failed = write_model(folder, max(2, given.pp)), False
         for run in runs:
             options = {"model": folder, "address": given.address, "max_num_seqs": 4} | run
             finding = check(options, reference)
