@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import signal
+import statistics
 import sys
 import tempfile
 import time
@@ -12,36 +13,48 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 import psutil
 
 from shoal.cluster.ray_environment import local_cluster_environment
+from shoal.tools.bench import Workload, measure
 from shoal.tools.local_server import free_port, local_server
 
 DENSE, MOE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
-BODY = {"prompt": list(range(1000, 1128)), "max_tokens": 96, "seed": 7}
-BODY |= {"ignore_eos": True, "stream": True, "logprobs": 0}
+BODY = {"max_tokens": 96, "seed": 7, "ignore_eos": True, "stream": True, "logprobs": 0}
+SHORT, LONG = 128, 4000  # tokens in a prompt
 TOKENS_BEFORE, REPLACEMENT_SECONDS, PORT = 32, 300, free_port()
-# The model, its options, and which of a replica's actors to hit.
-SHAPES = {
-    "rank": (DENSE, {}, ("ranks", 0)),
-    "tp": (DENSE, {"tp": 2}, ("ranks", 1)),
-    "expert": (MOE, {"ep": 1}, ("experts", 0)),
+PAIR = {"model": DENSE, "replicas": 2, "kv_cache_tokens": 16384}
+# The server's options, which of a replica's actors to hit, and the prompt's tokens.
+SHAPES: dict[str, tuple[dict[str, Any], tuple[str, int], int]] = {
+    "rank": ({}, ("ranks", 0), SHORT),
+    "long": ({}, ("ranks", 0), LONG),
+    "tp": ({"tp": 2}, ("ranks", 1), SHORT),
+    "expert": ({"model": MOE, "ep": 1}, ("experts", 0), SHORT),
 }
+COPIED, COST_ROUNDS = Workload(2, 2, 2000, 64), 5  # long enough for every sequence to be copied
 
 Disturbance = Callable[[dict[str, Any]], object]
+
+
+class Outcome(NamedTuple):
+    """One stream. Times are in seconds."""
+
+    answer: tuple[str, list[float]]  # the text, and its logprobs
+    first_token: float
+    longest_gap: float
 
 
 def status(url: str) -> dict[str, Any]:
     return httpx.get(f"{url}/status", timeout=30).json()
 
 
-def stream(url: str, disturb: Disturbance | None = None) -> tuple[object, float]:
-    """The text with its logprobs, and the longest gap after the first token."""
-    text, logprobs, arrivals = "", [], []
-    body = BODY | {"cache_salt": uuid.uuid4().hex}  # so that resuming finds nothing cached
+def stream(url: str, tokens: int, disturb: Disturbance | None = None) -> Outcome:
+    text, logprobs, arrivals, sent = "", [], [], time.monotonic()
+    salt = uuid.uuid4().hex  # so that resuming finds no page of an earlier run
+    body = BODY | {"prompt": list(range(1000, 1000 + tokens)), "cache_salt": salt}
     with httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=600) as response:
         for line in response.iter_lines():
             if line.startswith("data: {"):
@@ -52,12 +65,12 @@ def stream(url: str, disturb: Disturbance | None = None) -> tuple[object, float]
             if disturb and len(logprobs) >= TOKENS_BEFORE:
                 disturb(next(each for each in status(url)["replicas"] if each["running"]))
                 disturb = None
-    return (text, logprobs), max(b - a for a, b in pairwise(arrivals))
+    return Outcome((text, logprobs), arrivals[0] - sent, max(b - a for a, b in pairwise(arrivals)))
 
 
-def trial(url: str, name: str, expected: object, disturb: Disturbance) -> bool:
+def trial(url: str, name: str, tokens: int, expected: object, disturb: Disturbance) -> bool:
     before = status(url)
-    answer, pause = stream(url, disturb)
+    answer, first_token, pause = stream(url, tokens, disturb)
     failure = status(url)["failures"][-1]
     [lost] = [each for each in before["replicas"] if each["id"] == failure["replica"]]
     pids = [worker["pid"] for worker in lost["ranks"] + lost["experts"]]
@@ -66,7 +79,8 @@ def trial(url: str, name: str, expected: object, disturb: Disturbance) -> bool:
             sys.exit(f"{name}: the replica was not replaced, or left a process")
         time.sleep(0.5)
     verdict, replaced = "Same" if answer == expected else "CHANGED", time.time() - failure["time"]
-    print(f"| {name} | {verdict} | {pause:.1f} s | {replaced:.0f} s | {failure['cause']} |")
+    times = f"{first_token:.2f} s | {pause:.2f} s | {replaced:.0f} s"
+    print(f"| {name} | {verdict} | {times} | {failure['cause']} |", flush=True)
     return answer == expected and bool(failure["requests"])
 
 
@@ -78,22 +92,22 @@ def is_alive(pid: int) -> bool:
 
 
 def signal_actors(shape: str) -> Iterator[bool]:
-    model, options, (kind, index) = SHAPES[shape]
-    with local_server({"model": model, "replicas": 2, "kv_cache_tokens": 4096} | options) as server:
-        expected, _ = stream(server.url)
+    options, (kind, index), tokens = SHAPES[shape]
+    with local_server(PAIR | options) as server:
+        expected = stream(server.url, tokens).answer
         for number in (signal.SIGKILL, signal.SIGSTOP):
 
             def disturb(replica: dict[str, Any], number: int = number) -> None:
                 os.kill(replica[kind][index]["pid"], number)
 
-            yield trial(server.url, f"{number.name}, {options or 'one rank'}", expected, disturb)
+            yield trial(server.url, f"{number.name}, {shape}", tokens, expected, disturb)
 
 
 def remove_a_node() -> Iterator[bool]:
     """The head has no CPUs, so the replicas are on the workers, over which Serve spreads them."""
     with head_and_workers() as cluster:
-        options = {"model": DENSE, "replicas": 2, "threads": 1, "address": cluster.address}
-        with local_server(options | {"kv_cache_tokens": 4096, "port": PORT}) as server:
+        options = {"threads": 1, "address": cluster.address, "port": PORT}
+        with local_server(PAIR | options) as server:
 
             def disturb(replica: dict[str, Any]) -> None:
                 [node] = [
@@ -103,7 +117,20 @@ def remove_a_node() -> Iterator[bool]:
                 for process in [*psutil.Process(raylet.process.pid).children(True), raylet.process]:
                     process.kill()
 
-            yield trial(server.url, "A whole node", stream(server.url)[0], disturb)
+            expected = stream(server.url, SHORT).answer
+            yield trial(server.url, "A whole node", SHORT, expected, disturb)
+
+
+def cost_of_copies() -> None:
+    """Throughput with no failure, beside that of a server which has no cold tier."""
+    with local_server(PAIR) as copying, local_server(PAIR | {"kv_store_memory": 0}) as plain:
+        shares = [
+            measure(plain.url, COPIED).seconds / measure(copying.url, COPIED).seconds
+            for _ in range(COST_ROUNDS)
+        ]
+        copied = status(copying.url)["kv_store"]["cold_bytes"] >> 20
+    spread = f"{statistics.median(shares):.1%} ({min(shares):.1%} to {max(shares):.1%})"
+    print(f"With {copied} MiB copied, the throughput is {spread} of that with no copies.")
 
 
 @contextmanager
@@ -129,9 +156,13 @@ def head_and_workers() -> Iterator[Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=[*SHAPES, "node"], action="append")
-    chosen = parser.parse_args().only or [*SHAPES, "node"]
-    print("| Fault | Text and logprobs | Pause | Replaced after | Recorded cause |")
-    print("|---" * 5 + "|")
+    parser.add_argument("--cost", action="store_true", help="time the backups instead")
+    options = parser.parse_args()
+    if options.cost:
+        return cost_of_copies()
+    chosen = options.only or [*SHAPES, "node"]
+    print("| Fault | Text and logprobs | First token | Pause | Replaced after | Recorded cause |")
+    print("|---" * 6 + "|")
     passed = [
         each
         for name in chosen
