@@ -101,7 +101,7 @@ class RemotePrefill:
             addresses, store = await self._thread.do(listen), self._context.pages.store
             export = Export(self._prefix.cached, addresses, store)
             tasks += map(asyncio.create_task, (self._land(), self._listen(export)))
-            silence = StallDetector()
+            silence = StallDetector(wire.LOOK_SECONDS)
             while not (await asyncio.wait(tasks[:1], timeout=wire.LOOK_SECONDS))[0]:
                 if silence.is_stalled(self._messages, self._context.heartbeat_timeout):
                     self._fault = f"it has been silent for {silence.seconds:.0f} s"

@@ -2,17 +2,25 @@
 
 import os
 import signal
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from shoal.tools.local_server import local_server
 from tests.cluster.helpers import Streamer, endless_stream, eventually, goes_on
 from tests.models.zoo import build, save
-from tests.tiny import random_tokens
+from tests.tiny import random_tokens, write_llama
 
 SLOW = [
     pytest.param(name, shape, marks=pytest.mark.exhaustive)
-    for name, shape in [("nemotron_h", {}), ("gemma4", {}), ("qwen3_5", {"tp": 2})]
+    for name, shape in [
+        ("nemotron_h", {}),
+        ("gemma4", {}),
+        ("qwen3_5", {"tp": 2}),
+        ("qwen3_5", {"pp": 2}),
+    ]
 ]
 SPLIT = {"prefill_replicas": 1, "prefill_threshold": 600, "max_num_batched_tokens": 128}
 
@@ -72,3 +80,32 @@ def test_pages_travel_and_outlive_their_replica(tmp_path, name, shape):
         share_a_prefix(streamer)
         split_a_prompt_and_freeze_the_prefill_replica(streamer)
         resume_from_a_backup(streamer, server.url)
+
+
+@pytest.mark.exhaustive
+def test_the_prefill_pool_grows_alone_and_outlasts_a_frozen_caller(tmp_path):
+    folder = write_llama(tmp_path, max_position_embeddings=20_000)
+    options = {"model": str(folder), "replicas": "1:2", "scale_up_delay": 0}
+    options |= SPLIT | {"prefill_replicas": "1:2", "kv_cache_tokens": 100_000}
+    prompt, is_over = random_tokens(16_000), threading.Event()
+    with local_server(options) as server, ThreadPoolExecutor() as threads:
+        streamer = Streamer(server.url)
+        expected, _ = streamer.complete(prompt)
+
+        def ask_until_over():
+            while not is_over.is_set():
+                assert streamer.complete(prompt, cache_salt=uuid.uuid4().hex)[0] == expected
+
+        clients = [threads.submit(ask_until_over) for _ in range(4)]
+        try:
+            eventually(lambda: len(replicas_of(streamer, "prefill")) == 2)
+            [decode] = replicas_of(streamer, "decode")
+            os.kill(decode["ranks"][0]["pid"], signal.SIGSTOP)
+            eventually(lambda: streamer.status()["failures"])
+            eventually(lambda: not any(r["kv_pages_used"] for r in streamer.status()["replicas"]))
+            os.kill(decode["ranks"][0]["pid"], signal.SIGCONT)
+        finally:
+            is_over.set()
+        for client in clients:
+            client.result()
+        assert [each["replica"] for each in streamer.status()["failures"]] == [decode["id"]]

@@ -34,6 +34,20 @@ class Interruption:
     cause: str | None  # None if they were moved on purpose
 
 
+@dataclass(frozen=True)
+class _Offer:
+    """A prompt that a decoding replica may be about to bring to this prefill replica."""
+
+    request_id: str
+    tokens: int
+    decoding: OpenRequests  # that replica's
+    expires: float
+
+    @property
+    def is_pending(self) -> bool:
+        return self.request_id in self.decoding.prefilling and time.monotonic() < self.expires
+
+
 class RequestOwner(Protocol):
     """Receives the updates of the requests that it started."""
 
@@ -50,10 +64,10 @@ class ReplicaClient:
     ) -> None:
         self.info, self.id, self.max_num_seqs = info, info.id, info.max_num_seqs
         self.expert_load: ExpertLoad | None = None
-        self._messages, self._silence = 0, StallDetector()
+        self._messages, self._silence = 0, StallDetector(wire.LOOK_SECONDS)
         self._writer, self._requests = writer, OpenRequests()
         self._owners: dict[str, RequestOwner] = {}  # by request id
-        self._offered: dict[Callable[[], bool], int] = {}  # tokens, by whether they still count
+        self._offers: list[_Offer] = []
         self._on_end: Callable[[ReplicaClient, Failure | None], None] | None = None
         self._listener: asyncio.Task[None] | None = None
         self._asked: dict[str, asyncio.Future[WeightReply | None]] = {}  # by update
@@ -84,7 +98,8 @@ class ReplicaClient:
 
     @property
     def backlog(self) -> int:
-        return max(self._others_backlog + self._requests.backlog, self._offered_tokens())
+        reported = self._others_backlog + self._requests.backlog
+        return max(reported, self._offered_tokens()) if self._offers else reported
 
     @property
     def loras(self) -> set[str]:
@@ -100,9 +115,8 @@ class ReplicaClient:
 
     def expect(self, request_id: str, decoding: "ReplicaClient", tokens: int) -> None:
         """A prefill replica hears of a prompt only from the decoding one, so it is counted here."""
-        due = time.monotonic() + _REPORT_SECONDS
-        prefilling = decoding._requests.prefilling
-        self._offered[lambda: request_id in prefilling and time.monotonic() < due] = tokens
+        expires = time.monotonic() + _REPORT_SECONDS
+        self._offers.append(_Offer(request_id, tokens, decoding._requests, expires))
 
     def end_if_silent(self, timeout: float) -> None:
         if self._silence.is_stalled(self._messages, timeout):
@@ -148,8 +162,8 @@ class ReplicaClient:
                 self._settle(update, None)
 
     def _offered_tokens(self) -> int:
-        self._offered = {counts: tokens for counts, tokens in self._offered.items() if counts()}
-        return sum(self._offered.values())
+        self._offers = [offer for offer in self._offers if offer.is_pending]
+        return sum(offer.tokens for offer in self._offers)
 
     def _settle(self, update: str, reply: WeightReply | None) -> None:
         if (asked := self._asked.pop(update, None)) and not asked.done():

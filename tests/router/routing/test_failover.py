@@ -1,5 +1,6 @@
 """What a client sees when replicas die, hang, fail and leave."""
 
+import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -195,6 +196,24 @@ def test_slow_steps_and_a_long_queue_are_not_sickness(cluster):
     only.slow_down(0.6)
     prompts = [random_tokens(30, seed) for seed in range(2)]
     assert len(complete(cluster, prompt=prompts, max_tokens=1)) == 2
+    assert cluster.status()["failures"] == []
+
+
+def test_a_step_longer_than_the_heartbeat_timeout_or_a_pause_of_the_machine_is_no_freeze(cluster):
+    [only] = cluster.start(1, heartbeat_timeout=1.5)
+    only.slow_down(2)
+    request = in_background(complete, cluster, max_tokens=1)
+
+    async def pause_the_gateway_and_the_replica():
+        flush, only.server._flush = only.server._flush, lambda: None
+        for _ in range(2):  # the gateway runs in between, and the replica only afterwards
+            time.sleep(1)  # noqa: ASYNC251
+            await asyncio.sleep(0.01)
+        only.server._flush = flush
+        flush()
+
+    cluster.run(pause_the_gateway_and_the_replica())
+    assert len(request.result()) == 1
     assert cluster.status()["failures"] == []
 
 

@@ -8,8 +8,12 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from shoal.actors.autoscaling_policy import prefill_demand
+from shoal.actors.remote_prefill import check_can_split
 from shoal.cli.status import status as show_status
+from shoal.config import EngineConfig
+from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.messages import Stats
+from shoal.errors import ShoalError
 from shoal.ray_compat import InternalKV
 from tests.adapters import write_adapter
 from tests.cluster.helpers import eventually, metric
@@ -19,6 +23,7 @@ from tests.in_process import in_process_cluster
 from tests.models.zoo import build, save
 from tests.pictures import image_part, noise, user
 from tests.router.routing.test_failover import in_background
+from tests.router.routing.test_tracing import attributes, http_collector, spans_of
 from tests.tiny import random_tokens, write_fine_tune
 
 __all__ = ["folders", "vision_folder"]
@@ -260,6 +265,35 @@ def test_a_prefill_replica_with_other_bits_is_not_used(cluster):
     eventually(lambda: other.name in cluster.states("id"))
     cluster.http.post("/v1/completions", json=BODY).raise_for_status()
     assert (decode.engine.stats().served, other.engine.stats().served) == (1, 0)
+
+
+def test_a_trace_shows_both_replicas_and_the_transfer(cluster, monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "20")
+    with http_collector(exports := []) as endpoint:
+        pair = Pair(cluster, otlp_traces_endpoint=endpoint)
+        pair.complete()
+        spans = spans_of(exports)
+    [stay] = [span for span in spans if span.name == "replica"]
+    phases = [span for span in spans if span.parent_span_id == stay.span_id]
+    names = ["remote prefill", "transfer", "queue", "prefill", "decode"]
+    assert [span.name for span in phases] == names
+    replicas = [attributes(span)["shoal.replica"] for span in (stay, phases[0])]
+    assert replicas == [pair.decode.name, pair.prefill.name]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"enable_prefix_caching": False}, "enable_prefix_caching"),
+        ({"kv_cache": "static"}, "kv_cache=paged"),
+        ({"tp": 2, "dp_attention": True}, "dp_attention"),
+    ],
+)
+def test_pages_that_cannot_travel_are_refused(tmp_path, options, cause):
+    model = str(save("mixtral", build("mixtral"), tmp_path))
+    check_can_split(EngineSpec.resolve(EngineConfig(model=model, tp=2)))
+    with pytest.raises(ShoalError, match=f"prefill_replicas needs.*{cause}"):
+        check_can_split(EngineSpec.resolve(EngineConfig(model=model, **options)))
 
 
 def test_the_pool_scales_by_its_backlog():

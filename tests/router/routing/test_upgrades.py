@@ -7,13 +7,15 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
+from shoal.actors import wire
 from shoal.actors.failures import Failure
 from shoal.actors.kv_store import KVStore
 from shoal.actors.registry import MetricSample, SharedMetrics
 from shoal.actors.store_handle import StoreError, StoreHandle
 from shoal.actors.wire import ReplicaOutput, Shutdown
 from shoal.cluster.app import pool_names
-from shoal.engine.messages import Grammar, Request, Sampling, Stats
+from shoal.engine.messages import Grammar, Request, Sampling, Stats, Update
+from shoal.kvstore.cold_tier import PageBundle
 from shoal.ray_compat import InternalKV
 from tests.cluster.helpers import eventually
 
@@ -81,6 +83,39 @@ def test_what_the_first_release_reads_keeps_its_spelling(cluster):
     assert msgspec.to_builtins(output)["farewell"]["cause"] == "drained"
     methods = "status enrol publish forget locate shelve find gather next_wish fall_short"
     assert set(methods.split()) <= vars(KVStore).keys()
+
+
+def test_the_first_releases_gateway_is_served_by_a_replica_that_splits_prefill(cluster):
+    decode, prefill = cluster.start(1, prefill_replicas=1, prefill_threshold=16)
+    request = {"id": "old", "prompt": list(range(5, 105)), "max_tokens": 1}
+
+    async def as_that_gateway():
+        reader, writer = await asyncio.open_connection(decode.info.host, decode.info.port)
+        writer.write(decode.info.secret)
+        wire.send(writer, {"start": [request], "work": [100], "fetch": None})
+        while not (updates := (await wire.receive(reader, dict))["updates"]):
+            pass
+        writer.close()
+        return updates
+
+    [update] = msgspec.convert(cluster.run(as_that_gateway()), list[Update])
+    assert (len(update.token_ids), update.error) == (1, None)
+    assert prefill.engine.stats().served == 0
+
+
+def test_the_first_releases_pages_go_with_their_replica():
+    bundle = PageBundle("pages", 1, [b"x"], "old", 0, 1)
+    del vars(bundle)["is_durable"]  # as it is unpickled
+
+    async def cold_pages():
+        store = KVStore(cold_bytes=10)
+        await store.enrol("old", [])
+        await store.shelve(bundle)
+        before = (await store.status()).cold_pages
+        await store.forget("old")
+        return before, (await store.status()).cold_pages
+
+    assert asyncio.run(cold_pages()) == (1, 0)
 
 
 def test_an_update_of_the_revision_mixes_no_weights(cluster):
