@@ -33,6 +33,7 @@ SCHEDULE = [
     (["speed"], 130),
     (["replay mtp", "replay draft", "replay ngram"], 90),
     (["kernels bf16 exact", "kernels fp16 exact", "kernels fp32 exact", "ranks"], 130),
+    (["sparse DeepSeek-V3.2", "sparse DeepSeek-V4-Flash"], 180),
     (["speed operations"], 70),
     (["speed exact"], 120),
     (["speed fp8"], 120),
@@ -134,13 +135,14 @@ def be_stage(stage: str, path: str, options: argparse.Namespace) -> None:
             operations,
             ranks,
             shapes,
+            sparse,
             speculation,
             speed,
         )
 
         interpreter.allow_new_numpy()
         name, *words = stage.split()
-        if name in ("accuracy", "replay"):  # they start many engines, and are checks themselves
+        if name in ("accuracy", "replay", "sparse"):  # they are checks, and start many engines
             os.environ.setdefault("SHOAL_STARTUP_CHECK", "0")
         shape = shapes.TOY if options.toy else shapes.LLAMA_8B
         setup = shapes.Setup(options.device, shape, 0 if options.toy else options.tuning_seconds)
@@ -150,6 +152,7 @@ def be_stage(stage: str, path: str, options: argparse.Namespace) -> None:
             "accuracy": checks.accuracy,
             "replay": speculation.replay if words else checks.replay,
             "ranks": ranks.measure,
+            "sparse": sparse.check,
             "speed": speed.measure,
         }
         own = {"speed operations": operations.measure, "speed cold tier": cold_tier.measure}

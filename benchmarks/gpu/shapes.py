@@ -20,6 +20,7 @@ class Shape:
     long_tokens: int  # of a long context
     offline_tokens: range  # the lengths of an offline job's prompts, and of its answers
     others: dict[str, dict[str, Any]]  # the other models that are timed, by name
+    sparse: dict[str, dict[str, Any]]  # those with sparse attention, which are only checked
 
 
 _QWEN3_30B = {
@@ -69,18 +70,66 @@ _QWEN3_5_08B = {
     "max_position_embeddings": 262_144,
 }
 _OTHERS = {"Qwen3-30B-A3B": _QWEN3_30B, "gpt-oss-20b": _GPT_OSS_20B, "Qwen3.5-0.8B": _QWEN3_5_08B}
+# These have their own attention, in a layer of each kind, but few experts and a small vocabulary.
+_DEEPSEEK = {
+    "dtype": "bfloat16",
+    "vocab_size": 32_000,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 6,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "max_position_embeddings": 163_840,
+}
+_DEEPSEEK_V32 = _DEEPSEEK | {
+    "model_type": "deepseek_v32",
+    "hidden_size": 7168,
+    "intermediate_size": 18_432,
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 1,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "index_topk": 2048,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_DEEPSEEK_V4_FLASH = _DEEPSEEK | {
+    "model_type": "deepseek_v4",
+    "hidden_size": 4096,
+    "num_hidden_layers": 3,
+    "compress_ratios": [0, 4, 128],
+    "num_hash_layers": 1,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 1,
+    "head_dim": 512,
+    "q_lora_rank": 1024,
+    "o_groups": 8,
+    "o_lora_rank": 1024,
+    "index_topk": 512,
+}
+_SPARSE = {"DeepSeek-V3.2": _DEEPSEEK_V32, "DeepSeek-V4-Flash": _DEEPSEEK_V4_FLASH}
 _TOY_SIZES = {
     **dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], 32),
     **dict.fromkeys(["head_dim", "linear_key_head_dim", "linear_value_head_dim"], 16),
     **dict.fromkeys(["num_attention_heads", "num_experts", "num_local_experts"], 2),
     **dict.fromkeys(["num_key_value_heads", "num_experts_per_tok", "num_hidden_layers"], 1),
     **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 1),
+    **dict.fromkeys(["q_lora_rank", "kv_lora_rank", "o_lora_rank", "index_head_dim"], 16),
+    **dict.fromkeys(["qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "index_topk"], 8),
+    **dict.fromkeys(["n_routed_experts", "index_n_heads", "o_groups"], 2),
     "vocab_size": 100,
 }
 
 
 def _toy(model: dict[str, Any]) -> dict[str, Any]:
     toy = {key: _TOY_SIZES.get(key, value) for key, value in model.items()}
+    if "index_topk" in model:
+        return toy | {"num_hidden_layers": model["num_hidden_layers"]}
     is_hybrid = "linear_num_key_heads" in model  # it needs a layer of each kind
     return toy | {"num_hidden_layers": 2, "full_attention_interval": 2} if is_hybrid else toy
 
@@ -120,6 +169,7 @@ LLAMA_8B = Shape(
     long_tokens=32_768,
     offline_tokens=range(16, 400),
     others=_OTHERS,
+    sparse=_SPARSE,
 )
 TOY = Shape(
     model=_toy(LLAMA_8B.model),
@@ -132,6 +182,7 @@ TOY = Shape(
     long_tokens=32,
     offline_tokens=range(1, 3),
     others={name: _toy(model) for name, model in _OTHERS.items()},
+    sparse={name: _toy(model) for name, model in _SPARSE.items()},
 )
 
 

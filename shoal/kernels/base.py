@@ -349,14 +349,15 @@ class Kernels(ABC):
         sum over heads of relu(query . key), and the earliest wins a tie.
         """
 
+    @abstractmethod
     def rotate(self, heads: Tensor, rotation: Rotation, positions: Tensor) -> Tensor:
         """`heads`, a view of [tokens, count, width] in `dtype` or fp32, normalised and rotated."""
-        raise NotImplementedError
 
+    @abstractmethod
     def store_rows(self, rows: Tensor, pages: RowPages, batch: Batch) -> None:
         """Cache `rows` [tokens, width] in fp16, of the tokens that end a run of `pages.ratio`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def select_rows(
         self, queries: Tensor, weights: Tensor, keys: RowPages, batch: Batch, count: int
     ) -> Tensor:
@@ -366,8 +367,8 @@ class Kernels(ABC):
         row scores the sum over heads of weight * relu(query . key). The earliest wins a tie. Even
         if scores are NaN, a token gets as many different rows as it can see, up to `count`.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def sparse_attention(
         self,
         queries: Tensor,
@@ -382,8 +383,8 @@ class Kernels(ABC):
         first has a row for every token to attend to. `queries` is [tokens, heads, width], from
         `rotate` or `store_latent`, and `sinks` is as in an `AttentionPattern`.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def compress(self, projected: Tensor, bias: Tensor, state: StatePages, batch: Batch) -> Tensor:
         """[tokens, width] in fp32: a pooled row where a token ends a run of `ratio`, else zeros.
 
@@ -394,8 +395,8 @@ class Kernels(ABC):
 
         The state has 3 * series * width values, which are enough for a running softmax.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def collapse_streams(self, streams: Tensor, rule: StreamRule) -> tuple[Tensor, Tensor]:
         """A branch's input [tokens, hidden], and the other mixes [tokens, mixes - n], in fp32.
 
@@ -409,11 +410,10 @@ class Kernels(ABC):
         Then each column of `between` is divided by its sum plus e. Each further iteration does so
         for the rows, and again for the columns.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def expand_streams(self, streams: Tensor, update: Tensor, mixes: Tensor) -> None:
         """streams = between.T @ streams + outer(way out, update), by `collapse_streams`' mixes."""
-        raise NotImplementedError
 
     @abstractmethod
     def short_conv(
@@ -497,19 +497,19 @@ class Kernels(ABC):
         Both are first held under `limit`, and `up` over its negative too.
         """
 
+    @abstractmethod
     def limited_swiglu(self, gate_up: Tensor, limit: float) -> Tensor:
         """`swiglu`, with both halves first held under `limit`, and `up` over its negative too."""
-        raise NotImplementedError
 
     @abstractmethod
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each token's experts in int32, in ascending order, and their weights in fp32."""
 
+    @abstractmethod
     def route_by_token(
         self, logits: Tensor, routing: Routing, token_ids: Tensor, table: Tensor
     ) -> tuple[Tensor, Tensor]:
         """As `route`, but the experts are table[token_ids], from [vocabulary, chosen] in int32."""
-        raise NotImplementedError
 
     @abstractmethod
     def tally(

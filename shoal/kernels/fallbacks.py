@@ -20,10 +20,11 @@ class Operation(NamedTuple):
 
 
 _ATTENTION = ("rotate_and_store", "store_latent", "store_index_keys", "select_blocks", "attention")
+_GATES = ("swiglu", "geglu", "clamped_swiglu", "limited_swiglu")
 
 # The slowest to check come first.
 OPERATIONS = {
-    "attention": Operation((*_ATTENTION, "linear_by_head")),
+    "attention": Operation((*_ATTENTION, "sparse_attention", "linear_by_head")),
     "latent_prefill": Operation(("latent_attention",), first_choices=("absorbed",)),
     "linear": Operation(("linear",), first_choices=("triton",)),
     "experts": Operation(("dispatch", "grouped_linear", "combine", "combine_held")),
@@ -31,11 +32,15 @@ OPERATIONS = {
     "logits": Operation(("logits",), first_choices=("triton",)),
     "encoder_attention": Operation(("encoder_attention",)),
     "lora": Operation(("add_lora",)),
+    "select_rows": Operation(("select_rows",)),
+    "compress": Operation(("compress",)),
+    "rows": Operation(("rotate", "store_rows")),
+    "streams": Operation(("collapse_streams", "expand_streams"), keeps_graphs=True),
     "scan": Operation(("scan",)),
     "short_conv": Operation(("short_conv",)),
     "hash_ngrams": Operation(("hash_ngrams",)),
-    "route": Operation(("route", "tally", "look_up")),
-    "activation": Operation(("swiglu", "geglu", "clamped_swiglu", "_activate"), keeps_graphs=True),
+    "route": Operation(("route", "route_by_token", "tally", "look_up")),
+    "activation": Operation((*_GATES, "_activate"), keeps_graphs=True),
     "norm": Operation(("add_rms_norm", "add_layer_norm"), keeps_graphs=True),
     "logprobs": Operation(("log_softmax", "top_k"), keeps_graphs=True),
     "penalise": Operation(("penalise",), keeps_graphs=True),

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from functools import partial
 
 import triton
 
@@ -63,9 +64,10 @@ def spills_in_loop(binary):
     with tempfile.NamedTemporaryFile() as file:
         file.write(binary.asm["cubin"])
         file.flush()
-        code = subprocess.check_output(
-            [triton.knobs.nvidia.nvdisasm.path, "-c", file.name], text=True
-        )
+        tools, read = triton.knobs.nvidia, partial(subprocess.check_output, text=True)
+        if " STACK:0 " in read([tools.cuobjdump.path, "-res-usage", file.name]):
+            return 0  # there is nowhere to spill to, and disassembling is slow
+        code = read([tools.nvdisasm.path, "-c", file.name])
     jumps = re.finditer(r"BRA.*\((\.L_\w+)\)", code)
     loops = (code[code.index(f"{jump[1]}:") : jump.start()] for jump in jumps)
     loop = min((each for each in loops if "MMA" in each), key=len, default="")

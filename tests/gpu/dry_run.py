@@ -46,14 +46,18 @@ from tests.published import DEEPSEEK_V3, LLAMA_8B, QWEN3_30B_A3B, first_layers, 
 LLAMA, MIXTURE = first_layers(LLAMA_8B, 1), first_layers(QWEN3_30B_A3B, 1)
 DEEPSEEK = first_layers(DEEPSEEK_V3, 2) | {"first_k_dense_replace": 1}
 HYBRID = first_layers(text_config("Qwen3.5-35B-A3B"), 4)
+INDEXED = first_layers(text_config("DeepSeek-V3.2"), 2) | {"first_k_dense_replace": 1}
+COMPRESSED = first_layers(text_config("DeepSeek-V4-Flash-0731"), 4)
+IS_EXHAUSTIVE = bool(os.environ.get("EXHAUSTIVE"))
 SMALL_STEPS = {"max_num_seqs": 4, "max_num_batched_tokens": 32}
 # Each model, and its options.
 RUNS = [(LLAMA, {}), (LLAMA, {"exact": True})]
-RUNS += [(first_layers(text_config("gpt-oss-20b"), 2), {}), (DEEPSEEK, {"exact": True})]
+RUNS += [(first_layers(text_config("gpt-oss-20b"), 2), {})]
 SPECULATIVE_RUNS = [(LLAMA, {"draft": LLAMA, **SMALL_STEPS})]
 SPECULATIVE_RUNS += [(DEEPSEEK, {"exact": True, "speculate": "mtp", **SMALL_STEPS})]
-if os.environ.get("EXHAUSTIVE"):
-    RUNS += [(DEEPSEEK, {}), (MIXTURE, {}), (HYBRID, {})]
+if IS_EXHAUSTIVE:
+    RUNS += [(DEEPSEEK, {"exact": True}), (DEEPSEEK, {}), (MIXTURE, {}), (HYBRID, {})]
+    RUNS += [(INDEXED, {}), (COMPRESSED, {})]
     SPECULATIVE_RUNS += [(HYBRID, {"speculate": name}) for name in ("mtp", "ngram")]
 SETTINGS = [
     {"temperature": 0},
@@ -117,6 +121,11 @@ def empty(*shape, dtype=torch.int32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def if_exhaustive(*cases):
+    """Further sizes or types, for a kernel that is compiled anyway."""
+    return cases if IS_EXHAUSTIVE else ()
+
+
 def launch_other_attention(kernels, shapes):
     """QK-norm, a window and other heads, which Llama doesn't have."""
     batch = Batch(empty(99), empty(99), empty(99), empty(4), empty(3, 2048), decodes=2)
@@ -154,8 +163,8 @@ def launch_hybrids(kernels):
     kernels.short_conv(heads(1, 8192)[:, 0], floats(4, 8192), floats(8192), state, batch)
     for rates in (1, 128):
         kernels.scan([heads(32, 128)] * 3, heads(32, rates), heads(32, 1), rule, state, batch)
-    wide = [floats(99, 32, 128)] * 3 + [floats(99, 32, 1)] * 2
-    kernels.scan(wide[:3], *wide[3:], rule, state, batch)
+    for wide in if_exhaustive([floats(99, 32, 128)] * 3 + [floats(99, 32, 1)] * 2):
+        kernels.scan(wide[:3], *wide[3:], rule, state, batch)
     inputs, rule = [heads(8, 128), heads(8, 128), heads(32, 64)], replace(rule, skips=floats(32))
     kernels.scan(inputs, heads(32, 1), None, rule, state, batch)
     kernels.scan([heads(2, 256)] * 2 + inputs[2:], heads(32, 1), None, rule, state, batch)
@@ -174,7 +183,7 @@ def launch_hybrids(kernels):
 
     pattern = AttentionPattern.of([head // 8 for head in range(16)], 1, "meta")
     pattern = replace(pattern, sinks=floats(16), soft_cap=50)
-    for dtype, dim in ((torch.float16, 512), (torch.uint8, 64), (torch.int8, 256)):
+    for dtype, dim in ((torch.float16, 512), (torch.uint8, 64), *if_exhaustive((torch.int8, 256))):
         kernels.kv_dtype, norm = dtype, HeadNorm(floats(2, dim), 1e-6, normalises_values=True)
         pages, inputs = kernels.new_pages(99, 2, 16, dim), [heads(n, dim) for n in (16, 2, 2)]
         queries = kernels.rotate_and_store(inputs, rope, pages, batch, norm)
@@ -186,13 +195,13 @@ def launch_hybrids(kernels):
 
 
 def launch_latent_prefills(kernels):
-    """At the sizes of DeepSeek-V3 on one of eight ranks, and of GLM-4.7-Flash."""
+    """At the sizes of GLM-4.7-Flash, and of DeepSeek-V3 on one of eight ranks."""
     batch = Batch(empty(999), empty(999), empty(999), empty(4), empty(3, 2048), decodes=2)
     rope = empty(99, 64, dtype=torch.float32)
     keys, dtype = LatentKeys(empty(512, dtype=torch.float32), 1e-6, True), kernels.dtype
     for heads, plain, value, kernels.kv_dtype in (
-        (16, 128, 128, torch.int8),
         (20, 192, 256, torch.float16),
+        *if_exhaustive((16, 128, 128, torch.int8)),
     ):
         ups = (kernels.new_weight(*shape, dtype, heads) for shape in ((512, plain), (value, 512)))
         layer = LatentLayer(*ups, keys, rope, AttentionPattern.of([0] * heads, 1, "meta"))
@@ -245,12 +254,12 @@ def launch_compressed(kernels, heads, ratio):
 
 
 def launch_sparse(kernels):
-    """`kernels` makes a set. The heads are those of one rank, and of one in two, four or eight."""
+    """`kernels` makes a set. The heads are a whole model's, or one rank's share of them."""
     launch_indexed(kernels(torch.bfloat16, False), 128, 64)
     launch_compressed(kernels(torch.bfloat16, False), 16, 4)
-    if not os.environ.get("EXHAUSTIVE"):
+    if not IS_EXHAUSTIVE:
         return
-    for exact, heads in product((False, True), (16, 32, 64)):
+    for exact, heads in product((False, True), (16, 64)):
         for kv_dtype in (torch.float16, torch.uint8):
             launch_indexed(kernels(torch.bfloat16, exact), heads, 32, kv_dtype)
         launch_compressed(kernels(torch.bfloat16, exact), heads, 128)
@@ -260,7 +269,7 @@ def launch_sparse(kernels):
 
 def launch_gguf(kernels):
     """Q5_K needs the most registers."""
-    names = GGUF_PACKINGS if os.environ.get("EXHAUSTIVE") else ["Q5_K"]
+    names = GGUF_PACKINGS if IS_EXHAUSTIVE else ["Q5_K"]
     packings = [GGUF_PACKINGS[name] for name in names if GGUF_PACKINGS[name].gguf]
     launch_other_matmuls(kernels, packings)
     for packing in packings:
@@ -311,7 +320,7 @@ def launch_the_rest(platform):
     launch_sparse(kernels)
     for dtype in (torch.float16, torch.float32):
         launch_encoder(kernels(dtype, True))
-    for dtype in (torch.bfloat16, torch.float32):
+    for dtype in (torch.bfloat16, *if_exhaustive(torch.float32)):
         launch_lora(kernels(dtype, True))
     # DeepSeek-V2-Lite, whose decode takes a smaller tile.
     fast, batch = (

@@ -12,6 +12,8 @@ CHECKS = [
     *("activate", "clamped_swiglu", "rms_norm, in groups", "short_conv", "hash_ngrams"),
     *("delta rule", "delta rule, by dim", "selective scan", "recurrent, exactness"),
     *("attention, sinks", "attention, sparse", "linear, mxfp4", "linear, nvfp4"),
+    *("rotate", "store_rows", "select_rows", "attention to rows", "compress", "streams"),
+    *("limited_swiglu", "route_by_token"),
     *(f"{kind}, {dtype} KV" for kind in ("attention", "latent") for dtype in ("fp8", "int8")),
 ]
 

@@ -8,8 +8,20 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from shoal.kernels import KV_DTYPES, AttendedRows, Batch, Rotation, Routing, StatePages, StreamRule
+from shoal.engine.checks.kernel_cases import Sizes
+from shoal.engine.checks.kernel_checks import Check
+from shoal.kernels import (
+    KV_DTYPES,
+    AttendedRows,
+    Batch,
+    Rotation,
+    Routing,
+    RowPages,
+    StatePages,
+    StreamRule,
+)
 from shoal.kvstore.cache_spec import Rows
+from tests.kernels.emulator import EmulatedKernels
 
 PAGE_SIZE, PAGES_EACH = 4, 10
 TABLE = torch.randperm(2 * PAGES_EACH, generator=torch.Generator().manual_seed(1)).view(2, -1).int()
@@ -175,3 +187,33 @@ def test_routing_by_root_softplus_and_by_token(kernels, reference):
         return chosen, totals, each.route_by_token(logits, routing, tokens, table)
 
     assert_close(run(kernels), run(reference))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("attention to rows", {"window": 40, "ratio": 2, "count": None}),
+        ("attention to rows", {"window": None, "ratio": 1, "count": 300}),
+        ("streams", {}),
+    ],
+)
+def test_a_token_has_the_same_bits_in_decode_and_in_any_chunk(kernels, name, options):
+    """Triton shares a decode's rows among programs, and gives a longer chunk's to one."""
+    sizes = Sizes(heads=2, head_dim=16, rows=3, context=500)
+    finding = Check(f"{name}, exactness", sizes, options).run(kernels, torch.float32)
+    assert finding.verdict == "ok", finding.detail
+
+
+def test_rows_in_pages_past_two_billion_elements(kernels):
+    if isinstance(kernels, EmulatedKernels):
+        pytest.skip("the emulator would copy the whole pool")
+    rows, queries, results = in_halves(7, 16), in_halves(7, 2, 16), []
+    for first in (0, 1 << 25):
+        pool = torch.empty(first + TABLE.numel(), PAGE_SIZE, 16, dtype=torch.float16)  # untouched
+        pages, near = RowPages(pool, PAGE_SIZE), batch_of({0: range(7)})
+        batch = replace(near, slots=near.slots + first * PAGE_SIZE, page_table=TABLE[:1] + first)
+        kernels.store_rows(rows, pages, batch)
+        selected = kernels.select_rows(queries, torch.ones(7, 2), pages, batch, 3)
+        caches = [AttendedRows(pages, batch, selected)]
+        results.append(kernels.sparse_attention(queries, caches, 16, 0.2))
+    assert torch.equal(*results)

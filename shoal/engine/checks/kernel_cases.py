@@ -216,7 +216,12 @@ class KernelCases:
             results.append(torch.cat(self._attend([{0: range(20)}, {0: range(20, 21)}], None)))
         return results
 
-    def latent_attention(self, value_dim: int | None = None, last: int = 1) -> Tensor:
+    def latent_attention(
+        self,
+        value_dim: int | None = None,
+        last: int = 1,
+        attend: Callable[..., Tensor] | None = None,
+    ) -> Tensor:
         """Absorbing, caching and attending: a prefill, and then a step of the `last` tokens."""
         kernels, sizes, device = self.kernels, self.sizes, self.kernels.device
         heads, latent, tokens = sizes.heads, sizes.latent, sizes.rows
@@ -236,7 +241,7 @@ class KernelCases:
             asking = projected[span].clone()
             parts = (asking, kernels.linear_by_head(asking, weight), compressed[span].clone())
             queries = kernels.store_latent(*parts, keys, rope, pages, batch)
-            mixed = kernels.attention(queries, pages, pattern, batch)
+            mixed = (attend or kernels.attention)(queries, pages, pattern, batch)
             if value_up:
                 mixed = kernels.linear_by_head(mixed.unflatten(1, (heads, -1)), value_up)
             results.append(mixed.flatten(1))
@@ -282,10 +287,11 @@ class KernelCases:
         return results
 
     def route(self) -> Tensor:
-        """As Qwen3-MoE does, and as DeepSeek-V3 does."""
+        """As Qwen3-MoE does, and as DeepSeek-V3 and V4 do."""
         plain = Routing(chosen=8)
         grouped = replace(plain, is_sigmoid=True, groups=8, kept_groups=4, judges=2)
-        return torch.cat([self.route_by(plain), self.route_by(grouped, has_bias=True)])
+        biased = (grouped, replace(plain, is_root_softplus=True))
+        return torch.cat([self.route_by(plain), *(self.route_by(r, has_bias=True) for r in biased)])
 
     def route_by(
         self, rule: Routing, experts: int = 256, has_bias: bool = False, has_gains: bool = False

@@ -10,6 +10,7 @@ import torch
 from shoal.engine.checks.findings import Finding, Verdict, verdict
 from shoal.engine.checks.hybrid_cases import LONG_STEPS, HybridCases
 from shoal.engine.checks.kernel_cases import KernelCases, Sizes
+from shoal.engine.checks.sparse_cases import SparseCases
 from shoal.kernels import KV_DTYPES, Kernels
 from shoal.kernels.pages import INTEGER_KV_DTYPE
 from shoal.kernels.reference import ReferenceKernels
@@ -53,12 +54,12 @@ class Check:
         if self.kv_dtype:
             case = partial(HybridCases.in_cache_of, dtype=self.kv_dtype, case=entry, **self.options)
         inputs = (kernels.resident_dtype(dtype), self.sizes, kernels.dtype)
-        ours = case(HybridCases(kernels, *inputs))
+        ours = case(SparseCases(kernels, *inputs))
         if tolerance is None:
             first, *others = ours
             same, count = sum(torch.equal(first, other) for other in others), len(others)
             return verdict(same == count), f"the same bits in {same} of {count} other runs"
-        theirs = case(HybridCases(ReferenceKernels(), *inputs, is_reference=True)).double()
+        theirs = case(SparseCases(ReferenceKernels(), *inputs, is_reference=True)).double()
         errors = (ours.cpu().double() - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-9)
         error, tolerance = float(errors.max()), max(tolerance, _rounding_of(case.keywords, kernels))
         return verdict(error <= tolerance), f"error {error:.1e}, allowed {tolerance:g}"
@@ -117,6 +118,7 @@ def _general(kernels: Kernels, sizes: Sizes) -> dict[str, Entry]:
         "swiglu": (KernelCases.swiglu, narrow),
         "geglu": (KernelCases.geglu, narrow),
         "clamped_swiglu": (HybridCases.clamped_swiglu, narrow),
+        "limited_swiglu": (SparseCases.limited_swiglu, narrow),
         "activate": (HybridCases.activate, narrow),
         "rms_norm, in groups": (HybridCases.grouped_norm, narrow),
         "rope_and_store": (KernelCases.rope_and_store, through_cache),
@@ -131,12 +133,19 @@ def _general(kernels: Kernels, sizes: Sizes) -> dict[str, Entry]:
             for name, case in attentions.items()
             for kind in ("fp8", "int8")
         },
+        "rotate": (SparseCases.rotate, narrow),
+        "store_rows": (SparseCases.store_rows, 0),
+        "select_rows": (SparseCases.select_rows, 0),
+        "attention to rows": (SparseCases.attention_to_rows, through_cache),
+        "compress": (SparseCases.compress, wide),
+        "streams": (SparseCases.streams, 1e-4),
         "short_conv": (HybridCases.short_conv, narrow),
         "delta rule": (partial(HybridCases.scan, form="delta"), narrow),
         "delta rule, by dim": (partial(HybridCases.scan, form="kimi"), narrow),
         "selective scan": (partial(HybridCases.scan, form="mamba"), narrow),
         "hash_ngrams": (HybridCases.hash_ngrams, 0),
         "route": (KernelCases.route, wide),
+        "route_by_token": (SparseCases.route_by_token, wide),
         "tally and look_up": (KernelCases.tally, wide),
         "experts": (KernelCases.experts, narrow),
         "experts, int4": (partial(KernelCases.experts, packing=reordered), narrow),
@@ -174,7 +183,10 @@ def _general(kernels: Kernels, sizes: Sizes) -> dict[str, Entry]:
 def _for_a_model(kernels: Kernels) -> dict[str, Entry]:
     """The further checks that a start makes. Most take a model's own options."""
     narrow = _TOLERANCES[kernels.dtype]
+    through_cache = max(narrow, _TOLERANCES[torch.float16])
     return {
+        "indexed attention": (SparseCases.indexed_attention, 2 * through_cache),
+        "linear_by_head": (SparseCases.linear_by_head, narrow),
         "router": (KernelCases.route_by, _TOLERANCES[torch.float32]),
         "scan": (partial(HybridCases.scan, steps=LONG_STEPS), narrow),
         "graph": (KernelCases.replay, narrow),
@@ -182,6 +194,9 @@ def _for_a_model(kernels: Kernels) -> dict[str, Entry]:
         "lora, exactness": (KernelCases.lora_batchings, None),
         "experts, exactness": (KernelCases.experts_batchings, None),
         "latent attention, exactness": (KernelCases.latent_batchings, None),
+        "attention to rows, exactness": (SparseCases.attention_to_rows_batchings, None),
+        "compress, exactness": (SparseCases.compress_batchings, None),
+        "streams, exactness": (SparseCases.streams_batchings, None),
         "short_conv, exactness": (partial(HybridCases.chunkings, of=HybridCases.short_conv), None),
         "scan, exactness": (partial(HybridCases.chunkings, of=HybridCases.scan), None),
     }

@@ -13,15 +13,17 @@ from shoal.engine.checks.kernel_cases import Sizes
 from shoal.engine.checks.kernel_checks import Check
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.step_plan import SCORED_ROWS
-from shoal.kernels import Kernels, LoraStack, Weight
+from shoal.kernels import Kernels, LoraStack, Rotation, StreamRule, Weight
 from shoal.kernels.fallbacks import GRAPHS, OPERATIONS
 from shoal.models.decoder import Decoder
 from shoal.models.layers.attention import Attention
 from shoal.models.layers.builder import LayerBuilder
+from shoal.models.layers.compressed_attention import CompressedAttention, Compressor
 from shoal.models.layers.decoder_layer import DecoderLayer
 from shoal.models.layers.encoder import EncoderAttention
 from shoal.models.layers.experts import ExpertBank, ParallelExperts
 from shoal.models.layers.feed_forward import MLP, MixtureOfExperts, Router
+from shoal.models.layers.indexed_attention import IndexedLatentAttention, RowSelector
 from shoal.models.layers.latent_attention import LatentAttention
 from shoal.models.layers.linear import AddNorm, Linear
 from shoal.models.layers.ngram_embedding import NgramEmbedding
@@ -34,6 +36,9 @@ Found = Iterator[tuple[str, Check]]  # each with its operation
 _MOST_ROWS, _PERIOD = 37, 61
 _BATCHES = (1, 2, *(2**power - 1 for power in range(2, 21)))  # each may have its own tile
 _LEAST_CONTEXT, _MOST_CONTEXT, _MOST_LATENT_CONTEXT = 24, 700, 300
+# Of a cache of rows: enough that a GPU selects in two rounds, and splits what it attends to.
+_SCORED_CACHE_ROWS, _ATTENDED_CACHE_ROWS = 9000, 2500
+_MOST_CACHE_POSITIONS = 36_000
 _MOST_LORA_SLOTS = 32  # with more, the kernels are the same
 _CROWD_TOKENS = 12_000  # its longest context times its sequences, which bounds the reference's work
 
@@ -74,7 +79,7 @@ class _Planner:
 
     def __init__(self, spec: EngineSpec) -> None:
         self._spec, self._model = spec, spec.model
-        context = spec.config.max_model_len or spec.usual_length
+        context = self._length = spec.config.max_model_len or spec.usual_length
         self._sizes = Sizes(
             rows=min(max(spec.max_sequences, 4), _MOST_ROWS),
             context=min(max(context, _LEAST_CONTEXT), _MOST_CONTEXT),
@@ -100,6 +105,14 @@ class _Planner:
                 yield from self._attention(part)
             case LatentAttention():
                 yield from self._latent_attention(part)
+            case CompressedAttention():
+                yield from self._compressed_attention(part)
+            case Compressor():
+                yield from self._compressor(part)
+            case RowSelector():
+                yield from self._selector(part)
+            case StreamRule():
+                yield from self._streams(part)
             case EncoderAttention():
                 heads = {"heads": part.qkv.weight.outputs // (3 * part.head_dim)}
                 name = "encoder_attention"
@@ -198,11 +211,78 @@ class _Planner:
         options = {"value_dim": own.value_dim}
         check = self._check("latent attention", options, heads=layer.heads, rows=rows, **shape)
         check = replace(check, kv_dtype=self._spec.kernels.kv_dtype)
-        yield from self._with_exactness("attention", check)
-        if not self._spec.kernels.is_exact:
-            yield "latent_prefill", replace(check, name="latent prefill")
+        if isinstance(layer, IndexedLatentAttention):
+            yield from self._indexed_attention(layer, check)
+        else:
+            yield from self._with_exactness("attention", check)
+            if not self._spec.kernels.is_exact:
+                yield "latent_prefill", replace(check, name="latent prefill")
         for lora in layer.loras or ():
             yield from self._lora(lora.stack, is_by_head=True)
+
+    def _indexed_attention(self, layer: IndexedLatentAttention, dense: Check) -> Found:
+        assert self._model.indexer
+        count, width = self._model.indexer.count, self._model.indexer.width
+        options = {**dense.options, "count": count}
+        yield "attention", replace(dense, name="indexed attention", options=options)
+        sizes = replace(dense.sizes, context=self._positions_for(_ATTENDED_CACHE_ROWS, 1))
+        rows = {"window": None, "ratio": 1, "count": count}
+        check = replace(dense, name="attention to rows", sizes=sizes, options=rows)
+        yield from self._with_exactness("attention", check)
+        if layer.selector:
+            yield from self._stored_rows(layer.selector.rotation, width, 1, norm="layer")
+
+    def _compressed_attention(self, layer: CompressedAttention) -> Found:
+        heads, width, down = layer.heads.size, layer.width, layer.output_down
+        ratio = len(layer.compressors[0].bias) if layer.compressors else None
+        count = layer.selector.sizes.count if layer.selector else None
+        context = self._positions_for(_ATTENDED_CACHE_ROWS, ratio or 1)
+        sizes = {"heads": heads, "head_dim": width, "context": context}
+        options = {"window": layer.window, "ratio": ratio, "count": count}
+        rows = min(self._sizes.context, _MOST_LATENT_CONTEXT)
+        check = self._check("attention to rows", options, rows=rows, **sizes)
+        yield from self._with_exactness("attention", check)
+        shape = {"heads": down.count, "hidden": down.inputs, "intermediate": down.outputs}
+        yield "attention", self._check("linear_by_head", **shape)
+        yield from self._stored_rows(layer.query_rotation, width, 1)  # a key turns as a query does
+        yield "rows", self._rotation(layer.query_rotation, heads, width)
+        yield "rows", self._rotation(layer.query_rotation, heads, width, norm=None, is_inverse=True)
+
+    def _compressor(self, compressor: Compressor) -> Found:
+        ratio, series, width = compressor.bias.shape
+        check = self._check("compress", {"ratio": ratio, "series": series}, head_dim=width)
+        yield from self._with_exactness("compress", check)
+        yield from self._stored_rows(compressor.rotation, width, ratio, is_wide=True)
+
+    def _selector(self, selector: RowSelector) -> Found:
+        own, compressed = selector.sizes, self._model.compressed
+        layers = compressed.layers.values() if compressed else ()
+        yield from self._matmul("logits", selector.weights)
+        yield "rows", self._rotation(selector.rotation, own.heads, own.width)
+        for ratio in {each.ratio for each in layers if each.is_sparse} or {1}:
+            context = self._positions_for(_SCORED_CACHE_ROWS, ratio)
+            sizes = {"heads": own.heads, "head_dim": own.width, "context": context}
+            check = self._check("select_rows", {"count": own.count, "ratio": ratio}, **sizes)
+            yield "select_rows", check
+
+    def _positions_for(self, rows: int, ratio: int) -> int:
+        return max(min(rows * ratio, self._length, _MOST_CACHE_POSITIONS), self._sizes.context)
+
+    def _stored_rows(self, rotation: Rotation, width: int, ratio: int, **options: Any) -> Found:
+        yield "rows", self._rotation(rotation, 1, width, **options)
+        yield "rows", self._check("store_rows", {"ratio": ratio}, head_dim=width)
+
+    def _rotation(self, rotation: Rotation, heads: int, width: int, **changes: Any) -> Check:
+        options = {name: getattr(rotation, name) for name in ("first", "is_interleaved", "lag")}
+        options |= {"norm": None if rotation.gains is None else "rms"} | changes
+        sizes = {"heads": heads, "head_dim": width, "rotary": rotation.rope.shape[1]}
+        return self._check("rotate", options, **sizes)
+
+    def _streams(self, rule: StreamRule) -> Found:
+        (mixes, inputs), hidden = rule.weight.shape, self._model.hidden_size
+        count = inputs // hidden
+        options = {"count": count, "has_branch": mixes > count, "iterations": rule.iterations}
+        return self._with_exactness("streams", self._check("streams", options, hidden=hidden))
 
     def _recurrent(self, layer: RecurrentMixer) -> Found:
         own, rule = layer.sizes, layer.rule
@@ -225,7 +305,10 @@ class _Planner:
         routing = router.routing
         rule = {"rule": replace(routing, bias=None, gains=None), "experts": router.weight.outputs}
         vectors = {"has_bias": routing.bias is not None, "has_gains": routing.gains is not None}
-        yield "route", self._check("router", rule | vectors)
+        if router.table is None:
+            yield "route", self._check("router", rule | vectors)
+        else:
+            yield "route", self._check("route_by_token", rule)
         yield "route", self._check("tally and look_up", rule)
 
     def _experts(self, bank: ExpertBank) -> Found:

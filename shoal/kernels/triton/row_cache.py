@@ -51,13 +51,25 @@ def most_rows(pages: RowPages, batch: Batch) -> int:
 
 
 @triton.jit
-def locate_rows(
+def slots_of(
     page_ids: tl.tensor, rows: tl.tensor, mask: tl.tensor, PAGE: tl.constexpr, RATIO: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """As `RowPages.locate`."""
+) -> tl.tensor:
+    """Of the positions that write these rows of one sequence."""
     position = (rows * RATIO + (RATIO - 1)).to(tl.uint32)  # which divides in fewer instructions
-    page = tl.load(page_ids + position // PAGE, mask, other=0)
-    return page, (position % PAGE // RATIO).to(tl.int32)
+    return tl.load(page_ids + position // PAGE, mask, other=0) * PAGE + position % PAGE
+
+
+@triton.jit
+def offsets_of(
+    slots: tl.tensor,
+    PAGE_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+    RATIO: tl.constexpr,
+) -> tl.tensor:
+    """Where the rows of these slots begin in a cache, in 64 bits."""
+    slots = slots.to(tl.uint32)
+    return (slots // PAGE).to(tl.int64) * PAGE_STRIDE + (slots % PAGE // RATIO).to(tl.int32) * WIDTH
 
 
 @triton.jit
@@ -129,7 +141,6 @@ def _store_rows(
     wait_for_inputs()
     token, dim = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_WIDTH)
     if (tl.load(positions + token) + 1) % RATIO == 0:
-        slot = tl.load(slots + token).to(tl.int64)
         row = tl.load(rows + token * WIDTH + dim, dim < WIDTH, other=0.0).to(tl.float32)
-        cells = cache + slot // PAGE * PAGE_STRIDE + slot % PAGE // RATIO * WIDTH + dim
+        cells = cache + offsets_of(tl.load(slots + token), PAGE_STRIDE, WIDTH, PAGE, RATIO) + dim
         tl.store(cells, saturate(row), dim < WIDTH)

@@ -20,7 +20,7 @@ from shoal.kernels.arguments import AttendedRows
 from shoal.kernels.triton.chip import Chip, dot, early_launch, is_last_of, wait_for_inputs
 from shoal.kernels.triton.indexer import sequence_of
 from shoal.kernels.triton.narrow_floats import saturate
-from shoal.kernels.triton.row_cache import locate_rows, most_rows
+from shoal.kernels.triton.row_cache import most_rows, offsets_of, slots_of
 from shoal.kernels.triton.softmax import State, empty_state, keep, mean, merge, read_cache
 from shoal.kernels.triton.tiles import sparse_attention_tile
 
@@ -41,7 +41,7 @@ def sparse_attention(
 ) -> None:
     (tokens, heads, value_dim), (first, *others) = out.shape, caches
     tail, padded_dim = queries.shape[2] - value_dim, max(16, triton.next_power_of_2(value_dim))
-    tile = sparse_attention_tile(chip, first.pages, heads, exact=exact)
+    tile = sparse_attention_tile(chip, first.pages, heads, is_latent=tail > 0, exact=exact)
     tiles = tokens * triton.cdiv(heads, tile.rows)
     span = (_EXACT_SPAN if exact else _LEAST_SPAN) // tile.positions
     blocks = sum(triton.cdiv(_most_attended(cache), tile.positions) for cache in caches)
@@ -103,10 +103,11 @@ def _locate(
     end: tl.tensor,
     PAGE: tl.constexpr,
     RATIO: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    rows = skipped + place if selected is None else tl.load(selected + place, place < end, other=0)
-    page, within = locate_rows(page_ids, rows, place < end, PAGE, RATIO)
-    return page, within
+) -> tl.tensor:
+    """The rows' slots. The last row repeats past the end, so that reading them needs no mask."""
+    place = tl.minimum(place, end - 1)
+    rows = skipped + place if selected is None else tl.load(selected + place, end > 0, other=0)
+    return slots_of(page_ids, rows, end > 0, PAGE, RATIO)
 
 
 @triton.jit
@@ -141,23 +142,20 @@ def _attend_blocks(
     ahead = _locate(page_ids, selected, skipped, start + down, end, PAGE, RATIO)
     for first in range(start, end, BLOCK):
         # As in `attend_span`, a block is located in the turn before it is read.
-        page, within, is_real = ahead[0].to(tl.int64), ahead[1], first + down < end
+        row = offsets_of(ahead, SCALES_STRIDE, 1, PAGE, RATIO)[:, None]
+        cells = cache + offsets_of(ahead, PAGE_STRIDE, DIM + TAIL, PAGE, RATIO)[:, None]
         ahead = _locate(page_ids, selected, skipped, first + BLOCK + down, end, PAGE, RATIO)
-        row = (page * SCALES_STRIDE + within)[:, None]
-        cells = cache + (page * PAGE_STRIDE + within * (DIM + TAIL))[:, None]
-        value = read_cache(cells + dim, scales, row, is_real[:, None] & (dim < DIM))
+        value = read_cache(cells + dim, scales, row, dim < DIM)
         scores = dot(query, tl.trans(value), tl.zeros((query.shape[0], BLOCK), tl.float32), None)
         if TAIL:
             tail = tl.arange(0, query_tail.shape[1])[None, :]
-            key_tail = read_cache(cells + DIM + tail, scales, row, is_real[:, None] & (tail < TAIL))
+            key_tail = read_cache(cells + DIM + tail, scales, row, tail < TAIL)
             scores = dot(query_tail, tl.trans(key_tail), scores, None)
         if first + BLOCK > end:
-            scores = tl.where(is_real[None, :], scores, float("-inf"))
+            scores = tl.where((first + down < end)[None, :], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * scale)
-        weights, decay = (
-            tl.exp2(tl.fma(scores, scale, -new_peak[:, None])),
-            tl.exp2(peak - new_peak),
-        )
+        weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
+        decay = tl.exp2(peak - new_peak)
         total = tl.fma(total, decay, tl.sum(weights, axis=1))
         mixed = dot(weights.to(tl.float16), value, mixed * decay[:, None], None)
         peak = new_peak

@@ -176,10 +176,14 @@ def attention_tiles(
     return tuned_or(few, is_prefill=False), tuned_or(many, is_prefill=True)
 
 
-def sparse_attention_tile(chip: Chip, pages: RowPages, heads: int, *, exact: bool) -> AttentionTile:
-    """One for every step. These are the usual tiles of a latent cache that is 512 wide."""
+def sparse_attention_tile(
+    chip: Chip, pages: RowPages, heads: int, *, is_latent: bool, exact: bool
+) -> AttentionTile:
+    """One for every step: the largest whose loop spills no register, for values of 512."""
     stages, is_plain = 3 if chip.shared_bytes >= 160 << 10 else 2, pages.scales is None
     positions = 32 if is_plain else 16
     if not exact and heads <= 16:
         return AttentionTile(16, positions, 4, stages, 2)
+    if not exact and heads >= 64 and is_latent and is_plain and chip.is_hopper:
+        return AttentionTile(64, positions, 8, stages, 1)
     return AttentionTile(32, positions, 8, stages, 1)
