@@ -13,6 +13,10 @@ from shoal.kernels import AttentionPattern, Batch, HeadNorm
 from tests.kernels.conftest import HOPPER, interpreted
 
 
+def exhaustive(*cases):
+    return [pytest.param(*case, marks=pytest.mark.exhaustive) for case in cases]
+
+
 class Scene:
     """Sequences of random projections, on shuffled pages that start out full of NaN."""
 
@@ -118,9 +122,9 @@ def test_a_run_of_tokens_may_see_to_its_end(kernels, reference, window):
 @pytest.mark.parametrize(
     ("kv_head_of", "head_dim", "page_size", "traits", "dtype"),
     [
-        *(
-            (*shape, dtype)
-            for shape, dtype in zip(SHAPES, [torch.float16, torch.bfloat16] * 3, strict=True)
+        *[(*SHAPES[1], torch.bfloat16), (*SHAPES[3], torch.bfloat16), (*SHAPES[0], torch.float16)],
+        *exhaustive(
+            (*SHAPES[2], torch.float16), (*SHAPES[4], torch.float16), (*SHAPES[5], torch.bfloat16)
         ),
         ([0] * 9, 96, 16, {}, torch.float32),
         ([0, 0], 256, 16, {}, torch.float16),
@@ -216,8 +220,13 @@ def test_the_window_is_that_of_the_definition(reference):
     assert_close(reference.attention(queries, pages, scene.pattern, batch)[-1], expected)
 
 
-@pytest.mark.parametrize("window", [None, 21])
-@pytest.mark.parametrize(("chunk", "page_size"), [(1, 16), (7, 16), (20, 5)])
+@pytest.mark.parametrize(
+    ("chunk", "page_size", "window"),
+    [
+        *[(1, 16, 21), (7, 16, None), (20, 5, 21)],
+        *exhaustive((1, 16, None), (7, 16, 21), (20, 5, None)),
+    ],
+)
 def test_bits_depend_on_neither_chunks_nor_pages(kernels, chunk, page_size, window):
     scene = Scene([0, 0, 0, 1, 1, 1], 24, [75, 9], window)
     whole = scene.step(kernels, scene.new_cache(kernels, 16), {1: range(9), 0: range(75)})[9:]

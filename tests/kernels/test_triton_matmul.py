@@ -30,6 +30,7 @@ PACKINGS += [
 # Outputs, inputs and matrices: a router, Llama-8B's layers, and Qwen3-30B-A3B's experts.
 SHAPES = [(128, 2048, 1), (4096, 4096, 1), (6144, 4096, 1), (28_672, 4096, 1), (1536, 2048, 128)]
 AMPERE = HOPPER | {"arch": "80", "multiprocessors": 108, "shared_bytes": 163 << 10}
+ON_AMPERE = [None, Packing("int4", 32), Packing("fp8", 48)]  # Hopper's cases cover every format
 
 
 def reachable(chip, weight, rows, *, exact=False):
@@ -52,6 +53,8 @@ def products(packing):
 @pytest.mark.parametrize("chip", [HOPPER, AMPERE], ids=["Hopper", "Ampere"])
 def test_each_tile_matches_the_reference(monkeypatch, chip, packing):
     """The usual tiles and a few tuned ones, or with EXHAUSTIVE all."""
+    if chip is AMPERE and packing not in ON_AMPERE and not os.environ.get("EXHAUSTIVE"):
+        pytest.skip("slow: set EXHAUSTIVE=1")
     kernels, alike, tuned = interpreted(torch.float16, **chip), set(), set()
     for weight, rows in products(packing):
         product = (kernels.chip, weight, rows)

@@ -40,8 +40,8 @@ class SparseCases(HybridCases):
         heads = (self._activations(sizes.heads * width) + 1).view(-1, sizes.heads, width)
         rope = self._random(3 * sizes.rows, sizes.rotary or width // 4 * 2).sin()
         gains, biases = self._random(width), self._random(width)
-        vectors = {"gains": norm and gains, "biases": biases if norm == "layer" else None}
-        rotation = Rotation(rope, epsilon=0.1, **vectors | options)
+        options |= {"gains": norm and gains, "biases": biases if norm == "layer" else None}
+        rotation = Rotation(rope, epsilon=0.1, **options)
         positions = 3 * torch.arange(sizes.rows, dtype=torch.int32, device=heads.device)
         turned = self.kernels.rotate(heads.float() if is_wide else heads, rotation, positions)
         return turned.flatten(0, 1)
