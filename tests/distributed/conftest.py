@@ -39,7 +39,7 @@ def cluster():
 def spread(cluster):
     """Makes an `LLM`, on the last one's actors if there are as many: starting them takes seconds.
 
-    With `hosts=2`, members or runs of them alternate between the nodes. Only the latest may be used.
+    With `hosts=2`, members or runs of them alternate between the nodes. Use only the latest.
     """
     from shoal.cluster.connect import Placement
     from shoal.cluster.remote_engine import RemoteEngine

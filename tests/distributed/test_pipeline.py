@@ -240,7 +240,8 @@ def test_a_dead_stage_is_blamed(spread, folder_of):
 )
 def test_a_stages_ranks_share_a_bundle_if_nodes_have_room(cluster, gpus, sizes, places):
     config, nodes = EngineConfig(model="any", pp=2, tp=2, ep=2), [{"GPU": n} for n in gpus]
-    with mock.patch("shoal.ray_compat.total_resources_per_node", lambda: dict(enumerate(nodes))):
+    nodes = dict(enumerate(nodes))
+    with mock.patch("shoal.ray_compat.total_resources_per_node", return_value=nodes):
         bundles = group_bundles(config, [{"GPU": 1}] * 6)
     assert [bundle["GPU"] for bundle in bundles] == sizes
     assert bundle_of_each_worker(config, bundles, "abcdef"[: len(bundles)]) == places
