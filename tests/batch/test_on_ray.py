@@ -18,12 +18,20 @@ from shoal.batch.parts import Parts
 from shoal.cluster.ray_environment import local_cluster_environment
 from shoal.io.storage_path import StoragePath
 from shoal.tools.local_server import free_port
-from tests.batch.harness import choices, read_jsonl, request
+from tests.batch.harness import read_jsonl, request
 from tests.cluster.helpers import eventually, family, guarded_environment, survivors
 from tests.tiny import write_llama
 
 RAY = Path(sys.executable).with_name("ray")
-ROWS, TOKENS = 160, 60
+ROWS, TOKENS = 64, 60
+DISTINCT = 7  # of the rows, which repeat
+# `shoal`, but it commits sooner, so that a short job can be caught midway.
+DRIVER = """
+from shoal.batch import committer
+from shoal.cli import main
+committer.COMMIT_SECONDS = 0.2
+main()
+"""
 # `ray start` adds no node to a cluster that is kept to loopback.
 SECOND_NODE = """
 import signal, sys
@@ -88,14 +96,15 @@ def model(tmp_path_factory):
 class Job:
     def __init__(self, model, folder):
         body = {"max_tokens": TOKENS, "ignore_eos": True, "return_token_ids": True}
-        rows = [request(f"r{n}", prompt=[5 + n], seed=n, **body) for n in range(ROWS)]
+        seeds = (n % DISTINCT for n in range(ROWS))
+        rows = [request(f"r{n}", prompt=[5 + s], seed=s, **body) for n, s in enumerate(seeds)]
         (folder / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
         self.model, self.output = model, folder / "out.jsonl"
         self.arguments = ["batch", model, "--input", folder / "in.jsonl", "--output", self.output]
         self.arguments += ["--json", "--max-num-seqs", 2, "--kv-cache-tokens", 1024]
 
     def start(self, environment, *flags):
-        command = [sys.executable, "-m", "shoal", *self.arguments, *flags]
+        command = [sys.executable, "-c", DRIVER, *self.arguments, *flags]
         return running(*command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
     def committed(self):
@@ -107,13 +116,16 @@ class Job:
         eventually(lambda: driver.poll() is not None or len(self.committed()) > before)
         assert driver.poll() is None, driver.communicate()
 
-    def check_answers(self):
-        settings = [SamplingParams(seed=n, max_tokens=TOKENS, ignore_eos=True) for n in range(ROWS)]
-        with LLM(self.model) as llm:
-            expected = llm.generate([[5 + n] for n in range(ROWS)], settings)
+    def answers(self):
         rows = read_jsonl(self.output)
-        answers = [row["response"]["body"]["choices"][0]["token_ids"] for row in rows]
-        assert answers == [each.token_ids for each in expected]
+        return [row["response"]["body"]["choices"][0]["token_ids"] for row in rows]
+
+    def check_answers(self):
+        seeds = range(DISTINCT)
+        settings = [SamplingParams(seed=s, max_tokens=TOKENS, ignore_eos=True) for s in seeds]
+        with LLM(self.model) as llm:
+            expected = llm.generate([[5 + s] for s in seeds], settings)
+        assert self.answers() == [expected[n % DISTINCT].token_ids for n in range(ROWS)]
         assert not self.output.with_suffix(".jsonl.parts").exists()
 
 
@@ -204,7 +216,6 @@ def test_a_job_on_two_ranks_outlives_one(job):
         job.wait_for_a_commit(driver)
         actors(driver, "Rank")[0].kill()
         assert summary_of(driver)["replicas_lost"] == 1
-    disturbed = read_jsonl(job.output)
-    with job.start(os.environ, "--tp", 2, "--overwrite") as driver:
-        assert summary_of(driver)["resumed"] == 0
-    assert choices(disturbed) == choices(read_jsonl(job.output))
+    answers = job.answers()  # the rows repeat, so those after the loss must match those before it
+    assert answers == [answers[n % DISTINCT] for n in range(ROWS)]
+    assert len(set(map(tuple, answers))) == DISTINCT

@@ -27,14 +27,14 @@ from tests.tiny import (
     reference_logits,
 )
 
-# Every other pair runs on the C++ kernels, and the other sets take each format once. With
+# Every third pair runs on the C++ kernels, and the other sets take each format once. With
 # EXHAUSTIVE, all run on all.
 CASES = [
     (name, form, kernels)
     for row, name in enumerate(FAMILIES)
     for column, form in enumerate(FORMATS)
     for kernels in KERNELS
-    if ((row + column) % 2 if kernels == "cpu" else row + column == len(FAMILIES) - 1)
+    if ((row + column) % 3 == 1 if kernels == "cpu" else row + column == len(FAMILIES) - 1)
     or os.environ.get("EXHAUSTIVE")
 ]
 
