@@ -266,6 +266,7 @@ def in_process_cluster(folder=None):
         ],
     )
     ray = SimpleNamespace(put=Reference.put, get=Reference.get, get_actor=lambda *_: cluster.store)
+    ray.is_initialized = lambda: False
     with (
         mock.patch("shoal.ray_compat.internal_kv", key_value_store),
         mock.patch("shoal.actors.store_handle.ray", ray),

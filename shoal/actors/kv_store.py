@@ -1,11 +1,12 @@
 """The KV block store: an index of every replica's pages, and the cold tier.
 
 Page bytes are in Ray's object store. Ray frees an object with the process that made it, so this
-actor makes its own copy of any that must outlive their replica. Nothing waits on it for long, and
-all that it knows can be lost: replicas then register again.
+actor makes its own copy of any that must outlive their replica, as far as its node has room.
+Nothing waits on it for long, and all that it knows can be lost: replicas then register again.
 """
 
 import asyncio
+import math
 import os
 import time
 from contextlib import suppress
@@ -49,7 +50,9 @@ class KVStore:
     """The actor that knows where each page is. Its methods' names are under `registry.VERSION`."""
 
     def __init__(self, cold_bytes: int) -> None:
-        self._index, self._tier = PageIndex(), ColdTier[Any](cold_bytes)
+        room = _object_store_bytes()
+        durable_bytes = cold_bytes if cold_bytes < room else int(room) // 2
+        self._index, self._tier = PageIndex(), ColdTier[Any](cold_bytes, durable_bytes)
         self._replicas: dict[str, _Replica] = {}
         self._awaited: dict[int, list[bytes]] = {}  # what each open export may still bring
         self._last_export = 0
@@ -99,9 +102,11 @@ class KVStore:
 
     async def shelve(self, bundle: PageBundle[Any]) -> None:
         """Put pages in the cold tier."""
-        if bundle.is_durable:
+        holds_all = self._tier.most_durable_bytes == self._tier.most_bytes
+        if bundle.reason == "backup" or (bundle.reason == "eviction" and holds_all):
             async with self._copies:
-                bundle = replace(bundle, contents=await asyncio.to_thread(_own, bundle.contents))
+                contents = await asyncio.to_thread(_own, bundle.contents)
+            bundle = replace(bundle, contents=contents, is_durable=True)
         if bundle.is_durable or bundle.replica in self._replicas:
             self._tier.add(bundle)
             self._notify()
@@ -112,12 +117,12 @@ class KVStore:
         """Keep the backups of a replica's running sequences, which take `size` bytes.
 
         Returns the bytes that it may have, and the keys to send, or None if they don't fit. All
-        backups together get half the tier, so that they never evict one another.
+        backups together get half the room for copies, so that they never evict one another.
         """
         own, now = self._replicas[replica], time.monotonic()
         own.backup_bytes, own.claimed = 0, now
         recent = (each for each in self._replicas.values() if each.claimed > now - _CLAIM_SECONDS)
-        room = self._tier.most_bytes // 2 - sum(each.backup_bytes for each in recent)
+        room = self._tier.most_durable_bytes // 2 - sum(each.backup_bytes for each in recent)
         if size > room:
             return room, None
         own.backup_bytes = size
@@ -171,6 +176,16 @@ class KVStore:
         since = time.monotonic() - _ABSENCE_SECONDS
         for replica in [name for name, known in self._replicas.items() if known.seen < since]:
             await self.forget(replica)
+
+
+def _object_store_bytes() -> float:
+    """On this node. Past them, Ray would spill to its disk."""
+    from shoal.ray_compat import total_resources_per_node  # Serve pickles this module's globals
+
+    if not ray.is_initialized():
+        return math.inf
+    resources = total_resources_per_node()[ray.get_runtime_context().get_node_id()]
+    return resources["object_store_memory"]
 
 
 def _own(reference: Any) -> Any:

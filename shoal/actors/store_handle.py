@@ -10,7 +10,7 @@ import numpy as np
 import ray
 from ray.exceptions import RayActorError, RayError
 
-from shoal.kvstore.cold_tier import PageBundle
+from shoal.kvstore.cold_tier import PageBundle, Reason
 from shoal.ray_compat import SERVE_NAMESPACE
 
 _CALL_SECONDS, _BLOCKING_SECONDS = 15, 10
@@ -64,9 +64,9 @@ class ObjectStorage:
     replica: str
     ranks: int
 
-    def put(self, rank: int, hashes: list[bytes], rows: np.ndarray, is_durable: bool) -> None:
+    def put(self, rank: int, hashes: list[bytes], rows: np.ndarray, reason: Reason) -> None:
         sender = (self.replica, rank, self.ranks)
-        bundle = PageBundle(ray.put(rows), rows.nbytes, hashes, *sender, is_durable)
+        bundle = PageBundle(ray.put(rows), rows.nbytes, hashes, *sender, reason)
         self.store.call_and_block("shelve", bundle)
 
     def get(self, rank: int, hashes: list[bytes]) -> list[np.ndarray]:

@@ -4,9 +4,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, takewhile
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 T = TypeVar("T")
+
+# Why pages go to the tier. An export is for a replica that waits, and needn't outlive its sender.
+Reason = Literal["eviction", "export", "backup"]
 
 
 @dataclass(eq=False, frozen=True)
@@ -19,14 +22,16 @@ class PageBundle(Generic[T]):
     replica: str  # that sent it
     rank: int
     ranks: int
+    reason: Reason = "export"
     is_durable: bool = False  # whether its bytes outlive that replica
 
 
 class ColdTier(Generic[T]):
     """Tracks the pages that wait in host memory. The bundle used least recently goes first."""
 
-    def __init__(self, most_bytes: int) -> None:
+    def __init__(self, most_bytes: int, most_durable_bytes: int) -> None:
         self.most_bytes, self.bytes = most_bytes, 0
+        self.most_durable_bytes, self._durable_bytes = most_durable_bytes, 0
         self._bundles: OrderedDict[PageBundle[T], None] = OrderedDict()
         self._parts: dict[bytes, dict[int, tuple[PageBundle[T], int]]] = {}  # by hash, then by rank
 
@@ -44,9 +49,12 @@ class ColdTier(Generic[T]):
             return
         self._bundles[bundle] = None
         self.bytes += bundle.size
+        self._durable_bytes += bundle.size * bundle.is_durable
         for row, page_hash in enumerate(bundle.hashes):
             if bundle.is_durable or not self._is_durable(page_hash, bundle.rank):
                 self._parts.setdefault(page_hash, {})[bundle.rank] = (bundle, row)
+        while self._durable_bytes > self.most_durable_bytes:
+            self._remove(next(each for each in self._bundles if each.is_durable))
         while self.bytes > self.most_bytes:
             self._remove(next(iter(self._bundles)))
 
@@ -90,6 +98,7 @@ class ColdTier(Generic[T]):
     def _remove(self, bundle: PageBundle[T]) -> None:
         del self._bundles[bundle]
         self.bytes -= bundle.size
+        self._durable_bytes -= bundle.size * bundle.is_durable
         for page_hash in bundle.hashes:
             parts = self._parts.get(page_hash, {})
             if bundle.rank in parts and parts[bundle.rank][0] is bundle:

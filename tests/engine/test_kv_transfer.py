@@ -17,7 +17,7 @@ PARAMS = SamplingParams(max_tokens=8, seed=1, logprobs=3, ignore_eos=True)
 
 
 class Storage(dict):
-    def put(self, rank, hashes, rows, is_durable):
+    def put(self, rank, hashes, rows, reason):
         self.update(zip(hashes, rows, strict=True))
 
     def get(self, rank, hashes):

@@ -73,7 +73,7 @@ def test_shared_memory_holds_the_object_store_and_that_the_cold_tier(name):
         volumes = {each["name"]: each for each in group["template"]["spec"]["volumes"]}
         shared = size(volumes["shared-memory"]["emptyDir"]["sizeLimit"])
         assert store < shared < size(container_of(group)["resources"]["limits"]["memory"])
-    assert ServeConfig.parse(arguments_of(spec)).kv_store_memory < store  # a worker's
+        assert ServeConfig.parse(arguments_of(spec)).kv_store_memory < store
 
 
 @pytest.mark.parametrize("name", OVERLAYS)

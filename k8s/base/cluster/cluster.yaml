@@ -21,7 +21,7 @@ spec:
     rayStartParams:
       num-cpus: "0" # a replica reserves some, so none runs here
       dashboard-host: 0.0.0.0
-      object-store-memory: "268435456"
+      object-store-memory: &store "1610612736" # kv_store_memory, and some room
     template:
       metadata: &labelled
         labels:
@@ -62,8 +62,8 @@ spec:
               - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "1860"}
               - {name: RAY_worker_niceness, value: "0"}
             resources:
-              requests: {cpu: "1", memory: 4Gi}
-              limits: {cpu: "2", memory: 4Gi}
+              requests: {cpu: "1", memory: 5Gi}
+              limits: {cpu: "2", memory: 5Gi}
             # These ask Ray and not the model, so no download or load can outlast them.
             startupProbe: &started
               httpGet: &ray-health {path: /api/healthz, port: 52365}
@@ -83,7 +83,7 @@ spec:
               - {name: shared-memory, mountPath: /dev/shm}
         volumes:
           - {name: cache, emptyDir: {}}
-          - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
+          - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 2Gi}}
 
   workerGroupSpecs:
     - groupName: model
@@ -91,7 +91,7 @@ spec:
       minReplicas: 1
       maxReplicas: 2
       rayStartParams:
-        object-store-memory: "1610612736" # kv_store_memory, and some room
+        object-store-memory: *store
       template:
         metadata: *labelled
         spec:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from shoal.errors import first_line
 from shoal.kernels import KVPages
 from shoal.kernels.platforms import Platform
 from shoal.kernels.transfers import to_device, upload
+from shoal.kvstore.cold_tier import Reason
 from shoal.kvstore.state_cache import is_state_key
 
 logger = logging.getLogger(__name__)
@@ -32,15 +33,11 @@ SPARE_BYTES = _MOST_UNSENT_BYTES // 4  # that a rank which is not behind surely 
 # Each bundle costs two Ray calls, so evicted pages are collected for this long, or to this size.
 _BUNDLE_SECONDS, _BUNDLE_BYTES = 0.5, 8 << 20
 
-# Why pages go to the storage. An export is for a replica that waits, and needn't outlive this one.
-Reason = Literal["eviction", "export", "backup"]
-
 
 class PageStorage(Protocol):
     """Where pages wait outside any cache, as arrays with a row for each. Calls may block."""
 
-    def put(self, rank: int, hashes: list[bytes], rows: np.ndarray, is_durable: bool) -> None:
-        """Durable pages outlive this process."""
+    def put(self, rank: int, hashes: list[bytes], rows: np.ndarray, reason: Reason) -> None: ...
 
     def get(self, rank: int, hashes: list[bytes]) -> list[np.ndarray]:
         """Copies of as many of them as it has in a row, in pieces."""
@@ -138,7 +135,9 @@ class PageTransfer:
             part.index_copy_(0, places, piece)
 
     def drop_piece(self, ticket: int) -> None:
-        self._arrivals[ticket].pieces.popleft()
+        """It may never have come, and its pages be cached all the same, from another prompt."""
+        if pieces := self._arrivals[ticket].pieces:
+            pieces.popleft()
 
     def discard(self, ticket: int) -> None:
         """What has arrived is dropped. What has been streamed still goes."""
@@ -209,7 +208,8 @@ class PageTransfer:
         try:
             rows = self._download([piece.copy for piece in pieces])
             hashes = [each for piece in pieces for each in piece.hashes]
-            self._storage.put(self._rank, hashes, rows, pieces[0].reason != "export")
+            reason = "backup" if pieces[-1].reason == "backup" else pieces[0].reason
+            self._storage.put(self._rank, hashes, rows, reason)
         except Exception as error:  # a lost page costs only its computing
             logger.info("Couldn't send pages: %s", first_line(error))
         self._sent_bytes += _size(pieces)

@@ -137,7 +137,7 @@ def test_backups_share_half_the_tier_and_only_they_outlive_their_sender(monkeypa
             await store.enrol(name, [])
         await store.shelve(PageBundle("export", 2, [b"x", b"y"], "a", 0, 1))
         assert await store.protect("a", [b"x"], 6) == (10, [b"x"])
-        await store.shelve(PageBundle("backup", 1, [b"x"], "a", 0, 1, is_durable=True))
+        await store.shelve(PageBundle("backup", 1, [b"x"], "a", 0, 1, "backup"))
         assert await store.protect("a", [b"x"], 6) == (10, [])
         assert await store.protect("b", [b"z"], 5) == (4, None)
         await store.forget("a")
@@ -145,3 +145,21 @@ def test_backups_share_half_the_tier_and_only_they_outlive_their_sender(monkeypa
         assert await store.protect("b", [b"z"], 5) == (10, [b"z"])
 
     asyncio.run(scene())
+
+
+@pytest.mark.parametrize(("room", "kept"), [(101, "xabcd"), (24, "bcd")])
+def test_copies_never_overfill_the_heads_object_store(monkeypatch, room, kept):
+    monkeypatch.setattr("shoal.actors.kv_store._own", str)
+    monkeypatch.setattr("shoal.actors.kv_store._object_store_bytes", lambda: room)
+
+    async def scene():
+        store = KVStore(cold_bytes=100)
+        await store.enrol("r", [])
+        await store.shelve(PageBundle("x", 50, [b"x"], "r", 0, 1, "eviction"))
+        for name in "abcd":
+            await store.shelve(PageBundle(name, 4, [name.encode()], "r", 0, 1, "backup"))
+        assert await store.find([b"x"], 0)
+        await store.forget("r")
+        return "".join([name for name in "xabcd" if await store.find([name.encode()], 0)])
+
+    assert asyncio.run(scene()) == kept

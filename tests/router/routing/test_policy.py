@@ -117,7 +117,7 @@ def bundle(hashes, rank=0, ranks=1, replica="a"):
 
 @given(st.lists(st.tuples(prompts, st.integers(0, 1), st.sampled_from("aab")), max_size=30))
 def test_the_tier_stays_within_its_budget_and_gives_each_rank_its_own_rows(script):
-    tier = ColdTier(most_bytes=14)
+    tier = ColdTier(most_bytes=14, most_durable_bytes=0)
     for tokens, rank, replica in script:
         hashes = hashes_of(tokens)
         tier.add(bundle(hashes[::-1], rank, 2, replica))
@@ -132,7 +132,7 @@ def test_the_tier_stays_within_its_budget_and_gives_each_rank_its_own_rows(scrip
 
 
 def test_the_tier_keeps_what_was_used_last():
-    tier = ColdTier(most_bytes=2)
+    tier = ColdTier(most_bytes=2, most_durable_bytes=0)
     for name in (b"x", b"y"):
         tier.add(bundle([name]))
     tier.keep([b"x"])

@@ -105,7 +105,7 @@ def test_the_first_releases_gateway_is_served_by_a_replica_that_splits_prefill(c
 
 def test_the_first_releases_pages_go_with_their_replica():
     bundle = PageBundle("pages", 1, [b"x"], "old", 0, 1)
-    del vars(bundle)["is_durable"]  # as it is unpickled
+    del vars(bundle)["reason"], vars(bundle)["is_durable"]  # as it is unpickled
 
     async def cold_pages():
         store = KVStore(cold_bytes=10)
