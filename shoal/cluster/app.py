@@ -113,7 +113,8 @@ def replica_config(config: ServeConfig, pool: str, role: Role = "decode") -> Rep
 def _replicas(
     config: ServeConfig, bundles: list[placement.Bundle], name: str, pool: str, role: Role
 ) -> Application:
-    group: dict[str, Any] = {"placement_group_bundles": bundles} if len(bundles) > 1 else {}
+    grouped = placement.group_bundles(config, bundles, placement.copies(config).least)
+    group: dict[str, Any] = {"placement_group_bundles": grouped} if len(bundles) > 1 else {}
     store = DeploymentActorConfig(
         name=STORE,
         actor_class=ray.remote(KVStore),

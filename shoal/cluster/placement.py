@@ -69,10 +69,10 @@ def share_among_models(configs: Sequence[ServeConfig]) -> list[tuple[ServeConfig
     """Memory goes by the size of their weights. Cores aren't divided, as one may often be idle."""
     sizes = [1]
     if len(configs) > 1:
-        sizes = [_copies(c).most * (_weight_bytes(c) + LEAST_WORKING_BYTES) for c in configs]
+        sizes = [copies(c).most * (_weight_bytes(c) + LEAST_WORKING_BYTES) for c in configs]
     free = available_memory_bytes()
     return [
-        share_this_machine(config, _copies(config).most, free * size // sum(sizes))
+        share_this_machine(config, copies(config).most, free * size // sum(sizes))
         for config, size in zip(configs, sizes, strict=True)
     ]
 
@@ -114,7 +114,9 @@ def bundles(config: EngineConfig, *, is_own_machine: bool) -> list[Bundle]:
     return [{"CPU": _CPU_SHARE} for _ in range(config.members)]
 
 
-def group_bundles(config: EngineConfig, each_worker: list[Bundle]) -> list[Bundle]:
+def group_bundles(
+    config: EngineConfig, each_worker: list[Bundle], replicas: int = 1
+) -> list[Bundle]:
     """For a replica's placement group. A stage's ranks share one, if nodes have room for those."""
     import ray
 
@@ -127,10 +129,10 @@ def group_bundles(config: EngineConfig, each_worker: list[Bundle]) -> list[Bundl
     stages = [{name: tp * n for name, n in own.items()} for own in each_worker[:ranks:tp]]
     stages += each_worker[ranks:]
     nodes = total_resources_per_node()
-    if not shortage([config], stages, nodes):
+    if not shortage([config], stages * replicas, nodes):
         return stages
-    must_grow = shortage([config], each_worker, nodes)
-    return stages if must_grow and autoscaler.can_supply(stages) else each_worker
+    must_grow = shortage([config], each_worker * replicas, nodes)
+    return stages if must_grow and autoscaler.can_supply(stages * replicas) else each_worker
 
 
 def replica_bundles(config: ServeConfig, *, is_own_machine: bool) -> list[Bundle]:
@@ -165,7 +167,7 @@ def share_cores(
 
 def least_wanted(configs: Sequence[ServeConfig], each_replica: list[list[Bundle]]) -> list[Bundle]:
     pairs = zip(configs, each_replica, strict=True)
-    return [bundle for config, one in pairs for bundle in one * _copies(config).least]
+    return [bundle for config, one in pairs for bundle in one * copies(config).least]
 
 
 def accelerator_resource(config: EngineConfig) -> str | None:
@@ -227,7 +229,7 @@ def shortage(
     return None
 
 
-def _copies(config: ServeConfig) -> ReplicaRange:
+def copies(config: ServeConfig) -> ReplicaRange:
     """Its replicas of both kinds."""
     prefill = config.prefill_replicas or ReplicaRange(0, 0)
     return ReplicaRange(config.replicas.least + prefill.least, config.replicas.most + prefill.most)

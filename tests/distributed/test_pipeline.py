@@ -14,8 +14,9 @@ import torch
 
 from shoal import LLM, SamplingParams, ShoalError
 from shoal.actors.ray_workers import bundle_of_each_worker
+from shoal.cluster.app import assemble
 from shoal.cluster.placement import group_bundles
-from shoal.config import EngineConfig
+from shoal.config import EngineConfig, ServeConfig
 from shoal.engine.engine import Engine
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.messages import Request
@@ -245,6 +246,17 @@ def test_a_stages_ranks_share_a_bundle_if_nodes_have_room(cluster, gpus, sizes, 
         bundles = group_bundles(config, [{"GPU": 1}] * 6)
     assert [bundle["GPU"] for bundle in bundles] == sizes
     assert bundle_of_each_worker(config, bundles, "abcdef"[: len(bundles)]) == places
+
+
+@pytest.mark.parametrize(("replicas", "sizes"), [(1, [2, 2]), (2, [1] * 4)])
+def test_a_servers_stages_get_a_bundle_each_if_all_its_replicas_fit_so(cluster, replicas, sizes):
+    config = ServeConfig(model="any", pp=2, tp=2, replicas=replicas)
+    nodes = dict(enumerate({"CPU": n} for n in (3, 3, 1, 1)))
+    with mock.patch("shoal.ray_compat.total_resources_per_node", return_value=nodes):
+        application = assemble([config], [[{"CPU": 1}] * 4], listen=False)
+    options = application._bound_deployment.init_args[-1]._bound_deployment._replica_config
+    assert [bundle["CPU"] for bundle in options.placement_group_bundles] == sizes
+    assert options.ray_actor_options["num_cpus"] == 1
 
 
 def test_scattered_bundles_go_to_the_stages_node_by_node():
