@@ -6,6 +6,7 @@ from operator import add, mul
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.step_plan import StepPlan
 from shoal.host import usable_cores
+from shoal.models.attention_work import attention_work
 
 # In floating-point operations a second. Working hardware is several times faster than these.
 _SLOWEST_CORE, _SLOWEST_ACCELERATOR = 2e10, 5e12
@@ -32,16 +33,14 @@ class StepTimer:
                 * experts.width
                 * (experts.latent_width or model.hidden_size)
             )
-        # A latent query is as wide as the whole cached key.
-        width = model.latent.rank + model.rotary_dim if model.latent else model.head_dim
-        attended = model.num_attention_heads * width
-        self._per_token = 2 * parameters / rate / config.tp
-        attending = model.num_hidden_layers - len(model.recurrent.layers if model.recurrent else ())
+        attention = attention_work(model, config.tp)
         # With `dp_attention`, one rank may have all of a step's attention.
-        self._per_pair = 4 * attending * attended / rate / config.tp * spec.parallel.dp
+        self._per_pair = attention.per_pair * spec.parallel.dp / rate
+        self._per_token = 2 * parameters / rate / config.tp
+        self._attention_per_token = attention.per_token * spec.parallel.dp / rate
         # A CPU's matmuls are in int16, and twice as fast as its attention.
         speed = 1 if spec.platform.is_accelerator else 2
-        self.even_context = self._per_token / speed / self._per_pair
+        self.even_context = (self._per_token / speed + self._attention_per_token) / self._per_pair
 
         self.steps = 0
         self.token_seconds = self._per_token  # to prefill one
@@ -67,10 +66,8 @@ class StepTimer:
         self._began, self.step_tokens = time.monotonic(), len(plan.token_ids)
         pairs = sum(map(mul, plan.counts, map(add, plan.starts, plan.counts)))
         self._fullness = (self.step_tokens + pairs / self.even_context) / self._full_step
-        self._slowest = (
-            *self._slowest[1:],
-            self.step_tokens * self._per_token + pairs * self._per_pair,
-        )
+        per_token = self._per_token + self._attention_per_token
+        self._slowest = (*self._slowest[1:], self.step_tokens * per_token + pairs * self._per_pair)
 
     def add_encoding(self, tokens: float) -> None:
         """The step that has begun also encodes images, which cost as much as so many tokens."""

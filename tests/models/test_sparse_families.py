@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,9 +13,9 @@ from shoal import LLM, SamplingParams, ShoalError
 from shoal.config import EngineConfig
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.parallel_plan import ParallelPlan
+from shoal.engine.step_timer import StepTimer
 from shoal.kvstore.cache_spec import CacheSpec
 from shoal.models.architecture import Architecture
-from shoal.models.attention_work import attention_work
 from tests.cluster.helpers import eventually
 from tests.engine.test_kv_transfer import PARAMS, PROMPT, Storage, fetch, start
 from tests.engine.test_model_runner import bits, varied_requests
@@ -223,10 +224,12 @@ def test_a_trainers_state_dict_is_taken(folders, tmp_path, name):
 
 
 def test_a_long_context_is_expected_to_cost_only_its_indexer(tmp_path):
-    def work(config):
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        return attention_work(Architecture.read(tmp_path).config, tp=1)
+    def allowance(config):
+        """For one token, after 100,000."""
+        (tmp_path / "config.json").write_text(json.dumps(first_layers(config, 4)))
+        options = {"model": str(tmp_path), "load_format": "dummy", "device": "cpu"}
+        timer = StepTimer(EngineSpec.resolve(EngineConfig(**options)))
+        timer.begin(SimpleNamespace(token_ids=[0], starts=[100_000], counts=[1]))
+        return timer.allowance
 
-    dense, sparse = work(DEEPSEEK_V3), work(text_config("DeepSeek-V3.2"))
-    assert sparse == (2048 * dense.per_pair, 61 * 2 * 64 * 128)
-    assert work(text_config("DeepSeek-V4-Pro")).per_pair < sparse.per_pair / 5
+    assert allowance(text_config("DeepSeek-V3.2")) < allowance(DEEPSEEK_V3) / 5
