@@ -9,5 +9,6 @@ replicas: "1:2"
 max_model_len: 131072
 kv_store_memory: 8GiB
 stall_timeout: 30
+heartbeat_timeout: 5
 failover_timeout: 1800 # requests wait for a replacement to read 690 GB
 drain_timeout: 1800 # the longest request, which a stop or an update waits for

@@ -24,6 +24,7 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 from pydantic_core import ErrorDetails
 
@@ -489,6 +490,13 @@ class ServeConfig(EngineConfig):
     served_model_name: str | None = Field(
         None, description="The model's name in the API. By default, MODEL as given."
     )
+
+    @model_validator(mode="after")
+    def _wait_as_long_for_silence(self) -> Self:
+        """Whoever sets only `stall_timeout` may have a network that drops out for that long."""
+        if self.model_fields_set & {"stall_timeout", "heartbeat_timeout"} == {"stall_timeout"}:
+            vars(self)["heartbeat_timeout"] = self.stall_timeout  # the model refuses assignment
+        return self
 
     @classmethod
     def parse_all(cls, options: Mapping[str, Any]) -> list[Self]:

@@ -117,6 +117,14 @@ def test_bad_endpoints(options, message):
         ServeConfig.parse_all(options)
 
 
+@pytest.mark.parametrize(
+    ("options", "seconds"),
+    [({}, 3), ({"stall_timeout": 60}, 60), ({"stall_timeout": 60, "heartbeat_timeout": 3}, 3)],
+)
+def test_a_stall_timeout_alone_covers_silence_too(options, seconds):
+    assert ServeConfig.parse({"model": "any"} | options).heartbeat_timeout == seconds
+
+
 def test_a_size_needs_its_unit():
     with pytest.raises(ShoalError, match="Give a unit"):
         ServeConfig.parse({"model": "m", "kv_store_memory": "4"})

@@ -18,5 +18,6 @@ spec:
         max_model_len: '131072'
         kv_store_memory: 8GiB
         stall_timeout: '30'
+        heartbeat_timeout: '5'
         failover_timeout: '1800'
         drain_timeout: '1800'
