@@ -14,12 +14,13 @@ MOST_TOKENS = 4 << 20
 _ENTRY_TOKENS = 128  # what an entry's own memory counts as
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Answer:
     """An answer's tokens so far, and the request that is adding to them."""
 
     request_id: str
     tokens: "array[int]"
+    cached_tokens: int  # of its prompt, when it began
 
 
 class AnswerCache:
@@ -30,22 +31,26 @@ class AnswerCache:
         self._answers = OrderedDict[tuple[str, int | None], _Answer]()
         self._keys: dict[str, tuple[str, int | None]] = {}  # by request id
 
-    def resume(self, request: Request) -> tuple[Request, list[int]]:
-        """The request for the engine, and the tokens that it no longer has to generate."""
+    def resume(self, request: Request) -> tuple[Request, Update | None]:
+        """The request for the engine, and any tokens that it no longer has to generate."""
         has_logprobs = request.logprobs is not None or request.prompt_logprobs is not None
         if not request.stream_key or has_logprobs:
-            return request, []
-        key, known = (request.stream_key, request.weight_version), request.answered
-        if key in self._answers and (kept := self._drop(key))[: len(known)] == known:
-            known = kept
-        self._answers[key], self._keys[request.id] = _Answer(request.id, array("I", known)), key
-        self._take_room(_ENTRY_TOKENS + len(known))
-        return replace(request, answered=known), known[len(request.answered) :]
+            return request, None
+        key = (request.stream_key, request.weight_version)
+        answer, count = _Answer(request.id, array("I", request.answered), 0), len(request.answered)
+        if key in self._answers and (kept := self._drop(key)).tokens[:count] == answer.tokens:
+            answer = replace(kept, request_id=request.id)
+        self._answers[key], self._keys[request.id] = answer, key
+        self._take_room(_ENTRY_TOKENS + len(known := answer.tokens.tolist()))
+        update = Update(request.id, token_ids=known[count:], cached_tokens=answer.cached_tokens)
+        return replace(request, answered=known), update if update.token_ids else None
 
     def record(self, update: Update) -> None:
         """An answer's last token isn't kept, so that the engine always has one to end it with."""
         if (key := self._keys.get(update.request_id)) and not update.is_last:
-            self._answers[key].tokens.extend(update.token_ids)
+            if not (answer := self._answers[key]).tokens:
+                answer.cached_tokens = update.cached_tokens
+            answer.tokens.extend(update.token_ids)
             self._answers.move_to_end(key)
             self._take_room(len(update.token_ids))
 
@@ -54,8 +59,8 @@ class AnswerCache:
         while self._room < 0:
             self._drop(next(iter(self._answers)))
 
-    def _drop(self, key: tuple[str, int | None]) -> list[int]:
+    def _drop(self, key: tuple[str, int | None]) -> _Answer:
         answer = self._answers.pop(key)
         del self._keys[answer.request_id]
         self._room += _ENTRY_TOKENS + len(answer.tokens)
-        return answer.tokens.tolist()
+        return answer

@@ -5,7 +5,7 @@ import hmac
 import logging
 import secrets
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Coroutine
 from dataclasses import dataclass, field
 from functools import partial
@@ -288,9 +288,9 @@ class EngineServer:
         self._flush()
 
     def _resumed(self, request: Request) -> Request:
-        request, tokens = self._answers.resume(request)
-        if tokens:
-            self._owners[request.id].outbox.append(Update(request.id, token_ids=tokens))
+        request, kept = self._answers.resume(request)
+        if kept:
+            self._owners[request.id].outbox.append(kept)
         return request
 
     def _post_outputs(self, outputs: EngineOutputs) -> None:
@@ -349,7 +349,9 @@ class EngineServer:
             self._distribute(self._outputs.popleft())
         self._last_flush = self._loop.time()
         load, self._is_load_new = self._expert_load if self._is_load_new else None, False
-        backlog = self._backlog()
+        backlog, by_priority = self._backlog(), Counter[int]()
+        for gateway in self._gateways if self._config.role == "prefill" else ():
+            by_priority += gateway.requests.backlog_by_priority
         for gateway in self._gateways:
             message = ReplicaOutput(
                 updates=gateway.outbox,
@@ -364,6 +366,7 @@ class EngineServer:
                 remote_prefills=self._loader.remote_prefills if self._loader else 0,
                 prefill_fallbacks=self._loader.fallbacks if self._loader else 0,
                 pages_sent=gateway.pages_sent,
+                backlog_by_priority=dict(by_priority),
             )
             wire.send(gateway.writer, message)
             gateway.outbox, gateway.weight_replies, gateway.pages_sent = [], [], None

@@ -155,6 +155,7 @@ class ReplicaOutput(msgspec.Struct, frozen=True, rename={"shutdown": "farewell"}
     remote_prefills: int = 0  # since the start: prompts whose pages came from a prefill replica
     prefill_fallbacks: int = 0  # and those of which it had to compute some itself, after all
     pages_sent: PagesSent | None = None
+    backlog_by_priority: dict[int, int] = {}  # of a prefill replica, to which no gateway sends
 
 
 class OpenRequests:
@@ -165,21 +166,21 @@ class OpenRequests:
         self.prefilling: dict[str, int] = {}  # the tokens that each must prefill, oldest first
         self.backlog = 0  # their sum
         self.coming_loras: dict[str, str] = {}  # the digests of those ones' adapters
-        self._open_by_priority, self._backlog_by_priority = Counter[int](), Counter[int]()
+        self._open_by_priority, self.backlog_by_priority = Counter[int](), Counter[int]()
 
     def less_urgent(self, priority: int) -> tuple[int, int]:
         """How many requests one of this priority would overtake, and their backlog."""
         count = backlog = 0
         for other, requests in self._open_by_priority.items():
             if other > priority:
-                count, backlog = count + requests, backlog + self._backlog_by_priority[other]
+                count, backlog = count + requests, backlog + self.backlog_by_priority[other]
         return count, backlog
 
     def apply_message(self, message: ReplicaInput) -> None:
         for request, work in zip(message.start, message.work, strict=True):
             self.ids[request.id] = request.priority
             self._open_by_priority[request.priority] += 1
-            self._backlog_by_priority[request.priority] += work
+            self.backlog_by_priority[request.priority] += work
             self.prefilling[request.id] = work
             self.backlog += work
             if request.lora:
@@ -198,12 +199,12 @@ class OpenRequests:
         if (priority := self.ids.pop(request_id, None)) is not None:
             self._open_by_priority[priority] -= 1
             if not self._open_by_priority[priority]:
-                del self._open_by_priority[priority], self._backlog_by_priority[priority]
+                del self._open_by_priority[priority], self.backlog_by_priority[priority]
 
     def _end_prefill(self, request_id: str) -> None:
         if work := self.prefilling.pop(request_id, 0):
             self.backlog -= work
-            self._backlog_by_priority[self.ids[request_id]] -= work
+            self.backlog_by_priority[self.ids[request_id]] -= work
         self.coming_loras.pop(request_id, None)
 
 

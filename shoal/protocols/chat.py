@@ -103,9 +103,9 @@ class ChatCompletion(ChoicesCall):
             call["index"] = sum(block.kind == "call" for block in reply.blocks[: piece.index])
         return call
 
-    def _usage(self) -> Json:
+    def _usage(self, generated: int | None = None) -> Json:
         details = {"reasoning_tokens": sum(reply.reasoning_tokens for reply in self._replies)}
-        return super()._usage() | {"completion_tokens_details": details}
+        return super()._usage(generated) | {"completion_tokens_details": details}
 
     def _position(self, entry: TokenLogprob) -> Json:
         top = [self._token(token, logprob) for token, logprob in entry.top]

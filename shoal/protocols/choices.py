@@ -51,8 +51,9 @@ class ChoicesCall(ApiCall):
 
     def events(self, deltas: dict[int, Delta]) -> list[Json]:
         header = self._header(self.chunk_object)
-        if self._body.stream_options.continuous_usage_stats:
-            header["usage"] = self._usage()
+        self._streamed += sum(len(delta.token_ids) for delta in deltas.values())
+        if self._body.stream_options.continuous_usage_stats:  # the answers may be further on
+            header["usage"] = self._usage(self._streamed)
         choices = [self._choice(i, delta, i not in self._begun) for i, delta in deltas.items()]
         self._begun.update(deltas)
         return [header | {"choices": [choice]} for choice in choices]
@@ -75,6 +76,7 @@ class ChoicesCall(ApiCall):
         """`top` and `prompt_top` become `logprobs` and `prompt_logprobs`."""
         self._body, self._tokenizer, self.is_streamed = body, chat.processor.tokenizer, body.stream
         self._begun: set[int] = set()
+        self._streamed = 0  # tokens
         if body.stream and body.prompt_logprobs:
             raise RequestError("prompt_logprobs", "can't be streamed")
         asked = _constraints(body, fields)
@@ -92,12 +94,13 @@ class ChoicesCall(ApiCall):
         ids = {"token_ids": delta.token_ids} if self._body.return_token_ids else {}
         return choice | self._content(index, delta, is_first) | ids
 
-    def _usage(self) -> Json:
+    def _usage(self, generated: int | None = None) -> Json:
         usage = self.usage()
+        generated = usage.completion_tokens if generated is None else generated
         return {
             "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.completion_tokens,
-            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "completion_tokens": generated,
+            "total_tokens": usage.prompt_tokens + generated,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
 

@@ -55,7 +55,7 @@ class EventId(msgspec.Struct, frozen=True, array_like=True):
             return None
         try:
             return msgspec.msgpack.decode(base64.urlsafe_b64decode(header + "=="), type=cls)
-        except ValueError:
+        except (ValueError, msgspec.DecodeError):
             raise RequestError(HEADER, "is not the id of one of this server's events") from None
 
     def call_id(self, new_id: str) -> str:

@@ -106,6 +106,16 @@ def test_a_replica_that_has_the_tokens_doesnt_decode_them_again(http, other, act
     assert len(begun + rest) == 300
 
 
+def test_usage_is_that_of_the_unbroken_stream(http, other):
+    options = {"resumable": True, "continuous_usage_stats": True}
+    body = PLAIN | {"prompt": list(range(5, 45)), "stream_options": options}
+    stream(http, body)
+    event_id = stream(http, body)[9][0]  # of a stream that found the prompt cached
+    reply = other.post("/v1/completions", json=body, headers={"last-event-id": event_id})
+    assert re.findall(r'"completion_tokens":(\d+)', reply.text) == list(map(str, range(11, 41)))
+    assert set(re.findall(r'"cached_tokens":(\d+)', reply.text)) == {"32"}
+
+
 def test_other_tokens_end_the_stream_with_an_error(http, actor, forget):
     whole = stream(http, body := PLAIN | {"ignore_eos": False})
     for recited in ("Some other words, which go on for longer.", "Few."):
@@ -151,7 +161,8 @@ def test_the_answer_cache_is_bounded_and_follows_the_latest_request():
     cache = AnswerCache(most_tokens=300)
 
     def resume(name, key, **changes):
-        return cache.resume(Request(name, [1], 99, stream_key=key, **changes))[1]
+        _, kept = cache.resume(Request(name, [1], 99, stream_key=key, **changes))
+        return kept.token_ids if kept else []
 
     for name in "ab":
         resume(name, name)

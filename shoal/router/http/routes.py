@@ -171,7 +171,7 @@ class Api:
         if "origin" in request.headers:  # not even from a page that may use the models
             raise HttpError(403, "a replica can't be drained from a browser")
         models = self.models.values()
-        ready = {each.id: each for model in models for each in model.replicas.ready.values()}
+        ready = {each.id: each for model in models for each in model.replicas.connected.values()}
         if not (replica := ready.get(name := request.path_params["id"])):
             known = ", ".join(ready) or "none"
             raise HttpError(404, f"no replica is called {name[:100]!r}; those ready are: {known}")

@@ -18,7 +18,7 @@ from shoal.actors.wire import (
     WeightCommand,
     WeightReply,
 )
-from shoal.engine.messages import ExpertLoad, Update
+from shoal.engine.messages import ExpertLoad, Request, Update
 from shoal.stall_detector import StallDetector
 
 _CONNECT_SECONDS = 5
@@ -39,6 +39,7 @@ class _Offer:
     """A prompt that a decoding replica may be about to bring to this prefill replica."""
 
     request_id: str
+    priority: int
     tokens: int
     decoding: OpenRequests  # that replica's
     expires: float
@@ -99,7 +100,7 @@ class ReplicaClient:
     @property
     def backlog(self) -> int:
         reported = self._others_backlog + self._requests.backlog
-        return max(reported, self._offered_tokens()) if self._offers else reported
+        return max(reported, sum(o.tokens for o in self._pending())) if self._offers else reported
 
     @property
     def loras(self) -> set[str]:
@@ -111,12 +112,18 @@ class ReplicaClient:
         return self._silence.seconds >= _SUSPECT_SECONDS
 
     def less_urgent(self, priority: int) -> tuple[int, int]:
-        return self._requests.less_urgent(priority)
+        if self.info.role == "decode":
+            return self._requests.less_urgent(priority)
+        reported = sum(n for other, n in self._backlog_by_priority.items() if other <= priority)
+        offered = sum(offer.tokens for offer in self._pending() if offer.priority <= priority)
+        return 0, self.backlog - max(reported, offered)
 
-    def expect(self, request_id: str, decoding: "ReplicaClient", tokens: int) -> None:
+    def expect(self, request: Request, decoding: "ReplicaClient", tokens: int) -> None:
         """A prefill replica hears of a prompt only from the decoding one, so it is counted here."""
         expires = time.monotonic() + _REPORT_SECONDS
-        self._offers.append(_Offer(request_id, tokens, decoding._requests, expires))
+        self._offers.append(
+            _Offer(request.id, request.priority, tokens, decoding._requests, expires)
+        )
 
     def end_if_silent(self, timeout: float) -> None:
         if self._silence.is_stalled(self._messages, timeout):
@@ -161,9 +168,9 @@ class ReplicaClient:
             for update in list(self._asked):
                 self._settle(update, None)
 
-    def _offered_tokens(self) -> int:
+    def _pending(self) -> list[_Offer]:
         self._offers = [offer for offer in self._offers if offer.is_pending]
-        return sum(offer.tokens for offer in self._offers)
+        return self._offers
 
     def _settle(self, update: str, reply: WeightReply | None) -> None:
         if (asked := self._asked.pop(update, None)) and not asked.done():
@@ -183,6 +190,7 @@ class ReplicaClient:
     def _read(self, message: ReplicaOutput) -> None:
         self.stats, self.fetch_share = message.stats, message.fetch_share
         self.others_open, self._others_backlog = message.others_open, message.others_backlog
+        self._backlog_by_priority = message.backlog_by_priority
         self.expert_load = message.expert_load or self.expert_load
         self.remote_prefills = message.remote_prefills
         self.prefill_fallbacks = message.prefill_fallbacks

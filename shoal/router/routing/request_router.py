@@ -65,7 +65,7 @@ class RequestRouter:
         own_work = round(prompt.work_on(replica))
         offer = self._prefill_offer(first, prompt, hashes, replica)
         if offer and own_work >= offer.least_tokens:
-            self._replicas.prefill[offer.replica].expect(first.id, replica, offer.work)
+            self._replicas.prefill[offer.replica].expect(first, replica, offer.work)
             own_work = min(own_work, prompt.page_size)
         work = (own_work, *(len(each.answered) for each in requests[1:]))
         fetch = self._fetch(prompt, hashes, replica)

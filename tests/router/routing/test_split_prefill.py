@@ -13,6 +13,8 @@ from shoal.cli.status import status as show_status
 from shoal.config import EngineConfig
 from shoal.engine.engine_spec import EngineSpec
 from shoal.engine.messages import Stats
+from shoal.engine.worker.page_stream import PageSender
+from shoal.engine.worker.page_transfer import PageTransfer
 from shoal.errors import ShoalError
 from shoal.ray_compat import InternalKV
 from tests.adapters import write_adapter
@@ -169,6 +171,36 @@ class TestOnePair:
             pair.splits(0, cache_salt="overtakes")
         assert long.result()[1] == 0
 
+    def test_a_less_urgent_backlog_does_not(self, pair):
+        before, sequences = pair.counts(), pair.prefill.engine.sequences
+        with pair.holding_prefill(
+            prompt=random_tokens(2000), cache_salt="idle", priority=9
+        ) as long:
+            eventually(lambda: pair.cluster.states("running")[pair.prefill.name] == 1)
+            urgent = in_background(pair.complete, cache_salt="urgent")
+            eventually(lambda: len(sequences) == 2, 10)
+        assert (urgent.result()[1], long.result()[1]) == (0, 0)
+        assert pair.counts() == (before[0] + 2, before[1])
+
+    def test_a_lost_piece_whose_pages_came_with_another_prompt(self, pair, monkeypatch):
+        expected, transfer = pair.expected(), pair.prefill.engine._worker.transfer
+        lost, stream = [], transfer.stream
+
+        def lose_the_first_prompts(_, ticket, hashes, pages):
+            lost.append(lost[0] if lost else ticket)
+            if ticket != lost[0]:
+                stream(ticket, hashes, pages)
+
+        monkeypatch.setattr(PageTransfer, "stream", lose_the_first_prompts)
+        monkeypatch.setattr(PageSender, "close", lambda _: None)
+        first = in_background(pair.complete, cache_salt="twice")
+        eventually(lambda: lost, 10)
+        assert pair.complete(cache_salt="twice")[0] == expected
+        for sender in transfer._senders.values():
+            sender._outbox.put(None)
+        assert first.result()[0] == expected
+        assert not pair.decode.server.shutdown.done()
+
     def test_roles_and_counts_are_shown(self, pair, capsys):
         pair.complete(cache_salt="shown")
         http, (remote, _) = pair.cluster.http, pair.counts()
@@ -227,6 +259,15 @@ def test_the_rest_is_computed_if_the_prefill_replica(cluster, fault):
         [failure] = cluster.failures(1)
     assert (min(starts), pair.counts(), failure["role"]) == (96, (0, 1), "prefill")
     pair.splits(0, cache_salt="with none ready")
+
+
+def test_a_prefill_replica_can_be_drained(cluster):
+    pair = Pair(cluster)
+    expected = pair.expected()
+    with pair.holding_prefill() as request:
+        assert cluster.http.post(f"/replicas/{pair.prefill.name}/drain").status_code == 202
+        assert request.result() == (expected, 0)
+    assert (cluster.states("role"), cluster.status()["failures"]) == ({"r0": "decode"}, [])
 
 
 def test_its_cache_serves_the_next_if_the_decoding_replica_dies(cluster):
