@@ -33,7 +33,7 @@ def traffic(tmp_path, monkeypatch):
     # None of these takes `async_op`: each must end before the next begins.
     library = mock.Mock(
         all_reduce=lambda x, group: log.append(("all-reduce", x.nbytes)),
-        broadcast=lambda x, src: log.append(("broadcast", x.nbytes)),
+        broadcast=lambda x, group, group_src: log.append(("broadcast", x.nbytes)),
         all_to_all_single=lambda out, x, expected, sent, group=None: log.append(
             ("all-to-all", x.nbytes, out.nbytes)
         ),

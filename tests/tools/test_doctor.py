@@ -24,7 +24,7 @@ def test_a_healthy_machine(tiny_folder):
         float(rows[n].split()[0].replace(",", "")) >= 0 for n in ("Memory bandwidth", "Arithmetic")
     )
     in_bytes = CpuKernels(instruction_sets()[0], threads=1).int8_activation_kinds
-    assert sum(row.startswith("ok ") for row in rows.values()) == 49 + len(in_bytes)
+    assert sum(row.startswith("ok ") for row in rows.values()) == 57 + len(in_bytes)
 
 
 @pytest.mark.skipif(bool(torch.version.cuda), reason="needs the CPU build of torch")
