@@ -82,12 +82,11 @@ class KVStore:
     async def drop_cold(self, replica: str, version: int) -> None:
         """The pages that it sent, whose weights it has replaced with this version.
 
-        The first to have the version also speaks for the replicas that have gone.
+        The first to have the version drops everyone's, since a dead replica can't drop its own.
         """
-        self._tier.drop(lambda bundle: bundle.replica == replica)
-        if version > self._weight_version:
-            self._weight_version = version
-            self._tier.drop(lambda bundle: bundle.replica not in self._replicas)
+        is_first = version > self._weight_version
+        self._weight_version = max(version, self._weight_version)
+        self._tier.drop(lambda bundle: is_first or bundle.replica == replica)
 
     async def locate(self, hashes: list[bytes]) -> PrefixLocations:
         resident = self._index.prefixes(hashes)

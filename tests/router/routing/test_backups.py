@@ -147,6 +147,22 @@ def test_backups_share_half_the_tier_and_only_they_outlive_their_sender(monkeypa
     asyncio.run(scene())
 
 
+def test_a_weight_update_drops_the_backups_of_a_replica_not_yet_known_to_be_dead(monkeypatch):
+    monkeypatch.setattr("shoal.actors.kv_store._own", str)
+
+    async def scene():
+        store = KVStore(cold_bytes=20)
+        for name in ("dead", "first", "second"):
+            await store.enrol(name, [])
+        await store.shelve(PageBundle("old", 1, [b"old"], "dead", 0, 1, "backup"))
+        await store.drop_cold("first", version=1)
+        await store.shelve(PageBundle("new", 1, [b"new"], "first", 0, 1, "backup"))
+        await store.drop_cold("second", version=1)
+        return [await store.find([page], 0) for page in (b"old", b"new")]
+
+    assert asyncio.run(scene()) == [[], [("new", [0])]]
+
+
 @pytest.mark.parametrize(("room", "kept"), [(101, "xabcd"), (24, "bcd")])
 def test_copies_never_overfill_the_heads_object_store(monkeypatch, room, kept):
     monkeypatch.setattr("shoal.actors.kv_store._own", str)
