@@ -143,7 +143,7 @@ def head_and_workers() -> Iterator[Any]:
 
         cluster = Cluster()
         try:
-            for cpus in (0, 1, 1):
+            for cpus in (0, 1, 1, 1):  # the last is for the replacement
                 cluster.add_node(num_cpus=cpus, include_dashboard=False, object_store_memory=2e8)
             # These nodes share one address, so the client might reach the doomed node's proxy.
             with ray.init(cluster.address, log_to_driver=False, logging_level="ERROR"):

@@ -6,7 +6,6 @@ By default in a simulation. With --live, a scaled-down slice goes to two real re
 import argparse
 import asyncio
 import heapq
-import json
 import random
 import statistics
 import time
@@ -15,9 +14,19 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
 
 import httpx
+from mooncake import (
+    BLOCK_TOKENS,
+    FETCH_SHARE,
+    MAX_NUM_SEQS,
+    PREFILL_RATE,
+    PUBLISH_SECONDS,
+    REPLICAS_FOR_A_TRACE,
+    TOKEN_SECONDS,
+    Arrival,
+    read_trace,
+)
 
 from shoal.actors.kv_store import KVStore
 from shoal.cluster.app import served_model_config
@@ -28,10 +37,6 @@ from shoal.kvstore.pool import PagedPool
 from shoal.router.routing.request_router import RequestRouter
 from shoal.tools.local_server import local_server
 
-BLOCK_TOKENS, TRACE_SECONDS = 512, 3600
-REPLICAS_FOR_A_TRACE = 8  # a larger cluster gets more copies, each with conversations of its own
-PREFILL_RATE, TOKEN_SECONDS, MAX_NUM_SEQS = 10_000, 0.03, 256  # assumed of every simulated replica
-PUBLISH_SECONDS, FETCH_SHARE = 0.25, 0.2
 POLICIES = [
     ("first_token", FETCH_SHARE),
     ("first_token", 1),
@@ -39,13 +44,6 @@ POLICIES = [
     ("round_robin", 1),
 ]
 LIVE_BLOCK_TOKENS, LIVE_SAMPLE = 16, 128  # one conversation in so many
-
-
-class Arrival(NamedTuple):
-    time: float
-    prompt_tokens: int
-    new_tokens: int
-    blocks: list[int]  # the whole ones
 
 
 @dataclass
@@ -76,18 +74,6 @@ class TraceLookup:
 
     async def locate(self, info: object, request: Request) -> tuple[list[bytes], PrefixLocations]:
         return self.hashes, await self.store.locate(self.hashes)
-
-
-def read_trace(path: Path, copies: int = 1) -> list[Arrival]:
-    """Copies start at even offsets, and share only the system prompt, which is block 0."""
-    rows, arrivals = [json.loads(line) for line in path.read_text().splitlines()], []
-    for copy in range(copies):
-        for row in rows:
-            when = (row["timestamp"] / 1000 + copy * TRACE_SECONDS / copies) % TRACE_SECONDS
-            whole = row["hash_ids"][: (row["input_length"] - 1) // BLOCK_TOKENS]
-            blocks = [block and block * copies + copy for block in whole]
-            arrivals.append(Arrival(when, row["input_length"], row["output_length"], blocks))
-    return sorted(arrivals, key=lambda arrival: arrival.time)
 
 
 async def simulate(

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 import psutil
-from routing import BLOCK_TOKENS, REPLICAS_FOR_A_TRACE, Arrival, read_trace
+from mooncake import BLOCK_TOKENS, REPLICAS_FOR_A_TRACE, Arrival, read_trace
 
 from shoal.cluster.runtime import embedded_cluster
 

@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass
 from functools import partial
 
-from routing import FETCH_SHARE, MAX_NUM_SEQS, PREFILL_RATE, PUBLISH_SECONDS, TOKEN_SECONDS
+from mooncake import FETCH_SHARE, MAX_NUM_SEQS, PREFILL_RATE, PUBLISH_SECONDS, TOKEN_SECONDS
 
 from shoal.actors import wire
 from shoal.actors.registry import Registry
