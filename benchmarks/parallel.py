@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -17,13 +18,17 @@ from shoal.tools.bench import WORKLOADS, measure
 from shoal.tools.local_server import local_server
 
 HOST, HIDDEN, SUMS_IN_A_STEP = "127.0.0.1", 1024, 100
-Shapes = dict[str, dict[str, Any]]
+CORES = sorted(os.sched_getaffinity(0))
+Shapes = dict[str, tuple[dict[str, Any], list[int]]]  # options, and the server's and client's cores
 SAME_CORES: Shapes = {
-    "tp=1": {"threads": usable_cores()},
-    "tp=2": {"tp": 2, "threads": usable_cores() // 2},
-    "ep=2": {"ep": 2},
+    "tp=1": ({"threads": usable_cores()}, CORES),
+    "tp=2": ({"tp": 2, "threads": usable_cores() // 2}, CORES),
+    "ep=2": ({"ep": 2}, CORES),
 }
-CORE_FOR_EACH_STAGE: Shapes = {"one core": {"threads": 1}, "pp=2": {"pp": 2, "threads": 1}}
+CORE_FOR_EACH_STAGE: Shapes = {
+    "one core": ({"threads": 1}, CORES[:1]),
+    "pp=2": ({"pp": 2, "threads": 1}, CORES[:2]),
+}
 
 
 def sum_seconds(rendezvous: RendezvousInfo, rank: int) -> float:
@@ -60,7 +65,9 @@ def time_shapes(model: str, shapes: Shapes, workloads: list[str], rounds: int) -
     seconds: dict[tuple[str, str], list[float]] = {(w, s): [] for w in workloads for s in shapes}
     for index in range(rounds):
         for shape in list(shapes)[:: -1 if index % 2 else 1]:
-            with local_server({"model": model} | shapes[shape]) as server:
+            options, cores = shapes[shape]
+            os.sched_setaffinity(0, cores)
+            with local_server({"model": model} | options) as server:
                 for workload in workloads:
                     taken = measure(server.url, WORKLOADS[workload], seed=index).seconds
                     seconds[workload, shape].append(taken)
