@@ -40,8 +40,9 @@ class LayoutSize:
 
     @property
     def context(self) -> int:
-        longest = self.plan.architecture.config.max_positions
-        return self.plan.config.max_model_len or min(longest, _USUAL_CONTEXT)
+        config, longest = self.plan.config, self.plan.architecture.config.max_positions
+        usual = min(longest, _USUAL_CONTEXT)
+        return config.max_model_len or min(usual, config.kv_cache_tokens or usual)
 
     @property
     def state_pages(self) -> int:
@@ -68,6 +69,8 @@ class LayoutSize:
             return f"fits on {size}"
         fitting = min(self._spare_bytes(part, gpu) // part.token_bytes for part in caching)
         sequences = (config.kv_cache_tokens or fitting) // self.pool_tokens(self.context)
+        if not sequences and config.max_model_len:
+            return "can't start, since kv_cache_tokens doesn't hold a sequence of max_model_len"
         sequences *= config.tp if config.dp_attention else 1
         return f"fits on {size}, with cache for {_counted(sequences, 'sequence')}"
 
@@ -79,12 +82,15 @@ class LayoutSize:
 def describe_fit(given: LayoutSize) -> Iterator[Finding]:
     """On each kind of GPU: the given layout, and if that doesn't fit, the smallest that do."""
     detail = f"sequences of {given.context:,} tokens, and {_WORKING_BYTES // GIB} GiB to work in"
-    yield Finding("Sized for", "", f"{detail} on each GPU")
+    config = given.plan.config
+    omitted = ", without the draft model" if config.draft_model else ""
+    option = "kv_cache_tokens" if config.kv_cache_tokens else "max_model_len"
+    yield Finding("Sized for", "", f"{detail} on each GPU{omitted}")
     for gpu in _GPU_BYTES:
         yield Finding(f"On {gpu}s", "", given.describe(gpu))
         if given.lacking_bytes(gpu) > 0:
             found = [f"{_flags(each)} {each.describe(gpu)}" for each in _smallest(given, gpu)]
-            for line in found or [f"no layout fits on {_MOST_NODES} nodes: lower max_model_len"]:
+            for line in found or [f"no layout fits on {_MOST_NODES} nodes: lower {option}"]:
                 yield Finding("", "", line)
 
 

@@ -79,6 +79,21 @@ def test_a_model_too_large_for_one_gpu_is_sized_with_no_layout_given(tmp_path):
     assert "On H100s" in names(gpu_memory_utilization=0.2)
 
 
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"kv_cache_tokens": 4096, "max_model_len": 8192}, "kv_cache_tokens doesn't hold"),
+        ({"kv_cache_tokens": 1 << 16}, "sequences of 65,536 tokens"),
+        ({"kv_cache_tokens": 1 << 40}, "lower kv_cache_tokens"),
+        ({"speculate": "some/draft"}, "without the draft model"),
+    ],
+)
+def test_options_that_bear_on_the_fit_are_named(tmp_path, options, said):
+    (tmp_path / "config.json").write_text(json.dumps(first_layers(text_config("gpt-oss-20b"), 2)))
+    plan = ParallelPlan.from_config(EngineConfig(model=str(tmp_path), **options))
+    assert any(said in each.detail for each in describe_fit(LayoutSize.of(plan)))
+
+
 @pytest.mark.exhaustive
 def test_deepseek_v32_needs_two_nodes_of_h100s_or_one_of_h200s(tmp_path):
     layout = size_of("DeepSeek-V3.2", tmp_path, tp=8)
