@@ -18,8 +18,12 @@ struct RowBlock {
   void round(const float* x, int64_t size) {
     // Not in place: reading them back would wait for our cache lines to arrive.
     int16_t own[kBlockInputs];
-    unit = round_block(x, size, kActivationFit, own);
-    std::fill(own + round_up(size, kStepInputs), std::end(own), 0);
+    if (size == kBlockInputs) {  // as a constant, which unrolls the loops
+      unit = round_block(x, kBlockInputs, kActivationFit, own);
+    } else {
+      std::fill(own, std::end(own), 0);
+      unit = round_block(x, size, kActivationFit, own);
+    }
     SHOAL_UNROLL
     for (int64_t k = 0; k < kBlockInputs; k += 2 * kLanes) {
       const Vec pairs = load(own + k);

@@ -71,7 +71,7 @@ void encode(const float* from, int64_t size, Code* to, int64_t to_stride, float*
     const float unit = largest_size(from, size) / (kIsInt8 ? 127 : 448);
     for (int64_t i = 0; i < size; i += kLanes) {
       const Vec x = load_some(from + i, size - i) / splat(unit);
-      const Bits codes = kIsInt8 ? (Bits)(x + splat(0x1.8p23f)) : encode_fp8(x);
+      const Bits codes = kIsInt8 ? (Bits)(x + kShifter) : encode_fp8(x);
       for (int64_t j = 0; j < kLanes && i + j < size; ++j) to[(i + j) * to_stride] = codes[j];
     }
     scales[row] = unit;

@@ -67,7 +67,7 @@ void score_integers(const Context<int16_t>& context, const int16_t* queries, flo
 // 2^x for x <= 0, to 3 parts in a million: enough for what is then rounded to 15 bits. Exactly 0
 // from -127 down.
 SHOAL_INLINE inline Vec rough_exp2(Vec x) {
-  const Vec shifter = splat(0x1.8p23f + 127);  // adding it leaves a float's exponent in the low bits
+  const Vec shifter = splat(kShifter + 127);  // adding it leaves a float's exponent in the low bits
   const Vec clamped = max(splat(-127), x), shifted = clamped + shifter;
   const Vec fraction = clamped - (shifted - shifter);
   Vec series = splat(0.00958284f);
@@ -82,7 +82,7 @@ SHOAL_INLINE inline Vec rough_exp2(Vec x) {
 // scale, and each block of those leaves a vector of sums and one of maxima.
 inline float weigh(float* scores, float peak, float scale, const float* value_scales, int64_t size,
                    Vec* sums, Vec* maxima) {
-  const Vec to_exponent = splat(scale * 1.44269504f);
+  const Vec to_exponent = splat(scale * kLog2E);
   Vec total = splat(0);
   for (int64_t first = 0; first < size; first += kBlockPositions) {
     Vec sum, most;
@@ -223,8 +223,9 @@ void attend(const Context<int16_t>& context, const float* queries, const Row* ro
       const float* own = scores + r * stride + low + block * kBlockPositions;
       const Vec factor = splat(factors[r * blocks + block]);
       SHOAL_UNROLL
-      for (int64_t i = 0; i < kBlockPositions; i += kLanes) {
-        write_rounded(load(own + i) * factor, kLanes, weights[block % 2] + r * kBlockPositions + i);
+      for (int64_t i = 0; i < kBlockPositions; i += 2 * kLanes) {
+        int16_t* to = weights[block % 2] + r * kBlockPositions + i;
+        write_rounded(load(own + i) * factor, load(own + i + kLanes) * factor, to);
       }
     }
   };

@@ -34,11 +34,17 @@ template <class Integer>
 SHOAL_INLINE inline void write_rounded(Vec x, int64_t left, Integer* out) {
   typedef int16_t Halved __attribute__((vector_size(kLanes * 2)));
   typedef Integer Integers __attribute__((vector_size(kLanes * sizeof(Integer))));
-  // Adding this rounds to an integer, and leaves it in the low bits. GCC narrows well only by half.
-  const Halved halved = __builtin_convertvector((Ints)(x + splat(0x1.8p23f)), Halved);
+  // In two steps, since GCC narrows well only by half.
+  const Halved halved = __builtin_convertvector((Ints)(x + kShifter), Halved);
   const Integers rounded = __builtin_convertvector(halved, Integers);
   if (left >= kLanes) std::memcpy(out, &rounded, sizeof rounded);
   else std::memcpy(out, &rounded, round_up(left, kStepInputs) * sizeof(Integer));
+}
+
+// Two whole vectors at once. A load of the result needn't then wait for two stores to be joined.
+SHOAL_INLINE inline void write_rounded(Vec first, Vec second, int16_t* out) {
+  const Ints both = low_halves((Ints)(first + kShifter), (Ints)(second + kShifter));
+  std::memcpy(out, &both, sizeof both);
 }
 
 // Returns the worth of 1, which is NaN if a value isn't finite.
@@ -53,8 +59,12 @@ SHOAL_INLINE inline float round_block(const float* x, int64_t size, Fit fit, int
   const float most = std::min({fit.most_size / fold(sizes, max), fit.most_norm / norm, 0x1p60f});
   const uint32_t bits = load<uint32_t>(&most) & fit.factor_bits;
   const float factor = load<float>(&bits);
-  for (int64_t i = 0; i < size; i += kLanes) {
-    write_rounded(load_some(x + i, size - i) * splat(factor), size - i, out + i);
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= size; i += 2 * kLanes) {
+    write_rounded(load(x + i) * factor, load(x + i + kLanes) * factor, out + i);
+  }
+  for (; i < size; i += kLanes) {
+    write_rounded(load_some(x + i, size - i) * factor, size - i, out + i);
   }
   return 1 / factor + norm * 0;
 }
@@ -146,7 +156,7 @@ SHOAL_INLINE inline Vec sum_halves(Vec x) {
 // A row is its blocks, and then its unit, which is NaN if a value isn't finite.
 inline void round_to_byte_blocks(Pool& pool, const float* x, float* out, int64_t rows,
                                  int64_t x_width, int64_t inputs) {
-  constexpr float kMostMultiplier = 32767, kShifter = 0x1.8p23f;  // adding that rounds to an integer
+  constexpr float kMostMultiplier = 32767;
   const int64_t blocks = inputs / ByteBlock::kInputs, words = blocks * ByteBlock::kWords;
   each_row(pool, rows, inputs, [&](int64_t row) {
     const float* from = x + row * x_width;

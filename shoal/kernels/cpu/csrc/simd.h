@@ -1,6 +1,8 @@
 // Vector helpers, written once on the primitives that each header in isa/ provides. Of those:
 //
+// - max and min return their second operand if either is NaN.
 // - load_bytes widens an int8 to each lane, and load_shorts a uint16.
+// - low_halves has the low 16 bits of each lane of one vector, and then of another.
 // - look_up_bytes replaces each byte with that entry of a table of sixteen.
 // - multiply_bytes takes the first or second byte of every 16 bits, unsigned from a and signed from
 //   b, and gives their products as int16.
@@ -23,7 +25,8 @@ typedef uint32_t Bits __attribute__((vector_size(sizeof(Vec))));
 typedef int16_t Shorts __attribute__((vector_size(sizeof(Vec))));
 typedef uint16_t ShortBits __attribute__((vector_size(sizeof(Vec))));
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kInfinity = std::numeric_limits<float>::infinity(), kLog2E = 1.44269504f;
+constexpr float kShifter = 0x1.8p23f;  // adding it rounds to an integer, left in the low bits
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -67,10 +70,6 @@ inline void store_some(float* to, int64_t left, Vec x) {
   if (left >= kLanes) return store(to, x);
   for (int64_t i = 0; i < left; ++i) to[i] = x[i];
 }
-
-// Both return b if either is NaN.
-inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
-inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
 // Lane i is value Place(i) of a and b, laid end to end.
 template <int64_t (*Place)(int64_t), size_t... Lane>
@@ -153,9 +152,8 @@ inline float sum_of_squares(const float* row, int64_t size) {
 
 // e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. Exactly 1 at 0, and exactly 0 below -87.
 inline Vec exp_nonpositive(Vec x) {
-  const Vec shifter = splat(0x1.8p23f);  // adding it rounds to an integer, left in the low bits
-  const Vec shifted = fma(x, splat(1.44269504f), shifter);
-  const Vec n = shifted - shifter;
+  const Vec shifted = fma(x, splat(kLog2E), splat(kShifter));
+  const Vec n = shifted - kShifter;
   // ln(2) in two parts, the first so short that n times it is exact.
   const Vec r = fma(n, splat(-0x1.7f7d1cp-20f), fma(n, splat(-0x1.62e4p-1f), x));
   Vec series = splat(1.f / 720);

@@ -12,6 +12,8 @@ typedef int32_t Ints __attribute__((vector_size(32)));
 
 inline Vec splat(float x) { return _mm256_set1_ps(x); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+inline Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+inline Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 
 inline Vec load_half(const uint16_t* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
@@ -27,6 +29,11 @@ inline Ints load_shorts(const uint16_t* from) {
 
 inline void store_half(uint16_t* to, Vec x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+inline Ints low_halves(Ints a, Ints b) {
+  const __m256i mixed = _mm256_packus_epi32((__m256i)(a & 0xffff), (__m256i)(b & 0xffff));
+  return (Ints)_mm256_permute4x64_epi64(mixed, 0b11011000);
 }
 
 inline Ints look_up_bytes(const int8_t* table, Ints places) {

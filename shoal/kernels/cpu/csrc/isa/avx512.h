@@ -16,6 +16,8 @@ typedef int32_t Ints __attribute__((vector_size(64)));
 
 inline Vec splat(float x) { return _mm512_set1_ps(x); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+inline Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
 
 inline Vec load_half(const uint16_t* from) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
@@ -32,6 +34,11 @@ inline Ints load_shorts(const uint16_t* from) {
 inline void store_half(uint16_t* to, Vec x) {
   const __m256i halves = _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), halves);
+}
+
+inline Ints low_halves(Ints a, Ints b) {
+  const Ints evens = (Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004) + 0x20000;
+  return (Ints)_mm512_permutex2var_epi16((__m512i)a, (__m512i)evens, (__m512i)b);
 }
 
 inline Ints look_up_bytes(const int8_t* table, Ints places) {

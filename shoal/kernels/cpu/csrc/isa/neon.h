@@ -12,6 +12,8 @@ using Ints = int32x4_t;
 
 inline Vec splat(float x) { return vdupq_n_f32(x); }
 inline Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
+inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
 inline Vec load_half(const uint16_t* from) {
   return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
@@ -26,6 +28,8 @@ inline Ints load_shorts(const uint16_t* from) {
 }
 
 inline void store_half(uint16_t* to, Vec x) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(x))); }
+
+inline Ints low_halves(Ints a, Ints b) { return (Ints)vuzp1q_s16((int16x8_t)a, (int16x8_t)b); }
 
 inline Ints look_up_bytes(const int8_t* table, Ints places) {
   return (Ints)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)places);
