@@ -47,6 +47,20 @@ def test_a_recording_reads_its_inputs_anew_and_reuses_buffers():
         assert torch.equal(replay(), step())
 
 
+@pytest.mark.parametrize("threads", [2, 33])
+def test_prefetching_changes_no_bit_and_outlives_its_weights(threads):
+    kernels, x = cpu_kernels(threads), torch.randn(1, 64)
+    for _ in range(20):
+        # Each round's threads go on prefetching from the last round's, which have been unmapped.
+        matrices = [torch.randn(999, 64).bfloat16(), torch.randn(3, 999)]
+        wide, narrow = (load(cpu_kernels(1), matrix) for matrix in matrices)
+
+        def step(wide=wide, narrow=narrow):
+            return kernels.linear(kernels.linear(x, wide), narrow)
+
+        assert torch.equal(kernels.run(step), step())
+
+
 def test_only_auto_falls_back_when_the_extension_is_missing(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "shoal.kernels.cpu.kernels", None)
     assert choose_kernels(EngineConfig(model="m"), CPU, torch.float32).name == "reference"

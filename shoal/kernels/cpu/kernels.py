@@ -49,6 +49,7 @@ _CACHE_KINDS = {torch.float16: "fp16", torch.uint8: "fp8", torch.int8: "int8", t
 # For fewer rows, csrc/planes.h and csrc/blocked.h wouldn't repay their preparing of the weights.
 _MATRIX_ROWS, _BLOCKED_ROWS = 16, 7
 _MATRIX_INPUTS = 64
+_READAHEAD_ROWS = 32  # more are bound by arithmetic, and need the cache for activations
 
 
 Argument = Tensor | float | None
@@ -182,6 +183,9 @@ class CpuKernels(Kernels):
         out = self._empty(rows, weight.outputs)
         sizes = (*x.shape, inputs, weight.outputs, weight.count)
         self.call(f"linear_{kind}", *held, x, bias, starts, out, *sizes)
+        if self._recording and rows <= _READAHEAD_ROWS and weight.count == 1:
+            tasks = math.ceil(weight.outputs / self._column_multiple)
+            self._recording.note_weight(*_extent(weight.data), *_extent(weight.scales), tasks)
         return out
 
     def add_lora(self, x: Tensor, stack: LoraStack, slots: Tensor, out: Tensor) -> None:
@@ -531,6 +535,10 @@ def _has_short_scales(packing: Packing | None) -> bool:
 
 def _arrays(weight: Weight) -> list[Tensor]:
     return [weight.data] if weight.scales is None else [weight.data, weight.scales]
+
+
+def _extent(array: Tensor | None) -> tuple[int, int]:
+    return (0, 0) if array is None else (array.data_ptr(), array.nbytes)
 
 
 def _grouped(weight: Weight) -> list[Argument]:

@@ -44,17 +44,34 @@ class Program {
       else arguments[i].integer = nb::cast<int64_t>(value);
       signature += is_real ? 'r' : 'i';
     }
-    calls_.emplace_back(&machine_.set.table->find(name, signature), std::move(arguments));
+    calls_.push_back({&machine_.set.table->find(name, signature), std::move(arguments)});
+  }
+
+  // Says that the last call reads this weight. It is prefetched from the previous such call on.
+  void note_weight(int64_t codes, int64_t codes_bytes, int64_t scales, int64_t scales_bytes,
+                   int64_t tasks) {
+    calls_.at(last_matmul_).next_weight = {codes, codes_bytes, scales, scales_bytes, tasks};
+    last_matmul_ = calls_.size() - 1;
   }
 
   void run() {
     const std::lock_guard lock(machine_.busy);
-    for (const auto& [op, arguments] : calls_) op->call(machine_.pool, arguments.data());
+    for (const auto& [op, arguments, next_weight] : calls_) {
+      if (next_weight.codes) machine_.pool.expect(next_weight);
+      op->call(machine_.pool, arguments.data());
+    }
   }
 
  private:
+  struct Call {
+    const Op* op;
+    std::vector<Argument> arguments;
+    WeightArrays next_weight{};
+  };
+
   Machine& machine_;
-  std::vector<std::pair<const Op*, std::vector<Argument>>> calls_;
+  std::vector<Call> calls_;
+  size_t last_matmul_ = 0;
 };
 
 // Bytes of any length, from a channel's one sender. Each piece begins with the whole's length.
@@ -107,6 +124,7 @@ NB_MODULE(_native, module) {
   nb::class_<Program>(module, "Program")
       .def(nb::init<Machine&>(), nb::keep_alive<1, 2>())
       .def("add", &Program::add)
+      .def("note_weight", &Program::note_weight)
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>());
   nb::class_<Channel>(module, "Channel")
       .def(nb::init<uintptr_t, int64_t, int, int, int, int, double, double>())

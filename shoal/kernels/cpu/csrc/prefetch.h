@@ -5,7 +5,7 @@
 
 namespace shoal::SHOAL_ISA {
 
-constexpr int64_t kPrefetchLeadBytes = 1024, kPageBytes = 4096;
+constexpr int64_t kPrefetchLeadBytes = 3072, kPageBytes = 4096;
 
 // Intel's own prefetcher follows each page by itself, and so fetches more from several at once.
 inline bool reads_faster_across_pages() {

@@ -21,13 +21,14 @@ int64_t Pool::Share::claim(bool from_front) {
   }
 }
 
-template <class Condition>
-void Pool::Gate::wait(Condition holds) {
+template <class Condition, class Work>
+void Pool::Gate::wait(Condition holds, Work meanwhile) {
   if (holds()) return;
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   do {
     for (int i = 0; i < 64; ++i) {
       if (holds()) return;
+      meanwhile();
       relax();
     }
     std::this_thread::yield();  // the thread we wait for may be queued on this very core
@@ -72,7 +73,7 @@ void Pool::dispatch(int64_t count, const void* task, Invoke invoke) {
   ++jobs_posted_;
   job_posted_.wake();
   drain(0);
-  job_finished_.wait([this] { return unfinished_ == 0; });
+  job_finished_.wait([this] { return unfinished_ == 0; }, [this] { read_ahead(0); });
 }
 
 void Pool::drain(size_t self) {
@@ -85,10 +86,14 @@ void Pool::drain(size_t self) {
   if (finished && (unfinished_ -= finished) == 0) job_finished_.wake();
 }
 
+void Pool::read_ahead(size_t self) {
+  shares_[self].readahead.advance(next_weight_, self, threads());
+}
+
 void Pool::work(size_t self) {
   uint64_t jobs_seen = 0;
   while (true) {
-    job_posted_.wait([&] { return jobs_posted_ != jobs_seen || closing_; });
+    job_posted_.wait([&] { return jobs_posted_ != jobs_seen || closing_; }, [&] { read_ahead(self); });
     if (closing_) return;
     jobs_seen = jobs_posted_;
     drain(self);

@@ -7,6 +7,8 @@
 #include <thread>
 #include <vector>
 
+#include "readahead.h"
+
 namespace shoal {
 
 // One turn of a spinning wait.
@@ -35,6 +37,9 @@ class Pool {
     dispatch(count, &task, [](const void* t, int64_t i) { (*static_cast<const Task*>(t))(i); });
   }
 
+  // From now on, a thread that waits prefetches this.
+  void expect(const WeightArrays& weight) { next_weight_.set(weight); }
+
  private:
   using Invoke = void (*)(const void* task, int64_t index);
 
@@ -43,13 +48,14 @@ class Pool {
   struct alignas(128) Share {
     std::atomic<uint64_t> range{0};
     int64_t claim(bool from_front);  // -1 when empty
+    alignas(128) Readahead readahead;  // only its owner's
   };
 
   // A place to wait for a condition: briefly by spinning, then asleep.
   class Gate {
    public:
-    template <class Condition>
-    void wait(Condition holds);
+    template <class Condition, class Work>
+    void wait(Condition holds, Work meanwhile);
     void wake();
 
    private:
@@ -61,6 +67,7 @@ class Pool {
   void dispatch(int64_t count, const void* task, Invoke invoke);
   void drain(size_t self);
   void work(size_t self);
+  void read_ahead(size_t self);
 
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
@@ -71,6 +78,7 @@ class Pool {
   alignas(128) std::atomic<int64_t> unfinished_{0};
   alignas(128) Gate job_posted_;
   Gate job_finished_;
+  NextWeight next_weight_;
 };
 
 }  // namespace shoal

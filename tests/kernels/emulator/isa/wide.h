@@ -25,6 +25,16 @@ inline Vec fma(Vec a, Vec b, Vec c) {
   return z.whole;
 }
 
+inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
+inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+inline Ints low_halves(Ints a, Ints b) {
+  int16_t halves[2 * kLanes];
+  for (int i = 0; i < kLanes; ++i) halves[i] = a[i], halves[kLanes + i] = b[i];
+  std::memcpy(&a, halves, sizeof a);
+  return a;
+}
+
 inline Vec load_half(const uint16_t* from) {
   Halves x;
   for (int i : {0, 1}) x.half[i] = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from + i));

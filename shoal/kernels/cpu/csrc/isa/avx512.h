@@ -37,7 +37,8 @@ inline void store_half(uint16_t* to, Vec x) {
 }
 
 inline Ints low_halves(Ints a, Ints b) {
-  const Ints evens = (Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004) + 0x20000;
+  const Ints lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const Ints evens = 4 * lanes | (4 * lanes + 2) << 16;  // as int16: 0, 2, 4, ...
   return (Ints)_mm512_permutex2var_epi16((__m512i)a, (__m512i)evens, (__m512i)b);
 }
 
