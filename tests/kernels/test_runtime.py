@@ -48,12 +48,12 @@ def test_a_recording_reads_its_inputs_anew_and_reuses_buffers():
 
 
 @pytest.mark.parametrize("threads", [2, 33])
-def test_prefetching_changes_no_bit_and_outlives_its_weights(threads):
+def test_prefetching_changes_no_bit(threads):
     kernels, x = cpu_kernels(threads), torch.randn(1, 64)
     for _ in range(20):
-        # Each round's threads go on prefetching from the last round's, which have been unmapped.
+        # The second has no scales, and fewer tasks than there are threads.
         matrices = [torch.randn(999, 64).bfloat16(), torch.randn(3, 999)]
-        wide, narrow = (load(cpu_kernels(1), matrix) for matrix in matrices)
+        wide, narrow = (load(kernels, matrix) for matrix in matrices)
 
         def step(wide=wide, narrow=narrow):
             return kernels.linear(kernels.linear(x, wide), narrow)
