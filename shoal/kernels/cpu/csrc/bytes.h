@@ -13,12 +13,12 @@ namespace shoal::SHOAL_ISA {
 template <class ScaleWord>
 struct Int4Quads {
   static constexpr int64_t kStepBytes = sizeof(Vec);
-  static constexpr int kOffset = 0;
+  static constexpr int kTurns = 1, kOffset = 0;
   static constexpr bool kHasZeroPoint = true;
   using Scale = ScaleWord;
 
-  static int64_t place(int64_t column, int64_t k) {
-    return (column % kLanes * kStepInputs + k) * 8 + column / kLanes * 4;
+  static SHOAL_INLINE void write(char* step, int vector, Bits four) {
+    set_bits(step, four << 4 * vector);
   }
   static SHOAL_INLINE Ints decode(const char* step, int vector) {
     return (Ints)(load<Bits>(step) >> 4 * vector & 0x0f0f0f0f);
@@ -37,13 +37,15 @@ SHOAL_INLINE inline Bits load_scales(const uint16_t* from) {
 // Only where there is add_quads: elsewhere products of whole bytes would overflow.
 struct Int8Quads {
   static constexpr int64_t kStepBytes = 2 * sizeof(Vec);
-  static constexpr int kOffset = kQuadOffset;
+  static constexpr int kTurns = 1, kOffset = kQuadOffset;
   static constexpr bool kHasZeroPoint = false;
   using Scale = uint32_t;
 
-  static int64_t place(int64_t column, int64_t k) { return (column * kStepInputs + k) * 8; }
   static int16_t read(const char* step, int64_t column, int64_t k) {
-    return static_cast<int8_t>(step[place(column, k) / 8] - kOffset);
+    return static_cast<int8_t>(step[column * kStepInputs + k] - kOffset);
+  }
+  static SHOAL_INLINE void write(char* step, int vector, Bits four) {
+    set_bits(step + vector * sizeof(Vec), four);
   }
   static SHOAL_INLINE Ints decode(const char* step, int vector) {
     return load<Ints>(step + vector * sizeof(Vec));

@@ -6,8 +6,7 @@
 #pragma once
 
 #include "fp8.h"
-#include "rounding.h"
-#include "weights.h"
+#include "packing.h"
 
 namespace shoal::SHOAL_ISA {
 
@@ -37,6 +36,9 @@ struct Pairs {
   static SHOAL_INLINE ShortBits word(const char* step, int operand) {
     return load<ShortBits>(step + operand / kFields * sizeof(Vec));
   }
+  static SHOAL_INLINE void write(char* step, int operand, Bits two) {
+    set_bits(step + operand / kFields * sizeof(Vec), as_pairs(two) << operand % kFields * CodeBits);
+  }
   static SHOAL_INLINE Ints add(Ints sums, int32_t x, Ints weights) {
     return add_pairs(sums, x, weights);
   }
@@ -51,9 +53,6 @@ struct Int16 : Pairs<16> {
   static Vec widen(const uint16_t* floats) { return load_half(floats); }
   static int16_t read(const char* step, int64_t column, int64_t k) {
     return load<int16_t>(step + place(column, k) / 8);
-  }
-  static void write(char* step, int64_t column, int64_t k, int16_t code) {
-    std::memcpy(step + place(column, k) / 8, &code, sizeof code);
   }
   SHOAL_INLINE Ints decode(const char* step, int operand) const {
     return (Ints)word(step, operand);
@@ -74,11 +73,15 @@ struct Float12 : Pairs<8> {
     const int nibble = step[kNibblesOffset + byte % sizeof(Vec)] >> k / 2 * 4 & 15;
     return static_cast<uint8_t>(step[byte]) * kPowers[nibble];
   }
-  static void write(char* step, int64_t column, int64_t k, int16_t code) {
-    const int64_t byte = place(column, k) / 8;
-    const int size = std::abs(code), power = 24 - __builtin_clz(size | 255);
-    step[byte] = size >> power;
-    step[kNibblesOffset + byte % sizeof(Vec)] |= (power | 8 * (code < 0)) << k / 2 * 4;
+  static SHOAL_INLINE void write(char* step, int operand, Bits two) {
+    const Shorts codes = (Shorts)as_pairs(two);
+    Shorts sizes = codes < 0 ? -codes : codes, nibbles = (codes < 0) & 8;
+    SHOAL_UNROLL
+    for (int power = 0; power < 6; ++power) {
+      nibbles = sizes > 255 ? nibbles + 1 : nibbles, sizes = sizes > 255 ? sizes >> 1 : sizes;
+    }
+    set_bits(step + operand / 2 * sizeof(Vec), (ShortBits)(sizes & 255) << operand % 2 * 8);
+    set_bits(step + kNibblesOffset, (ShortBits)nibbles << (operand % 2 * 8 + operand / 2 * 4));
   }
   SHOAL_INLINE Ints decode(const char* step, int operand) const {
     const Bits nibbles = load<Bits>(step + kNibblesOffset) >> operand / 2 * 4 & 0x0f0f0f0f;
@@ -138,7 +141,9 @@ struct W8A8 : Pairs<8> {
   static constexpr int kTurns = 1, kOffset = kQuadOffset;
   static constexpr bool kIsW8A8 = true;
 
-  static int64_t place(int64_t column, int64_t k) { return (column * kStepInputs + k) * 8; }
+  static SHOAL_INLINE void write(char* step, int operand, Bits four) {
+    set_bits(step + operand * sizeof(Vec), four);
+  }
   static SHOAL_INLINE Ints add(Ints sums, int32_t x, Ints weights) {
     return add_quads(sums, x, weights);
   }
@@ -157,49 +162,45 @@ constexpr int64_t panel_bytes(int64_t inputs) {
   return ceil_div(inputs, kStepInputs) * Format::kStepBytes;
 }
 
-// Copies codes[rows, inputs] and scales[rows, groups] into outputs first, first + 1, ... of a
-// zeroed weight.
+template <class Format, class Stage>
+void pack_steps(Pool& pool, char* packed, int64_t first, int64_t rows, int64_t inputs,
+                const Stage& stage) {
+  const auto write = [&](int64_t panel, int64_t k, int vector, Bits codes) {
+    char* step = packed + panel * panel_bytes<Format>(inputs) + k / kStepInputs * Format::kStepBytes;
+    Format::write(step, k % kStepInputs + vector, codes);
+  };
+  using Code = std::conditional_t<Format::kTurns == 1, uint8_t, int16_t>;
+  pack_rows<Code>(pool, first, rows, inputs, kStepInputs, stage, write);
+}
+
+// From codes[rows, inputs] and scales[rows, groups].
 template <class Format>
 void pack_codes(Pool& pool, const uint8_t* codes, const typename Format::Scale* scales, char* packed,
                 typename Format::Scale* packed_scales, int64_t first, int64_t rows, int64_t inputs,
                 int64_t groups) {
-  each_output(pool, first, rows, [&](int64_t row, int64_t panel, int64_t column) {
-    char* own = packed + panel * panel_bytes<Format>(inputs);
-    for (int64_t start = 0; start < kStepInputs; ++start) {
-      const int64_t bit = Format::place(column, start);
-      char* to = own + bit / 8;
-      for (int64_t k = start; k < inputs; k += kStepInputs, to += Format::kStepBytes) {
-        *to |= (codes[row * inputs + k] + Format::kOffset) << bit % 8;
-      }
-    }
-    for (int64_t g = 0; g < groups; ++g) {
-      packed_scales[(panel * groups + g) * kPanelColumns + column] = scales[row * groups + g];
-    }
-  });
+  pack_steps<Format>(pool, packed, first, rows, inputs, codes_from(codes, inputs, Format::kOffset));
+  pack_values(pool, scales, packed_scales, first, rows, groups);
 }
 
-// Likewise from source[rows, inputs], in the format's own type of float.
+// From source[rows, inputs], in the format's own type of float.
 template <class Format>
 void round_and_pack(Pool& pool, const uint16_t* source, char* packed, float* scales, int64_t first,
                     int64_t rows, int64_t inputs) {
   const int64_t blocks = ceil_div(inputs, kBlockInputs);
-  each_output(pool, first, rows, [&](int64_t row, int64_t panel, int64_t column) {
-    char* step = packed + panel * panel_bytes<Format>(inputs);
-    for (int64_t block = 0; block < blocks; ++block) {
-      const int64_t start = block * kBlockInputs, size = std::min(kBlockInputs, inputs - start);
-      int16_t codes[kBlockInputs];
-      uint16_t narrow[kBlockInputs] = {};
-      float wide[kBlockInputs];
-      std::copy_n(source + row * inputs + start, size, narrow);
-      for (int64_t i = 0; i < size; i += kLanes) store(wide + i, Format::widen(narrow + i));
-      const float unit = round_block(wide, size, Format::kFit, codes);
-      scales[(panel * blocks + block) * kPanelColumns + column] = unit;
-      for (int64_t i = 0; i < size; i += kStepInputs, step += Format::kStepBytes) {
-        SHOAL_UNROLL
-        for (int64_t k = 0; k < kStepInputs; ++k) Format::write(step, column, k, codes[i + k]);
-      }
+  const auto round = [&](int64_t row, int64_t start, int64_t size, int16_t* codes) {
+    const uint16_t* from = source + row * inputs + start;
+    uint16_t padded[kBlockInputs];
+    if (size < kBlockInputs) {
+      std::fill(std::copy_n(from, size, padded), std::end(padded), 0);
+      from = padded;
     }
-  });
+    float wide[kBlockInputs];
+    for (int64_t i = 0; i < kBlockInputs; i += kLanes) store(wide + i, Format::widen(from + i));
+    const int64_t output = first + row, block = output / kPanelColumns * blocks + start / kBlockInputs;
+    scales[block * kPanelColumns + output % kPanelColumns] =
+        round_block(wide, kBlockInputs, Format::kFit, codes);
+  };
+  pack_steps<Format>(pool, packed, first, rows, inputs, round);
 }
 
 template <class Format>

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "linear.h"
+#include "packing.h"
 
 namespace shoal::SHOAL_ISA {
 
@@ -35,16 +36,11 @@ inline Bits encode_fp8(Vec x) {
 inline void pack_fp8(Pool& pool, const uint8_t* codes, const float* scales, uint32_t* packed,
                      float* packed_scales, int64_t first, int64_t rows, int64_t inputs,
                      int64_t groups) {
-  each_output(pool, first, rows, [&](int64_t row, int64_t panel, int64_t column) {
-    uint32_t* words = packed + panel * fp8_panel_words(inputs) + column % kLanes;
-    for (int64_t k = 0; k < inputs; ++k) {
-      const uint32_t code = codes[row * inputs + k];
-      words[k / 2 * kLanes] |= code << 8 * (k % 2 * 2 + column / kLanes);
-    }
-    for (int64_t g = 0; g < groups; ++g) {
-      packed_scales[(panel * groups + g) * kPanelColumns + column] = scales[row * groups + g];
-    }
-  });
+  const auto write = [&](int64_t panel, int64_t k, int vector, Bits two) {
+    set_bits(packed + panel * fp8_panel_words(inputs) + k / 2 * kLanes, two << 8 * vector);
+  };
+  pack_rows<int16_t>(pool, first, rows, inputs, 2, codes_from(codes, inputs), write);
+  pack_values(pool, scales, packed_scales, first, rows, groups);
 }
 
 // A strip's two panels. `group` is even, or else the whole row.

@@ -23,10 +23,12 @@ struct RunCodes {
     const int64_t bit = (k / 2 * 2 + column / kLanes) * width;
     return (bit / 16 * 2 * kLanes + pair_place(column % kLanes, k % 2)) * 16 + bit % 16;
   }
-  static void write(char* run, int64_t column, int64_t k, uint8_t code) {
-    const int64_t low = place(kLowBits, column, k), high = place(kHighBits, column, k);
-    run[low / 8] |= code % (1 << kLowBits) << low % 8;
-    if (kHighBits) run[kLowBits * sizeof(Vec) + high / 8] |= code >> kLowBits << high % 8;
+  static SHOAL_INLINE void write(char* run, int operand, ShortBits codes) {
+    const auto set = [&](int bit, ShortBits field) SHOAL_INLINE {
+      set_bits(run + bit / 16 * sizeof(Vec), field << bit % 16);
+    };
+    set(operand * kLowBits, codes & uint16_t{(1 << kLowBits) - 1});
+    if (kHighBits) set(kRunOperands * kLowBits + operand * kHighBits, codes >> kLowBits);
   }
   static int read(const char* run, int64_t column, int64_t k) {
     const int64_t low = place(kLowBits, column, k), high = place(kHighBits, column, k);
@@ -98,22 +100,16 @@ template <class Type>
 void pack_gguf(Pool& pool, const uint8_t* codes, const typename Type::Scale* scales,
                const uint16_t* super_scales, GgufWeight<Type> weight, int64_t first, int64_t rows,
                int64_t inputs) {
-  each_output(pool, first, rows, [&](int64_t row, int64_t index, int64_t column) {
-    const GgufWeight<Type> panel = weight.panel(index, inputs);
-    for (int64_t run = 0; run < inputs / kRunInputs; ++run) {
-      const uint8_t* own = codes + row * inputs + run * kRunInputs;
-      _Pragma("GCC unroll 16")
-      for (int k = 0; k < kRunInputs; ++k) {
-        Type::write(panel.codes + run * Type::kRunBytes, column, k, own[k]);
-      }
-    }
-    const auto copy = [&](const auto* from, auto* to, int64_t size) {
-      const int64_t count = ceil_div(inputs, size) * Type::kFields;
-      for (int64_t i = 0; i < count; ++i) to[i * kPanelColumns + column] = from[row * count + i];
-    };
-    copy(scales, panel.scales, panel.group);
-    if (Type::kHasSuperBlocks) copy(super_scales, panel.super_scales, panel.super_block);
-  });
+  const auto write = [&](int64_t panel, int64_t k, int vector, Bits two) {
+    char* run = weight.codes + (panel * inputs + k) / kRunInputs * Type::kRunBytes;
+    Type::write(run, k % kRunInputs + vector, as_pairs(two));
+  };
+  pack_rows<int16_t>(pool, first, rows, inputs, kRunInputs, codes_from(codes, inputs), write);
+  const auto fields = [&](int64_t size) { return ceil_div(inputs, size) * Type::kFields; };
+  pack_values(pool, scales, weight.scales, first, rows, fields(weight.group));
+  if (Type::kHasSuperBlocks) {
+    pack_values(pool, super_scales, weight.super_scales, first, rows, fields(weight.super_block));
+  }
 }
 
 template <class Type>

@@ -5,15 +5,6 @@
 
 namespace shoal::SHOAL_ISA {
 
-// Copies source[rows, inputs] into outputs first, first + 1, ... of a zeroed packed weight.
-inline void pack_floats(Pool& pool, const float* source, float* packed, int64_t first, int64_t rows,
-                        int64_t inputs) {
-  each_output(pool, first, rows, [&](int64_t row, int64_t panel, int64_t column) {
-    float* to = packed + panel * kPanelColumns * inputs + column;
-    for (int64_t k = 0; k < inputs; ++k) to[k * kPanelColumns] = source[row * inputs + k];
-  });
-}
-
 inline void embed_floats(Pool& pool, const float* packed, const int32_t* ids, float* out,
                          int64_t tokens, int64_t width, int64_t first, int64_t rows, float scale) {
   const auto read = [&](int64_t panel, int64_t column, int64_t k) {

@@ -42,6 +42,7 @@
 #include "logits.h"
 #include "lora.h"
 #include "norm.h"
+#include "packing.h"
 #include "recurrent.h"
 #include "sample.h"
 #include "sparse.h"
@@ -64,7 +65,7 @@ namespace shoal::SHOAL_ISA {
       op<round_for_gguf<Type>>("round_for_" name), op<linear_gguf<Type>>("linear_" name)
 
 constexpr Op kOps[] = {
-    op<pack_floats>("pack_float32"),
+    op<pack_values<float>>("pack_float32"),
     op<pack_fp8>("pack_fp8"),
     op<round_and_pack<Int16>>("pack_int16"),
     op<round_and_pack<Float12>>("pack_float12"),

@@ -9,18 +9,6 @@ namespace shoal::SHOAL_ISA {
 
 constexpr int64_t kPanelColumns = 2 * kLanes, kPairColumns = 2 * kPanelColumns;
 
-// Calls copy(row, panel, column in the panel) for outputs first, first + 1, ...
-template <class Copy>
-void each_output(Pool& pool, int64_t first, int64_t rows, const Copy& copy) {
-  const int64_t end = first + rows, first_panel = first / kPanelColumns;
-  pool.run(ceil_div(end, kPanelColumns) - first_panel, [&](int64_t task) {
-    const int64_t panel = first_panel + task, start = panel * kPanelColumns;
-    for (int64_t n = std::max(start, first); n < std::min(start + kPanelColumns, end); ++n) {
-      copy(n - first, panel, n - start);
-    }
-  });
-}
-
 // out[i] = weight[ids[i] - first] * scale, or zeros if it has no such row, where read(panel,
 // column, k) gives one value. Reading the packed form lets a tied head be stored once.
 template <class Read>
