@@ -19,7 +19,8 @@ from shoal.terminal import pipe_to_standard_output, progress_bar
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.1
+# Serve's status takes about 15 ms of CPU, which loading could use.
+_POLL_SECONDS, _LOADED_POLL_SECONDS = 0.3, 0.05
 _CLOSING_SECONDS = 5
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -139,4 +140,4 @@ def _deploy(configs: list[ServeConfig]) -> None:
                 return
             if loaded := startup.read("loaded"):
                 progress(float(loaded))
-            time.sleep(_POLL_SECONDS)
+            time.sleep(_LOADED_POLL_SECONDS if float(loaded or 0) == 1 else _POLL_SECONDS)
