@@ -160,6 +160,10 @@ class Kernels(ABC):
         count, _, page_size, _ = pages.keys.shape
         return replace(pages, index_keys=self._new(KV_DTYPE, count, page_size, width))
 
+    def populator(self, arrays: Sequence[Tensor]) -> Callable[[int, int], None] | None:
+        """What makes the arrays' rows resident, from a first up to an end. None if they all are."""
+        return None
+
     def _with_scales(self, pages: KVPages) -> KVPages:
         if self.kv_dtype == KV_DTYPE:
             return pages

@@ -191,3 +191,19 @@ def test_reference_kernels_keep_sixteen_bits_on_an_accelerator(tiny, imitation, 
     llm, prompt = LLM(tiny_folder, kernels="reference", dtype="fp16", **SMALL), random_tokens(30)
     assert llm._engine._model.head.data.dtype == torch.float16
     assert logit_error(llm.logits(prompt), tiny.logits(prompt)) < 0.005
+
+
+@pytest.mark.parametrize(
+    ("kv_cache", "expected"), [("paged", [(0, 12), (12, 20), (20, 25)]), ("static", [])]
+)
+def test_kv_pages_are_populated_just_ahead_of_use(tiny_folder, monkeypatch, kv_cache, expected):
+    spans, options = [], {"kv_cache": kv_cache, "page_size": 4, "kv_cache_tokens": 96}
+    monkeypatch.setattr(
+        "shoal.kernels.cpu.kernels.CpuKernels.populator",
+        lambda *_: lambda *span: spans.append(span),
+    )
+    with LLM(tiny_folder, kernels="cpu", **options) as llm:
+        spans.clear()  # of the weights
+        for first in (1, 2):  # 5 pages of prompt and 17 more; then the pool of 24 and a spare fills
+            llm.generate([first] * 20, SamplingParams(max_tokens=69, ignore_eos=True))
+    assert spans == expected

@@ -1,5 +1,7 @@
 """Threads, recordings, and the choice of a kernel set."""
 
+import ctypes
+import mmap
 import sys
 
 import pytest
@@ -59,6 +61,45 @@ def test_prefetching_changes_no_bit(threads):
             return kernels.linear(kernels.linear(x, wide), narrow)
 
         assert torch.equal(kernels.run(step), step())
+
+
+def resident_share(array):
+    start = array.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+    flags = (ctypes.c_uint8 * ((array.data_ptr() + array.nbytes - start) // mmap.PAGESIZE))()
+    size = ctypes.c_size_t(len(flags) * mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mincore(ctypes.c_void_p(start), size, flags) == 0
+    return sum(flag & 1 for flag in flags) / len(flags)
+
+
+def skip_unless_memory_can_be_populated():
+    try:
+        mmap.mmap(-1, mmap.PAGESIZE).madvise(23)
+    except OSError:
+        pytest.skip("this system has no MADV_POPULATE_WRITE")
+
+
+def test_only_the_rows_that_are_asked_for_are_populated_and_they_keep_their_bytes():
+    skip_unless_memory_can_be_populated()
+    kernels = cpu_kernels(3)
+    parts = kernels.new_pages(64, 8, 16, 4096).parts  # a page of each is 1 MiB
+    parts[0][20, :5] = 7
+    kernels.populator(parts)(16, 40)
+    for part in parts:
+        assert [resident_share(rows) for rows in (part[3:13], part[16:40], part[43:61])] == [
+            0,
+            1,
+            0,
+        ]
+    assert parts[0][20, :6].tolist() == [7] * 5 + [0]
+
+
+def test_writing_a_weight_populates_all_weights_but_no_kv_page():
+    skip_unless_memory_can_be_populated()
+    kernels = cpu_kernels(2)
+    first, pages = kernels.new_weight(64, 64, torch.float32), kernels.new_pages(16, 8, 16, 4096)
+    second = kernels.new_weight(2048, 2048, torch.bfloat16)
+    kernels.write_weight(first, 0, torch.ones(64, 64))
+    assert (resident_share(second.data), resident_share(pages.keys[3:])) == (1, 0)
 
 
 def test_only_auto_falls_back_when_the_extension_is_missing(monkeypatch, caplog):

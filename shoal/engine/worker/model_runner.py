@@ -17,6 +17,7 @@ from shoal.engine.worker.draft_inputs import HiddenStates, TentativeTokens, with
 from shoal.engine.worker.image_inputs import ImageEmbeddings, RopePositions
 from shoal.engine.worker.input_batch import InputBatch
 from shoal.engine.worker.own_requests import OwnRequests
+from shoal.engine.worker.resident_pages import ResidentPages
 from shoal.models.decoder import Model
 from shoal.models.forward_context import ForwardContext
 from shoal.models.layers.data_parallel import DataParallelContext
@@ -71,6 +72,7 @@ class ModelRunner:
             for part in (part for buffer in self.cache for part in buffer.parts):
                 part.zero_()  # a page is sent whole, though its group may not fill it
         self._layer_caches = model.layer_caches(self.cache)
+        self._resident = ResidentPages(spec, self.cache)
         self._inputs = self._tokens = InputBatch(spec, pool.max_model_len, spare_page=pages)
         self._own_requests: OwnRequests | None = None
         if spec.parallel.dp_attention and spec.parallel.is_rank:
@@ -137,6 +139,7 @@ class ModelRunner:
             self._tokens.write(whole)
             plan, own = self._own_requests.select(plan, graph)
         if own.rows:
+            self._resident.include(own.new_pages)
             self._inputs.write(own)
             if self._rope:
                 self._rope.write(own)

@@ -72,6 +72,7 @@ class CpuKernels(Kernels):
         self.has_matrix_unit = self._machine.has_matrix_unit
         self.has_spare_adders = self._machine.has_spare_adders
         self._arena = Arena()
+        self._unpopulated: list[Tensor] = []  # weights' arrays, until any is written
         self._workspace = Workspace()
         # A recording is programs of native calls, with any host calls between them.
         self._segments: list[Callable[[], object]] = []
@@ -91,6 +92,11 @@ class CpuKernels(Kernels):
         return dtype if dtype == torch.float32 else torch.float16  # with three more bits than bf16
 
     def new_weight(self, outputs: int, inputs: int, form: Format, count: int = 1) -> Weight:
+        weight = self._new_weight(outputs, inputs, form, count)
+        self._unpopulated += _arrays(weight)
+        return weight
+
+    def _new_weight(self, outputs: int, inputs: int, form: Format, count: int) -> Weight:
         rows, packing = count * self._padded(outputs), form if isinstance(form, Packing) else None
         if packing and packing.kind not in self.int8_activation_kinds:
             packing = replace(packing, int8_activations=False)
@@ -112,6 +118,9 @@ class CpuKernels(Kernels):
     def write_weight(
         self, weight: Weight, first_row: int, rows: Tensor | Quantised, matrix: int = 0
     ) -> None:
+        if self._unpopulated:
+            self.populator([array[None] for array in self._unpopulated])(0, 1)
+            self._unpopulated.clear()
         pack, first = f"pack_{_kind(weight)}", matrix * self._padded(weight.outputs) + first_row
         if isinstance(rows, Quantised):
             words = rows.short_words() if _has_short_scales(weight.packing) else rows.scale_words()
@@ -130,6 +139,10 @@ class CpuKernels(Kernels):
     def new_pages(self, pages: int, kv_heads: int, page_size: int, head_dim: int) -> KVPages:
         plain = super().new_pages(pages, kv_heads, page_size, head_dim)
         return replace(plain, keys=plain.keys.view(pages, kv_heads, head_dim, page_size).mT)
+
+    def populator(self, arrays: Sequence[Tensor]) -> Callable[[int, int], None]:
+        rows = [(array.data_ptr(), array.nbytes // len(array)) for array in arrays]
+        return partial(self._machine.populate, rows)
 
     def _new(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return self._arena.zeros(shape, dtype)

@@ -1,5 +1,6 @@
 // The Python module: picks an instruction set, and runs lists of kernel calls on a thread pool.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -7,6 +8,7 @@
 #include <cstring>
 
 #include "channel.h"
+#include "populate.h"
 #include "processor.h"
 
 namespace nb = nanobind;
@@ -24,6 +26,11 @@ InstructionSet named(const std::string& isa) {
 
 struct Machine {
   Machine(const std::string& isa, int threads) : set(named(isa)), pool(threads) {}
+
+  void populate(const Arrays& arrays, int64_t first, int64_t end) {
+    const std::lock_guard lock(busy);
+    populate_rows(pool, arrays, first, end);
+  }
 
   const InstructionSet set;
   Pool pool;
@@ -117,6 +124,7 @@ NB_MODULE(_native, module) {
   });
   nb::class_<Machine>(module, "Machine")
       .def(nb::init<const std::string&, int>())
+      .def("populate", &Machine::populate, nb::call_guard<nb::gil_scoped_release>())
       .def_prop_ro("column_multiple", [](Machine& m) { return m.set.table->column_multiple; })
       .def_prop_ro("has_byte_products", [](Machine& m) { return m.set.table->has_byte_products; })
       .def_prop_ro("has_matrix_unit", [](Machine& m) { return m.set.has_matrix_unit; })
