@@ -121,6 +121,7 @@ def main() -> None:
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quantization")
+    parser.add_argument("--input-scales", action="store_true")
     parser.add_argument("--int8-compute", action="store_true")
     parser.add_argument("--bandwidth", type=float, help="GB/s, for the floor; else torch's")
     parser.add_argument("--arithmetic", type=float, help="GFLOP/s in fp32, likewise")
@@ -141,6 +142,7 @@ def main() -> None:
             measured.append(result_of([options.rates]))
 
     settings = {"model": options.model, "quantization": options.quantization}
+    settings |= {"input_scales": options.input_scales}
     settings |= {"int8_compute": True} if options.int8_compute else {}
     contenders = {"shoal": partial(shoal, settings, lifetimes, measure_rates), **dict(options.peer)}
     results = compare(contenders, options.workload or list(WORKLOADS), options.rounds)

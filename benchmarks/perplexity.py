@@ -68,6 +68,10 @@ def main() -> None:
         rows = {str(kind): {"quantization": kind} for kind in (None, "int8", "w8a8", "fp8", "int4")}
         rows[FP8_ON_A_GPU] = rows["fp8"]
         rows["int4, no int8_compute"] = {"quantization": "int4", "int8_compute": False}
+        rows |= {
+            f"{kind}, input_scales": rows[kind] | {"input_scales": True}
+            for kind in ("int8", "w8a8", "fp8", "int4")
+        }
         rows["int4, calibrated"] = {"model": str(calibrated)}
         rows |= {
             f"{kind} KV cache": {"kv_cache_dtype": kind} for kind in ("float16", "int8", "fp8")

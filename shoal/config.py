@@ -189,6 +189,9 @@ class EngineConfig(BaseModel):
     quantization: Literal["int8", "int4", "fp8", "w8a8"] | None = Field(
         None, description="Round the weights at load: int8, int4, fp8 or w8a8."
     )
+    input_scales: bool = Field(
+        False, description="With quantization: scale up small columns first, which loses less."
+    )
     int8_compute: bool | None = Field(
         None,
         description="On a CPU, let int4 and int8 weights take int8 activations, and round the LM "

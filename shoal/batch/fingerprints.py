@@ -21,7 +21,7 @@ LORAS = "lora_modules"  # a setting that has each adapter's digest, by its name
 _SHORT, _ROW = 6, 20  # hex digits
 _OF_THE_ENGINE = {
     *("tp", "ep", "dp_attention", "dtype", "quantization", "int8_compute"),
-    *("kv_cache_dtype", "exact", "load_format"),
+    *("input_scales", "kv_cache_dtype", "exact", "load_format"),
 }
 _OF_THE_CHAT = {"chat_template", "tool_call_parser", "reasoning_parser"}
 _OF_THE_ROWS = {"seed", "chat", "system", "prompt_column", "embed", "lora"}

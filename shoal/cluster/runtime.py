@@ -143,7 +143,7 @@ def _init_private(
 
 
 def _import_serve() -> None:
-    import_module("ray.serve")
+    import_module("shoal.cluster.app")  # and with it Serve
     logging.getLogger("ray.serve").setLevel(logging.ERROR)  # the import has reset it
 
 

@@ -76,11 +76,16 @@ class EngineSpec:
             if not scheme.general or scheme.general.packing.kind != config.quantization:
                 raise ShoalError(f"{config.model} is already quantised: leave out quantization")
             config = config.model_copy(update={"quantization": None})  # it only names the format
+        if config.input_scales and not config.quantization:
+            raise ShoalError(
+                "input_scales needs quantization, and a checkpoint that isn't already quantised"
+            )
         folder = model_folder(config)
         weights = Checkpoint(folder) if config.has_weights else RandomWeights(folder)
         _check_digest(config, weights)
         int8_compute = _has_int8_compute(config, platform, architecture.scheme)
-        source = replace(_source(config, architecture, weights), int8_compute=int8_compute)
+        source = _source(config, architecture, weights)
+        source = replace(source, int8_compute=int8_compute, input_scales=config.input_scales)
         if architecture.config.tie_word_embeddings and isinstance(weights, Checkpoint):
             is_tied = (
                 not weights.has_a_head_of_its_own(source.spell) if is_tied is None else is_tied
@@ -213,6 +218,8 @@ class EngineSpec:
         )
         if config.redundant_experts and self.platform.is_accelerator:
             parts += ("movable experts",)  # exact kernels then add their results in another order
+        if config.input_scales:
+            parts += ("input scales",)
         if config.pp > 1:  # the bits are the same, but each stage keeps its own part of a page
             parts += ([worker.layers for worker in self.layout.workers],)
         if self.parallel.dp_attention:

@@ -182,6 +182,12 @@ class Kernels(ABC):
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         """x @ weight.T + bias."""
 
+    def scaled_linear(
+        self, x: Tensor, scales: Tensor, weight: Weight, bias: Tensor | None = None
+    ) -> Tensor:
+        """(x * scales) @ weight.T + bias, for scales[1, inputs] in fp32."""
+        return self.linear(self.activate(x, times=scales), weight, bias)
+
     def logits(self, x: Tensor, weight: Weight) -> Tensor:
         """x @ weight.T, in fp32."""
         return self.linear(x, weight).float()

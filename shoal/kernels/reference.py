@@ -459,15 +459,20 @@ def _multiply(x: Tensor, weight: Weight, matrices: Tensor | slice) -> Tensor:
     if packing.fp8_activations:
         gain = x.new_full((), 448) / x.abs().amax(dim=2, keepdim=True).clamp(min=1e-30)
         x = (x * gain).to(torch.float8_e4m3fn).float() / gain
-    return torch.bmm(_in_byte_blocks(x) if packing.int8_activations else x, values.mT)
+    if packing.int8_activations:
+        x = _in_byte_blocks(x, in_powers_of_two=packing.kind == "int4")
+    return torch.bmm(x, values.mT)
 
 
-def _in_byte_blocks(x: Tensor) -> Tensor:
+def _in_byte_blocks(x: Tensor, in_powers_of_two: bool) -> Tensor:
     """Rounded to int8, where a block's step is a whole multiple of its row's least."""
-    blocks, most = x.unflatten(-1, (-1, BYTE_BLOCK)), x.new_tensor(32767)
-    sizes = blocks.abs().amax(dim=-1, keepdim=True)
-    to_multiplier = most / sizes.amax(dim=-2, keepdim=True).clamp(min=1e-30)
-    factors = to_multiplier / (sizes * to_multiplier).ceil().clamp(min=1).minimum(most) * 127
+    blocks = x.unflatten(-1, (-1, BYTE_BLOCK))
+    sizes, most = blocks.abs().amax(dim=-1, keepdim=True), 16384 if in_powers_of_two else 32767
+    to_multiplier = x.new_tensor(most) / sizes.amax(dim=-2, keepdim=True).clamp(min=1e-30)
+    multipliers = (sizes * to_multiplier).ceil().clamp(1, most)
+    if in_powers_of_two:
+        multipliers = 2.0 ** torch.frexp(multipliers - 1).exponent
+    factors = to_multiplier / multipliers * 127
     return torch.round(blocks * factors).div(factors).flatten(-2)
 
 

@@ -29,7 +29,10 @@ class Spec:
 
 @dataclass(frozen=True)
 class Slot:
-    """Tensors that load together, by `write(first_row, *tensors)`. Rows count from the window's."""
+    """Tensors that load together, by `write(first_row, *tensors)`. Rows count from the window's.
+
+    One that has a tensor is filled before any later slot that has only that tensor.
+    """
 
     tensors: Mapping[str, Spec]
     write: Callable[..., None]
@@ -48,6 +51,10 @@ class Slot:
         [(name, window)] = windows.items()
         for piece in row_pieces(window):
             yield piece[0].start - window[0].start, {name: piece}
+
+
+def as_slices(window: Window) -> tuple[slice, ...]:
+    return tuple(slice(span.start, span.stop, span.step) for span in window)
 
 
 def row_pieces(window: Window) -> Iterator[Window]:

@@ -44,6 +44,8 @@ def convert(
     """Write `config.model` to a new folder, which appears only when whole. Returns its bytes."""
     if calibration and config.quantization != "int4":
         raise ShoalError("calibration is only for --quantization int4")
+    if config.input_scales:
+        raise ShoalError("a checkpoint has no place for input_scales: for int4, use calibration")
     spec = EngineSpec.resolve(pin_revisions(config))
     if isinstance(spec.source.scheme, GgufScheme):
         raise ShoalError(f"{config.model} can't be converted: serve it as it is")

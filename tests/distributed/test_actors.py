@@ -15,6 +15,7 @@ from tests.adapters import write_adapter
 from tests.encoders import write_base_model
 from tests.engine.test_model_runner import bits, varied_requests
 from tests.models.packers import FORMATS, quantise_checkpoint
+from tests.models.test_input_scales import with_small_columns
 from tests.models.zoo import build, nearest_reference, save, with_mtp
 from tests.tiny import GRANITE, logit_error, random_tokens, write_fine_tune
 
@@ -203,6 +204,13 @@ def test_every_weight_format(spread, tmp_path, form, sizes):
 def test_quantising_at_load_gives_a_single_ranks_weights(spread, tmp_path, kind):
     folder = save("granitemoe", build("granitemoe", **SIXTEENS), tmp_path)
     options = {"quantization": kind, "int8_compute": False}  # which rounds by a rank's own inputs
+    assert max(errors(spread(folder, tp=2, **options), LLM(folder, **options))) < 0.005
+
+
+def test_input_scales_on_two_ranks_are_those_of_one(spread, tmp_path):
+    model = with_small_columns(build("mistral", hidden_size=192, intermediate_size=256))
+    folder = save("mistral", model, tmp_path)
+    options = {"quantization": "int4", "input_scales": True, "int8_compute": False}
     assert max(errors(spread(folder, tp=2, **options), LLM(folder, **options))) < 0.005
 
 

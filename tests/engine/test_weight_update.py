@@ -73,6 +73,7 @@ def test_a_state_dict_needs_no_renaming(tmp_path, name):
         {"dtype": "float16"},
         {"dtype": "bfloat16", "quantization": "int4"},
         {"quantization": "int4", "int8_compute": False},
+        {"dtype": "bfloat16", "quantization": "int4", "input_scales": True},
         *({"quantization": kind} for kind in ("int8", "fp8", "w8a8")),
         {"kernels": "reference", "quantization": "int4"},
         {"kv_cache": "static"},

@@ -56,6 +56,13 @@ def test_a_wide_matrix_gives_a_batch_the_bits_of_its_rows_alone(cpu, form):
     assert torch.equal(cpu.linear(x, weight, bias)[::7], alone)
 
 
+def test_input_scales_give_the_bits_of_multiplying_first(cpu, form):
+    x, scales, bias = torch.randn(9, WIDTH), torch.rand(1, WIDTH), torch.randn(37)
+    weight = load(cpu, form, torch.randn(1, 37, WIDTH))
+    expected = cpu.linear(x * scales, weight, bias)
+    assert torch.equal(cpu.scaled_linear(x, scales, weight, bias), expected)
+
+
 def test_grouped_linear(cpu, reference, form):
     starts = torch.tensor([0, 0, 70, 71, 71, 80, 80], dtype=torch.int32)
     x, matrices = torch.randn(80, 64), torch.randn(6, 35, 64) / 7

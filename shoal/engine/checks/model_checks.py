@@ -133,6 +133,8 @@ class _Planner:
 
     def _calls_activate(self, part: object) -> bool:
         match part:
+            case Linear():
+                return part.input_scales is not None
             case Decoder():
                 return bool(self._model.logit_soft_cap or part.mtp or part.pooler)
             case DecoderLayer():

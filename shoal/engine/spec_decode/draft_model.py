@@ -42,7 +42,7 @@ def draft_spec(spec: EngineSpec) -> EngineSpec:
         "max_num_seqs": min(spec.max_sequences, MOST_DRAFT_TOKENS),  # each gets a token or more
     }
     unset = dict.fromkeys(("speculate", "quantization", "int8_compute", "max_model_len"))
-    usual = unset | {"kv_cache": "paged", "lora_modules": {}}
+    usual = unset | {"kv_cache": "paged", "lora_modules": {}, "input_scales": False}
     alone = {"tp": 1, "ep": 0, "redundant_experts": 0, "pp": 1, "pp_layers": None}
     alone |= {"dp_attention": False, "max_images": 0, "max_loras": 0}
     try:

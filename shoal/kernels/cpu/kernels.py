@@ -159,6 +159,13 @@ class CpuKernels(Kernels):
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         return self._multiply(x, weight, bias, None)
 
+    def scaled_linear(
+        self, x: Tensor, scales: Tensor, weight: Weight, bias: Tensor | None = None
+    ) -> Tensor:
+        if weight.packing and weight.packing.int8_activations and weight.order is None:
+            return self._multiply(x, weight, bias, None, scales)  # as it rounds them
+        return super().scaled_linear(x, scales, weight, bias)
+
     def grouped_linear(
         self, x: Tensor, weight: Weight, starts: Tensor, bias: Tensor | None = None
     ) -> Tensor:
@@ -168,7 +175,12 @@ class CpuKernels(Kernels):
         return self._multiply(x.flatten(0, 1), weight, None, None).view(*x.shape[:2], -1)
 
     def _multiply(
-        self, x: Tensor, weight: Weight, bias: Tensor | None, starts: Tensor | None
+        self,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor | None,
+        starts: Tensor | None,
+        scales: Tensor | None = None,
     ) -> Tensor:
         rows, inputs, kind = x.shape[0], weight.inputs, _kind(weight)
         if weight.order is not None:
@@ -179,7 +191,9 @@ class CpuKernels(Kernels):
         in_planes = has_planes and each >= _MATRIX_ROWS and not inputs % _MATRIX_INPUTS
         if weight.packing and weight.packing.int8_activations:
             plain, x = x, self._empty(rows, inputs // BYTE_BLOCK * _BYTE_BLOCK_WORDS + 1)
-            self.call("round_to_byte_blocks", plain, x, *plain.shape, inputs)
+            self.call(
+                f"round_for_{weight.packing.kind}_bytes", plain, scales, x, *plain.shape, inputs
+            )
         elif weight.packing and (group := weight.packing.gguf and weight.packing.group):
             plain, x = x, self._empty(rows, _rounded_width(inputs) + math.ceil(inputs / group))
             self.call(f"round_for_{kind}", plain, x, *plain.shape, inputs, group)

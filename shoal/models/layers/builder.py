@@ -124,18 +124,18 @@ class LayerBuilder:
             offset += size
         if not inputs.is_split:
             runs = self.matrices.matmuls(shares)
-            own, *rest = (self._weight_and_bias(inputs, run, bias, precise) for run in runs)
+            own, *rest = (self._operands(inputs, run, bias, precise) for run in runs)
             lora = self.lora(inputs, shares)
             if others := [Linear(self.kernels, *each, []) for each in rest]:
                 return ConcatenatedLinear(self.kernels, *own, parts, others, lora=lora)
             return Linear(self.kernels, *own, parts, lora=lora)
         if can_cut(self.matrices.packing_of([stored], precise), inputs):
-            own = self._weight_and_bias(inputs, shares, bias and not self.parallel.index, precise)
+            own = self._operands(inputs, shares, bias and not self.parallel.index, precise)
             lora = self.lora(inputs, shares)
             return RowParallelLinear(self.kernels, *own, parts, self.collectives, lora=lora)
         rows = Shard.aligned(first.whole, self.parallel.tp, self.parallel.index)
         shape = (Shard.of(inputs.whole), dict.fromkeys(shares, rows))
-        own, lora = self._weight_and_bias(*shape, bias, precise), self.lora(*shape)
+        own, lora = self._operands(*shape, bias, precise), self.lora(*shape)
         return GatheringLinear(
             self.kernels, *own, parts, self.collectives, inputs.sizes, rows.sizes, lora=lora
         )
@@ -230,12 +230,13 @@ class LayerBuilder:
     def _query_gains(self, rope: Rope) -> Tensor | None:
         return rope.query_gains(self._positions).to(self.kernels.device) if rope.beta else None
 
-    def _weight_and_bias(
+    def _operands(
         self, inputs: Shard, outputs: Fused, bias: bool, precise: bool
-    ) -> tuple[Weight, Tensor | None]:
-        weight = self.matrices.stack(inputs, [outputs], range(1), 1, precise)
+    ) -> tuple[Weight, Tensor | None, Tensor | None]:
+        """A `Linear`'s weight, bias and input scales."""
+        weight, scales = self.matrices.dense(inputs, outputs, precise)
         biases = [(f"{name}.bias", share) for name, share in self._source.stored(outputs)]
-        return weight, self._vector(biases, self.kernels.dtype) if bias else None
+        return weight, self._vector(biases, self.kernels.dtype) if bias else None, scales
 
     def _vector(
         self,

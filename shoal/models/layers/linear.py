@@ -17,6 +17,7 @@ class Linear:
     kernels: Kernels
     weight: Weight
     bias: Tensor | None
+    input_scales: Tensor | None  # [1, inputs], if the weight's columns were scaled to round them
     parts: list[tuple[Point, slice]]  # each fused projection's hook point, and its columns
     lora: Lora | None = field(default=None, kw_only=True)
 
@@ -32,6 +33,8 @@ class Linear:
         return self.lora(x, out) if self.lora else out
 
     def _base_product(self, x: Tensor) -> Tensor:
+        if self.input_scales is not None:
+            return self.kernels.scaled_linear(x, self.input_scales, self.weight, self.bias)
         return self.kernels.linear(x, self.weight, self.bias)
 
 

@@ -125,7 +125,7 @@ class Checkpoint:
         total, done = sum(slot.elements for slot in slots), 0
         with self.reading(), streaming_to(platform) as send:
             for slot in sorted(
-                slots, key=lambda slot: max(map(place_of.__getitem__, slot.tensors))
+                slots, key=lambda slot: min(map(place_of.__getitem__, slot.tensors))
             ):
                 for first_row, windows in slot.pieces():
                     piece = [self.files[name].read(name, part) for name, part in windows.items()]

@@ -101,7 +101,7 @@ class GgufMatrices(Matrices):
         self.slots.append(Slot({name: self._spec(name, outputs, inputs)}, write))
 
     def _write(self, name: str, inputs: Shard, at: Target, first: int, stored: Tensor) -> None:
-        weight, matrix, offset = at
+        weight, matrix, offset, _ = at
         if not isinstance(form := self._scheme.format_of(name), Packing):
             return self._kernels.write_weight(weight, offset + first, stored, matrix)
         rows = decode(form, stored)

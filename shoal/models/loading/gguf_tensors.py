@@ -11,7 +11,7 @@ from shoal.models.files import weight_files
 from shoal.models.gguf_index import GgufIndex, Stored, View
 from shoal.models.loading.tensor_files import Header, TensorFile
 from shoal.models.quantization.schemes import GGUF_FLOATS
-from shoal.models.weight_slots import Window
+from shoal.models.weight_slots import Window, as_slices
 
 
 def tensor_files(folder: Path) -> list[TensorFile]:
@@ -37,16 +37,16 @@ class GgufTensors(TensorFile):
         view, shape = self._views[name], self.headers[name].shape
         rows, *rest = window or tuple(map(range, shape))
         if view.tiled_rows:
-            own = _untiled(shape[0], *view.tiled_rows)[rows.start : rows.stop]
+            own = _untiled(shape[0], *view.tiled_rows)[rows.start : rows.stop : rows.step]
             span = range(int(own.min()), int(own.max()) + 1)
             tensor = self._read_rows(view, span)[own - span.start]
         else:
-            tensor = self._read_rows(view, rows)
+            tensor = self._read_rows(view, range(rows.start, rows.stop))[:: rows.step]
         if view.tiled_inputs and tensor.is_floating_point():  # codes stay in their blocks
             tensor = tensor[:, _untiled(shape[1], 0, 1, view.tiled_inputs)]
         if view.change:
             tensor = tensor - 1 if view.change == "plus one" else (-tensor).log()
-        return tensor[(slice(None), *(slice(span.start, span.stop) for span in rest))].contiguous()
+        return tensor[(slice(None), *as_slices(tuple(rest)))].contiguous()
 
     def _read_rows(self, view: View, rows: range) -> Tensor:
         parts = [self._read_stored(stored, rows) for stored in view.sources]

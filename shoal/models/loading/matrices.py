@@ -14,6 +14,7 @@ from shoal.errors import ShoalError
 from shoal.kernels import Format, Kernels, Packing, Quantised, Weight
 from shoal.kernels.weights import GROUP_MULTIPLE, MXFP4, split_nibbles
 from shoal.models.loading.spelling import Spelling
+from shoal.models.quantization.input_scales import InputScales
 from shoal.models.quantization.layouts import Layout
 from shoal.models.quantization.quantise import HEAD_PACKING, quantise
 from shoal.models.quantization.schemes import GgufScheme, Scheme
@@ -31,6 +32,7 @@ class Target(NamedTuple):
     weight: Weight
     matrix: int
     offset: int  # the first row's number in that matrix
+    scales: InputScales | None = None  # to apply before rounding them
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Source:
     packing: Packing | None = None  # to round to at load
     spell: Spelling = field(default_factory=Spelling)
     int8_compute: bool = False
+    input_scales: bool = False  # whether dense matrices get `InputScales` as they are rounded
     is_for_sizing: bool = False  # then only a stack's first matrix gets slots, which is far quicker
 
     @property
@@ -99,6 +102,14 @@ class Matrices:
         """The runs of these modules that can each be one matrix."""
         return [fused]
 
+    def dense(self, inputs: Shard, fused: Fused, precise: bool) -> tuple[Weight, Tensor | None]:
+        """One matrix, and any factors [1, inputs] by which its inputs must first be multiplied."""
+        if precise or not self._source.input_scales:
+            return self.stack(inputs, [fused], range(1), 1, precise), None
+        scales = InputScales(inputs, self._source.dtype, self._kernels.device)
+        self.slots.append(scales.slot({n: share.whole for n, share in self._source.stored(fused)}))
+        return self.stack(inputs, [fused], range(1), 1, scales=scales), scales.of_activations
+
     def stack(
         self,
         inputs: Shard,
@@ -106,6 +117,7 @@ class Matrices:
         held: range,
         capacity: int,
         precise: bool = False,
+        scales: InputScales | None = None,
     ) -> Weight:
         """Room for `capacity` matrices of one shape, of which the first are the `held` ones."""
         held = held[:1] if self._source.is_for_sizing else held
@@ -117,7 +129,7 @@ class Matrices:
         for index, fused in enumerate(own):
             offset = 0
             for name, share in fused:
-                at = Target(weight, index, offset)
+                at = Target(weight, index, offset, scales)
                 self._add_to_stack(name, share, inputs, form, at, precise)
                 offset += share.size
         return weight
@@ -256,7 +268,8 @@ class Matrices:
         self, module: str, outputs: Shard, inputs: Shard, form: Format, at: Target, precise: bool
     ) -> None:
         layout, packing = self._layout(module, precise), form if isinstance(form, Packing) else None
-        self._add_matrix(module, outputs, inputs, layout, packing, partial(self._place, *at))
+        place = partial(self._place, at.weight, at.matrix, at.offset)
+        self._add_matrix(module, outputs, inputs, layout, packing, place, scales=at.scales)
         if not precise:
             self.quantisable[f"{module}.weight"] = inputs.whole
 
@@ -325,6 +338,7 @@ class Matrices:
         place: Place,
         *,
         is_divisible: bool = True,
+        scales: InputScales | None = None,
     ) -> None:
         """`layout` is how it is stored, and `packing` how this rank holds its part."""
         if layout and packing:
@@ -332,8 +346,8 @@ class Matrices:
 
         def round_and_place(first: int, rows: Tensor) -> None:
             assert packing
-            columns = slice(inputs.own.start, inputs.own.stop)
-            place(first, self._rounded(rows).crop(slice(None), columns, packing))
+            codes, columns = self._rounded(rows, scales), slice(inputs.own.start, inputs.own.stop)
+            place(first, codes.crop(slice(None), columns, packing) if inputs.is_split else codes)
 
         # Rounding needs whole rows, to give the codes that one rank would.
         part = (outputs.own, range(inputs.whole) if packing else inputs.own)
@@ -370,9 +384,10 @@ class Matrices:
         named = {f"{module}.{name}": spec for name, spec in specs.items()}
         self.slots.append(Slot(named, write, is_divisible=False))
 
-    def _rounded(self, rows: Tensor) -> Quantised:
+    def _rounded(self, rows: Tensor, scales: InputScales | None = None) -> Quantised:
         assert self._source.packing
-        return quantise(rows.to(self._source.dtype), self._source.packing)
+        factors = scales.of_weights if scales else None
+        return quantise(rows.to(self._source.dtype), self._source.packing, factors)
 
     def _place(
         self, weight: Weight, matrix: int, offset: int, first_row: int, rows: Tensor | Quantised

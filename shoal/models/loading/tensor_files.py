@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from shoal.errors import ShoalError, first_line
-from shoal.models.weight_slots import Window
+from shoal.models.weight_slots import Window, as_slices
 
 _DTYPES = {
     "BF16": torch.bfloat16,
@@ -56,7 +56,7 @@ class TensorFile:
     def read(self, name: str, window: Window | None = None) -> Tensor:
         # A lone scale is stored in several shapes.
         is_whole = not window or math.prod(map(len, window)) == math.prod(self.headers[name].shape)
-        part = ... if is_whole else tuple(slice(span.start, span.stop) for span in window or ())
+        part = ... if is_whole else as_slices(window or ())
         if self._is_pickle:
             return _unpickle(self.path)[name][part].contiguous()
         # Mapped anew for each piece: pages of an open mapping would stay resident.

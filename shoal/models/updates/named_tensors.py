@@ -17,7 +17,7 @@ from shoal.models.config import Experts
 from shoal.models.loading.checkpoint import check_header, check_names
 from shoal.models.loading.spelling import Spelling
 from shoal.models.loading.tensor_files import Header
-from shoal.models.weight_slots import Slot, Window
+from shoal.models.weight_slots import Slot, Window, as_slices
 
 NamedTensors = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 
@@ -45,7 +45,7 @@ class HostTensor:
         whole = torch.from_numpy(self.octets).view(self.dtype).view(self.shape)
         if not window or math.prod(map(len, window)) == whole.numel():
             return whole  # a lone scale is stored in several shapes
-        return whole[tuple(slice(span.start, span.stop) for span in window)]
+        return whole[as_slices(window)]
 
     def writable(self) -> Self:
         """Ray's arrays are read-only, which torch doesn't support."""

@@ -19,7 +19,8 @@ class VisionBuilder(LayerBuilder):
 
     def __init__(self, decoder: LayerBuilder, tensors: Mapping[str, str]) -> None:
         """`tensors` are as in `Family`."""
-        source = replace(decoder._source, packing=None, int8_compute=False, spell=Spelling(tensors))
+        source = replace(decoder._source, packing=None, int8_compute=False, input_scales=False)
+        source = replace(source, spell=Spelling(tensors))
         if source.names is None:  # published checkpoints leave their encoders unquantised
             source = replace(source, scheme=None)
         super().__init__(decoder.kernels, source, decoder.collectives)
@@ -32,7 +33,7 @@ class VisionBuilder(LayerBuilder):
         inputs = torch.Size(kernel).numel()
         weight = self.flattened(f"{name}.weight", (outputs, *kernel), inputs)
         bias = self._vector([(f"{name}.bias", Shard.of(outputs))], self.kernels.dtype)
-        return Linear(self.kernels, weight, bias, [])
+        return Linear(self.kernels, weight, bias, None, [])
 
     def flattened(self, name: str, shape: tuple[int, ...], inputs: int) -> Weight:
         """A tensor of any shape, as a matrix."""

@@ -76,10 +76,10 @@ SHOAL_INLINE inline void sum_block(Tile<Rows, Ints, Vectors>& tile, const RowPoi
   }
 }
 
-template <bool ScalesOnce>
+template <class Format, bool ScalesOnce>
 SHOAL_INLINE inline Vec add_block(Vec total, Ints sum, const ByteBlock& x, Vec scale) {
   return ScalesOnce ? fma(to_floats(sum), splat(load<float>(&x.multiplier)), total)
-                    : fma(multiply_sums(sum, x.multiplier), scale, total);
+                    : fma(multiply_sums<Format::kHasZeroPoint>(sum, x.multiplier), scale, total);
 }
 
 // If the weights have one scale for a whole row and no zero point, it `ScalesOnce`, at the end.
@@ -104,15 +104,15 @@ __attribute__((noinline)) void byte_tile(const Strip& strip, const CodePanels<Fo
     prefetch.advance();
     const auto start = [&](int r, int v) SHOAL_INLINE {
       const ByteBlock& own = block_at(x, r);
-      if constexpr (!Format::kHasZeroPoint) return Ints{} + own.minus_excess;
-      else return minus_offsets(own.minus_sums, Format::zero(words(v)));
+      if constexpr (!Format::kHasZeroPoint) return Ints{} + own.start;
+      else return start_sums(own.multiplier, own.minus_sums, Format::zero(words(v)));
     };
     Tile<Rows, Ints> tile;
     sum_block(tile, x, start, [&](int step, int v) SHOAL_INLINE {
       return Format::decode(starts[v / 2] + block * kBlockBytes + step * Format::kStepBytes, v % 2);
     });
     totals.each([&](int r, int v, Vec& total) SHOAL_INLINE {
-      total = add_block<ScalesOnce>(total, tile.sums[r][v], block_at(x, r), Format::scale(words(v)));
+      total = add_block<Format, ScalesOnce>(total, tile.sums[r][v], block_at(x, r), Format::scale(words(v)));
     });
     if (++block == group_end && !ScalesOnce) {
       group_end += group_blocks;
@@ -171,7 +171,7 @@ struct DecodedBlocks {
 };
 
 // Adds x[Rows] @ weights to totals[Rows, 2], with the arithmetic of byte_tile.
-template <int Rows, bool ScalesOnce>
+template <class Format, int Rows, bool ScalesOnce>
 __attribute__((noinline)) void decoded_tile(const float* first_x, int64_t x_stride,
                                             DecodedBlocks& weights, Vec* totals) {
   constexpr bool kHoldsTotals = 4 * Rows + 4 <= kRegisters;
@@ -189,10 +189,10 @@ __attribute__((noinline)) void decoded_tile(const float* first_x, int64_t x_stri
     }
     Tile<Rows, Ints, 2> tile;
     sum_block(
-        tile, x, [&](int r, int) SHOAL_INLINE { return Ints{} + block_at(x, r).minus_excess; },
+        tile, x, [&](int r, int) SHOAL_INLINE { return Ints{} + block_at(x, r).start; },
         [&](int step, int v) SHOAL_INLINE { return block->operands[step][v]; });
     tile.each([&](int r, int v, Ints sum) SHOAL_INLINE {
-      total(r, v) = add_block<ScalesOnce>(total(r, v), sum, block_at(x, r), block->scales[v]);
+      total(r, v) = add_block<Format, ScalesOnce>(total(r, v), sum, block_at(x, r), block->scales[v]);
     });
     x.advance(ByteBlock::kWords);
     // Or GCC keeps a second copy of the totals, on the stack.
@@ -224,7 +224,7 @@ void decoded_strip(const Strip& strip, const CodePanels<Format>& panels) {
         if (end == blocks && panel == 0) strip.prefetch_results(row, row + height());
         const float* x = strip.x + row * strip.x_stride + first * ByteBlock::kWords;
         Vec* own = totals + 2 * (panel * strip.rows + row);
-        decoded_tile<height(), ScalesOnce>(x, strip.x_stride, weights, own);
+        decoded_tile<Format, height(), ScalesOnce>(x, strip.x_stride, weights, own);
         for (int r = 0; end == blocks && r < height(); ++r) finish(row + r, panel);
       });
     }

@@ -112,36 +112,50 @@ inline void round_to_int8(Pool& pool, const float* x, float* out, int64_t rows, 
 // Activations in int8, for int4 and int8 weights. A value is its integer, times its block's
 // multiplier, times its row's unit. A multiplier is a whole number, since without add_quads the
 // instruction that widens a sum then applies it for free.
+//
+// For int4 it is a power of two, which costs half a bit and saves add_quads a multiplication. A sum
+// then starts from the bits of kShifter times the multiplier, so as a float it is that plus itself
+// times the multiplier.
 struct ByteBlock {
   static constexpr int64_t kInputs = 32, kWords = kInputs / 4 + 3;
 
   int8_t integers[kInputs];  // at most 127 in size
   int32_t multiplier;        // from `pack_multiplier`
   int32_t minus_sums;        // two int16: of each four's first two integers, and of its last two
-  int32_t minus_excess;      // what an offset of kByteOffset in the weights adds to a sum
+  int32_t start;             // of a sum, if the weights have an offset of kByteOffset
 };
 
 // kByteOffset is added to decoded weights, since x86 takes them unsigned. A block's sum starts from
-// minus_offsets, which has each column's offset in both int16 of a lane, and goes on by add_bytes.
+// start_sums, which has each column's offset in both int16 of a lane, and goes on by add_bytes.
 #ifdef SHOAL_QUAD_OFFSET
 constexpr int kByteOffset = kQuadOffset;
 
-inline Ints minus_offsets(int32_t minus_sums, Ints offsets) {
-  return add_pairs(Ints{}, minus_sums, load_pairs(reinterpret_cast<int16_t*>(&offsets)));
+inline Ints start_sums(int32_t packed, int32_t minus_sums, Ints offsets) {
+  return add_pairs(Ints{} + packed, minus_sums, load_pairs(reinterpret_cast<int16_t*>(&offsets)));
 }
 inline Ints add_bytes(Ints sums, int32_t x, Ints weights) { return add_quads(sums, x, weights); }
-inline int32_t pack_multiplier(float whole) { return load<int32_t>(&whole); }
+
+template <bool IsPowerOfTwo>
+inline int32_t pack_multiplier(float whole) {
+  const float packed = IsPowerOfTwo ? whole * kShifter : whole;
+  return load<int32_t>(&packed);
+}
+template <bool IsPowerOfTwo>
 inline Vec multiply_sums(Ints sums, int32_t packed) {
-  return to_floats(sums) * splat(load<float>(&packed));
+  const Vec multiplier = splat(load<float>(&packed));
+  return IsPowerOfTwo ? (Vec)sums - multiplier : to_floats(sums) * multiplier;
 }
 #else
 constexpr int kByteOffset = 16;
 
-inline Ints minus_offsets(int32_t minus_sums, Ints offsets) {
+inline Ints start_sums(int32_t, int32_t minus_sums, Ints offsets) {
   return (Ints)((ShortBits)(Ints{} + minus_sums) * (ShortBits)offsets);
 }
 inline Ints add_bytes(Ints sums, int32_t x, Ints weights) { return add_half_quads(sums, x, weights); }
+
+template <bool>
 inline int32_t pack_multiplier(float whole) { return static_cast<int32_t>(whole) * 0x10001; }
+template <bool>
 inline Vec multiply_sums(Ints sums, int32_t packed) { return to_floats(join_halves(sums, packed)); }
 #endif
 
@@ -153,13 +167,17 @@ SHOAL_INLINE inline Vec sum_halves(Vec x) {
   return x;
 }
 
-// A row is its blocks, and then its unit, which is NaN if a value isn't finite.
-inline void round_to_byte_blocks(Pool& pool, const float* x, float* out, int64_t rows,
-                                 int64_t x_width, int64_t inputs) {
-  constexpr float kMostMultiplier = 32767;
+// A row is its blocks, and then its unit, which is NaN if a value isn't finite. It is first
+// multiplied by any scales[inputs].
+template <bool InPowersOfTwo>
+void round_to_byte_blocks(Pool& pool, const float* x, const float* scales, float* out,
+                          int64_t rows, int64_t x_width, int64_t inputs) {
+  constexpr float kMostMultiplier = InPowersOfTwo ? 16384 : 32767;
   const int64_t blocks = inputs / ByteBlock::kInputs, words = blocks * ByteBlock::kWords;
   each_row(pool, rows, inputs, [&](int64_t row) {
-    const float* from = x + row * x_width;
+    const auto read = [from = x + row * x_width, scales](int64_t k) SHOAL_INLINE {
+      return scales ? load(from + k) * load(scales + k) : load(from + k);
+    };
     // In three passes, so that no block waits for its own multiplier.
     float *multipliers = scratch(2 * (blocks + kLanes)), *factors = multipliers + blocks + kLanes;
     Vec poison = splat(0);
@@ -167,7 +185,7 @@ inline void round_to_byte_blocks(Pool& pool, const float* x, float* out, int64_t
       Vec sizes = splat(1e-30f), zeros = splat(0);
       SHOAL_UNROLL
       for (int64_t i = 0; i < ByteBlock::kInputs; i += kLanes) {
-        const Vec values = load(from + b * ByteBlock::kInputs + i);
+        const Vec values = read(b * ByteBlock::kInputs + i);
         sizes = max(max(values, -values), sizes), zeros = fma(values, splat(0), zeros);
       }
       multipliers[b] = fold(sizes, max), poison += zeros;
@@ -176,7 +194,9 @@ inline void round_to_byte_blocks(Pool& pool, const float* x, float* out, int64_t
     const Vec to_multiplier = splat(kMostMultiplier / most);
     for (int64_t b = 0; b < blocks; b += kLanes) {
       const Vec least = load(multipliers + b) * to_multiplier, near = least + kShifter - kShifter;
-      const Vec whole = min(max(near < least ? near + 1 : near, splat(1)), splat(kMostMultiplier));
+      const Vec above = InPowersOfTwo ? (Vec)(((Bits)least + 0x7fffff) & 0x7f800000)
+                                      : (near < least ? near + 1 : near);
+      const Vec whole = min(max(above, splat(1)), splat(kMostMultiplier));
       store(multipliers + b, whole), store(factors + b, to_multiplier / whole * 127);
     }
     auto* block = reinterpret_cast<ByteBlock*>(out + row * (words + 1));
@@ -184,14 +204,15 @@ inline void round_to_byte_blocks(Pool& pool, const float* x, float* out, int64_t
       Vec negated = splat(0);
       SHOAL_UNROLL
       for (int64_t i = 0; i < ByteBlock::kInputs; i += kLanes) {
-        const Vec levels = load(from + b * ByteBlock::kInputs + i) * factors[b];
+        const Vec levels = read(b * ByteBlock::kInputs + i) * factors[b];
         write_rounded(levels, kLanes, block->integers + i);
         negated += kShifter - (levels + kShifter);
       }
       const Ints halves = __builtin_convertvector(sum_halves(negated), Ints);
-      block->multiplier = pack_multiplier(multipliers[b]);
+      block->multiplier = pack_multiplier<InPowersOfTwo>(multipliers[b]);
       block->minus_sums = (halves[0] & 0xffff) | static_cast<uint32_t>(halves[2]) << 16;
-      block->minus_excess = minus_offsets(block->minus_sums, Ints{} + kByteOffset * 0x10001)[0];
+      const int32_t first = InPowersOfTwo ? block->multiplier : 0;
+      block->start = start_sums(first, block->minus_sums, Ints{} + kByteOffset * 0x10001)[0];
     }
     out[row * (words + 1) + words] = most / (127 * kMostMultiplier);
   });
