@@ -22,6 +22,7 @@ from shoal.kernels import Packing
 from shoal.llm import LLM
 from shoal.models.loading.checkpoint import Checkpoint
 from shoal.models.loading.spelling import Spelling
+from shoal.models.quantization.input_scales import column_scales
 from shoal.models.quantization.quantise import PACKINGS, quantise
 from shoal.terminal import progress_bar
 
@@ -145,7 +146,11 @@ def _observe(
 
 
 def _best_scales(x: Tensor, weights: Tensor, output_of: Tensor, packing: Packing) -> Tensor:
-    """A power of each output's mean size: whichever leaves the least error after rounding."""
+    """Whichever leave the least error after rounding.
+
+    Each candidate is a power of the outputs' mean sizes, alone or times the scales that the weights
+    themselves suggest.
+    """
     x, outputs = x.float(), int(output_of.max()) + 1
     sizes = torch.zeros(outputs).index_add(0, output_of, x.abs().mean(dim=0))
     sizes = sizes.clamp(min=float(sizes.max()) * 1e-4 + 1e-12)
@@ -155,4 +160,6 @@ def _best_scales(x: Tensor, weights: Tensor, output_of: Tensor, packing: Packing
         rounded = quantise(weights * scales[output_of], packing).values() / scales[output_of]
         return float((x @ (rounded - weights).T).square().sum())
 
-    return min((sizes**strength for strength in _STRENGTHS), key=error)
+    by_output = weights[:, output_of.argsort()].unflatten(1, (outputs, -1)).mT.flatten(0, 1)
+    bases = (1, column_scales([by_output]))
+    return min((base * sizes**strength for base in bases for strength in _STRENGTHS), key=error)
