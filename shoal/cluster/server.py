@@ -20,7 +20,7 @@ from shoal.terminal import pipe_to_standard_output, progress_bar
 logger = logging.getLogger(__name__)
 
 # Serve's status takes about 15 ms of CPU, which loading could use.
-_POLL_SECONDS, _LOADED_POLL_SECONDS = 0.3, 0.05
+_POLL_SECONDS, _LOADED_POLL_SECONDS = 0.3, 0.1
 _CLOSING_SECONDS = 5
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 

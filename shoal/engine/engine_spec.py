@@ -170,7 +170,7 @@ class EngineSpec:
         if not self.source.int8_compute:
             return self.kernels.arithmetic
         weights = " and ".join(self.kernels.int8_activation_kinds)
-        return f"{self.kernels.arithmetic} with int8 activations for {weights}"
+        return f"{self.kernels.arithmetic} with blocks of int8 activations for {weights}"
 
     @cached_property
     def footprint(self) -> Footprint:

@@ -48,6 +48,7 @@ class Kernels(ABC):
     int8_activation_kinds: tuple[str, ...] = ()  # the packings whose `int8_activations` it follows
     expansion_bytes = 0  # the room for latent attention's expanded keys and values, if it has any
     kv_dtype = KV_DTYPE  # of the pages that it makes
+    populates = False  # if so, its memory is resident only once it is written or populated
     records_any_step = False  # if so, a recording fits however its tokens fall among its sequences
 
     def __init__(self, platform: Platform, dtype: torch.dtype) -> None:
@@ -160,9 +161,9 @@ class Kernels(ABC):
         count, _, page_size, _ = pages.keys.shape
         return replace(pages, index_keys=self._new(KV_DTYPE, count, page_size, width))
 
-    def populator(self, arrays: Sequence[Tensor]) -> Callable[[int, int], None] | None:
-        """What makes the arrays' rows resident, from a first up to an end. None if they all are."""
-        return None
+    def populator(self, arrays: Sequence[Tensor]) -> Callable[[int, int], None]:
+        """If it `populates`: what makes the arrays' rows resident, from a first up to an end."""
+        raise NotImplementedError
 
     def _with_scales(self, pages: KVPages) -> KVPages:
         if self.kv_dtype == KV_DTYPE:

@@ -160,6 +160,7 @@ def _best_scales(x: Tensor, weights: Tensor, output_of: Tensor, packing: Packing
         rounded = quantise(weights * scales[output_of], packing).values() / scales[output_of]
         return float((x @ (rounded - weights).T).square().sum())
 
+    # [more rows, outputs]: the columns that share an output are stacked.
     by_output = weights[:, output_of.argsort()].unflatten(1, (outputs, -1)).mT.flatten(0, 1)
     bases = (1, column_scales([by_output]))
     return min((base * sizes**strength for base in bases for strength in _STRENGTHS), key=error)

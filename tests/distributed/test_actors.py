@@ -207,10 +207,11 @@ def test_quantising_at_load_gives_a_single_ranks_weights(spread, tmp_path, kind)
     assert max(errors(spread(folder, tp=2, **options), LLM(folder, **options))) < 0.005
 
 
-def test_input_scales_on_two_ranks_are_those_of_one(spread, tmp_path):
+@pytest.mark.parametrize("kind", ["int4", "w8a8"])
+def test_input_scales_on_two_ranks_are_those_of_one(spread, tmp_path, kind):
     model = with_small_columns(build("mistral", hidden_size=192, intermediate_size=256))
     folder = save("mistral", model, tmp_path)
-    options = {"quantization": "int4", "input_scales": True, "int8_compute": False}
+    options = {"quantization": kind, "input_scales": True, "int8_compute": False}
     assert max(errors(spread(folder, tp=2, **options), LLM(folder, **options))) < 0.005
 
 

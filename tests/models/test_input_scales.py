@@ -9,7 +9,10 @@ from shoal.config import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.engine_spec import EngineSpec
 from shoal.models.quantization.input_scales import column_scales
+from shoal.models.quantization.quantise import PACKINGS
 from shoal.tools.convert import convert
+from shoal.tools.int4_calibration import _best_scales
+from tests.adapters import write_adapter
 from tests.models.gguf_files import write_gguf
 from tests.models.zoo import KERNELS, build, save
 from tests.tiny import logit_error, random_model, random_tokens, reference_logits
@@ -72,14 +75,25 @@ def test_every_kind_of_file_gives_the_same_scales(tmp_path):
     torch.save(dict(reversed(tensors.items())), tmp_path / "pickle/pytorch_model.bin")
     gguf = write_gguf(model, tmp_path / "model.gguf", "BF16")
 
-    def scales(source):
-        spec = EngineSpec.resolve(EngineConfig(model=str(source), **SCALED))
-        return Engine(spec)._model.blocks[0].channel_mixer.gate_up.input_scales
+    def loaded(source):
+        engine = Engine(EngineSpec.resolve(EngineConfig(model=str(source), **SCALED)))
+        gate_up = engine._model.blocks[0].channel_mixer.gate_up
+        return gate_up.input_scales, gate_up.weight.data
 
-    expected = scales(tmp_path / "safetensors")
-    assert expected[0, 3::7].max() < 0.1 < expected[0, 4::7].min()
-    assert torch.equal(scales(tmp_path / "pickle"), expected)
-    assert torch.equal(scales(gguf), expected)
+    scales, codes = loaded(tmp_path / "safetensors")
+    assert scales[0, 3::7].max() < 0.1 < scales[0, 4::7].min()
+    for source in (tmp_path / "pickle", gguf):
+        assert all(map(torch.equal, loaded(source), (scales, codes)))
+
+
+def test_calibration_finds_small_columns_whose_activations_are_seldom_large():
+    """Every input has the same mean size, so only the weights tell which need scaling."""
+    weights = torch.randn(64, 128, generator=torch.Generator().manual_seed(0))
+    x = torch.randn(256, 128, generator=torch.Generator().manual_seed(1)).sign()
+    weights[:, 5::32] /= 16
+    x[0, 5::32], x[1:, 5::32] = 256, 0
+    scales = _best_scales(x, weights, torch.arange(128), PACKINGS["int4"])
+    assert scales[5::32].min() >= 8 * scales.median()
 
 
 @pytest.mark.parametrize("name", ["phi3", "deepseek_v3", "qwen3_5", "granitemoe"])
@@ -90,6 +104,16 @@ def test_fused_latent_recurrent_and_routed_layers_keep_their_answers(tmp_path, n
     truth = reference_logits(model, PROMPT)
     errors = [logit_error(llm.logits(PROMPT), truth) for llm in (plain, scaled)]
     assert errors[1] < 1.5 * errors[0]
+
+
+def test_an_adapter_takes_the_inputs_unscaled(tmp_path):
+    model = with_small_columns(random_model("llama"))
+    model.save_pretrained(tmp_path / "base")
+    truth = reference_logits(write_adapter(model, tmp_path / "adapter"), PROMPT)
+    options = {"quantization": "int8", "int8_compute": False, "input_scales": True}
+    with LLM(tmp_path / "base", lora_modules={"a": str(tmp_path / "adapter")}, **options) as llm:
+        adapted, plain = (logit_error(llm.logits(PROMPT, lora=n), truth) for n in ("a", None))
+    assert adapted < plain / 10
 
 
 def test_pages_are_not_shared_with_a_model_that_lacks_them(tiny_folder):

@@ -1,5 +1,7 @@
 """A CPU's KV cache takes memory as it fills."""
 
+from collections.abc import Callable
+
 from shoal.engine.engine_spec import EngineSpec
 from shoal.kernels import KVPages
 
@@ -10,11 +12,12 @@ class ResidentPages:
     """Populates KV pages before the step that first writes them, which is quicker than faulting."""
 
     def __init__(self, spec: EngineSpec, cache: list[KVPages]) -> None:
-        parts = [part for buffer in cache for part in buffer.parts]
-        self._end, self._size = 0, min(map(len, parts), default=0)
-        # That pool takes blank pages in order, and only when they are needed.
-        is_paged = spec.config.kv_cache == "paged"
-        self._populate = spec.kernels.populator(parts) if is_paged else None
+        self._populate: Callable[[int, int], None] | None = None
+        self._end = 0
+        # Only the paged pool takes blank pages in order, and no sooner than they are needed.
+        if spec.kernels.populates and spec.config.kv_cache == "paged" and cache:
+            parts = [part for buffer in cache for part in buffer.parts]
+            self._populate, self._size = spec.kernels.populator(parts), len(parts[0])
 
     def include(self, new_pages: list[tuple[int, ...]]) -> None:
         """As `StepPlan.new_pages`."""

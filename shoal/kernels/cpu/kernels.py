@@ -58,7 +58,7 @@ Argument = Tensor | float | None
 class CpuKernels(Kernels):
     """The C++ kernels. A row's result has the same bits in any batch, on any number of threads."""
 
-    is_exact = records_any_step = has_integer_attention = True
+    is_exact = records_any_step = has_integer_attention = populates = True
 
     def __init__(self, isa: str, threads: int, platform: Platform = CPU) -> None:
         super().__init__(platform, torch.float32)

@@ -124,6 +124,7 @@ class Checkpoint:
         place_of = {name: place for place, name in enumerate(self.files)}
         total, done = sum(slot.elements for slot in slots), 0
         with self.reading(), streaming_to(platform) as send:
+            # By each one's first tensor, and stably, which keeps the order that `Slot` promises.
             for slot in sorted(
                 slots, key=lambda slot: min(map(place_of.__getitem__, slot.tensors))
             ):

@@ -36,12 +36,14 @@ class GgufTensors(TensorFile):
     def read(self, name: str, window: Window | None = None) -> Tensor:
         view, shape = self._views[name], self.headers[name].shape
         rows, *rest = window or tuple(map(range, shape))
+        if rows.step > 1:
+            return torch.cat([self.read(name, (range(row, row + 1), *rest)) for row in rows])
         if view.tiled_rows:
-            own = _untiled(shape[0], *view.tiled_rows)[rows.start : rows.stop : rows.step]
+            own = _untiled(shape[0], *view.tiled_rows)[rows.start : rows.stop]
             span = range(int(own.min()), int(own.max()) + 1)
             tensor = self._read_rows(view, span)[own - span.start]
         else:
-            tensor = self._read_rows(view, range(rows.start, rows.stop))[:: rows.step]
+            tensor = self._read_rows(view, rows)
         if view.tiled_inputs and tensor.is_floating_point():  # codes stay in their blocks
             tensor = tensor[:, _untiled(shape[1], 0, 1, view.tiled_inputs)]
         if view.change:

@@ -387,6 +387,7 @@ class Matrices:
     def _rounded(self, rows: Tensor, scales: InputScales | None = None) -> Quantised:
         assert self._source.packing
         factors = scales.of_weights if scales else None
+        assert not scales or factors is not None, "their slot is filled first"
         return quantise(rows.to(self._source.dtype), self._source.packing, factors)
 
     def _place(

@@ -13,8 +13,9 @@ namespace shoal::SHOAL_ISA {
 template <class ScaleWord>
 struct Int4Quads {
   static constexpr int64_t kStepBytes = sizeof(Vec);
-  static constexpr int kTurns = 1, kOffset = 0;
-  static constexpr bool kHasZeroPoint = true;
+  static constexpr int kOffset = 0;
+  static constexpr bool kHasZeroPoint = true, kTakesPowersOfTwo = true;  // as in ByteBlock
+  using Code = uint8_t;
   using Scale = ScaleWord;
 
   static SHOAL_INLINE void write(char* step, int vector, Bits four) {
@@ -37,8 +38,9 @@ SHOAL_INLINE inline Bits load_scales(const uint16_t* from) {
 // Only where there is add_quads: elsewhere products of whole bytes would overflow.
 struct Int8Quads {
   static constexpr int64_t kStepBytes = 2 * sizeof(Vec);
-  static constexpr int kTurns = 1, kOffset = kQuadOffset;
-  static constexpr bool kHasZeroPoint = false;
+  static constexpr int kOffset = kQuadOffset;
+  static constexpr bool kHasZeroPoint = false, kTakesPowersOfTwo = false;
+  using Code = uint8_t;
   using Scale = uint32_t;
 
   static int16_t read(const char* step, int64_t column, int64_t k) {
@@ -78,8 +80,8 @@ SHOAL_INLINE inline void sum_block(Tile<Rows, Ints, Vectors>& tile, const RowPoi
 
 template <class Format, bool ScalesOnce>
 SHOAL_INLINE inline Vec add_block(Vec total, Ints sum, const ByteBlock& x, Vec scale) {
-  return ScalesOnce ? fma(to_floats(sum), splat(load<float>(&x.multiplier)), total)
-                    : fma(multiply_sums<Format::kHasZeroPoint>(sum, x.multiplier), scale, total);
+  if (ScalesOnce) return fma(to_floats(sum), splat(load<float>(&x.multiplier)), total);
+  return fma(multiply_sums<Format::kTakesPowersOfTwo>(sum, x.multiplier), scale, total);
 }
 
 // If the weights have one scale for a whole row and no zero point, it `ScalesOnce`, at the end.

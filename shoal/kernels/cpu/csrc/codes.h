@@ -26,6 +26,7 @@ struct Pairs {
   static constexpr int64_t kStepBytes = kStepInputs * kPanelColumns * CodeBits / 8;
   static constexpr int kOffset = 0;  // added to each code as it is stored
   static constexpr bool kIsW8A8 = false, kIsSlowToDecode = false;
+  using Code = int16_t;  // as it is multiplied, and so as `write` takes it
   using Scale = uint32_t;
 
   // The first bit of a code, within its step.
@@ -140,6 +141,7 @@ struct Fp4 : Pairs<4> {
 struct W8A8 : Pairs<8> {
   static constexpr int kTurns = 1, kOffset = kQuadOffset;
   static constexpr bool kIsW8A8 = true;
+  using Code = uint8_t;
 
   static SHOAL_INLINE void write(char* step, int operand, Bits four) {
     set_bits(step + operand * sizeof(Vec), four);
@@ -167,10 +169,10 @@ void pack_steps(Pool& pool, char* packed, int64_t first, int64_t rows, int64_t i
                 const Stage& stage) {
   const auto write = [&](int64_t panel, int64_t k, int vector, Bits codes) {
     char* step = packed + panel * panel_bytes<Format>(inputs) + k / kStepInputs * Format::kStepBytes;
-    Format::write(step, k % kStepInputs + vector, codes);
+    const int operand = k % kStepInputs + vector;  // k is even
+    Format::write(step, operand, codes);
   };
-  using Code = std::conditional_t<Format::kTurns == 1, uint8_t, int16_t>;
-  pack_rows<Code>(pool, first, rows, inputs, kStepInputs, stage, write);
+  pack_rows<typename Format::Code>(pool, first, rows, inputs, kStepInputs, stage, write);
 }
 
 // From codes[rows, inputs] and scales[rows, groups].

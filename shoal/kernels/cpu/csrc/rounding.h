@@ -113,9 +113,9 @@ inline void round_to_int8(Pool& pool, const float* x, float* out, int64_t rows, 
 // multiplier, times its row's unit. A multiplier is a whole number, since without add_quads the
 // instruction that widens a sum then applies it for free.
 //
-// For int4 it is a power of two, which costs half a bit and saves add_quads a multiplication. A sum
-// then starts from the bits of kShifter times the multiplier, so as a float it is that plus itself
-// times the multiplier.
+// For int4 it is a power of two, which costs half a bit of precision. With add_quads a sum then
+// starts from the bits of the float kShifter * multiplier, whose last place is worth the multiplier.
+// A sum is under 2^22 in size, so subtracting that float converts and multiplies it at once.
 struct ByteBlock {
   static constexpr int64_t kInputs = 32, kWords = kInputs / 4 + 3;
 
